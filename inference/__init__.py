@@ -1,0 +1,1 @@
+"""Search, the decoding methods and the bulk job."""

@@ -1,0 +1,1 @@
+"""The command line. Heavy libraries are imported inside each command, to keep `--help` quick."""

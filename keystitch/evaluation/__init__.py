@@ -1,0 +1,1 @@
+"""Metrics, comparisons and reports over output rows."""

@@ -1,0 +1,182 @@
+"""Request files: which column is which field, and what passes through."""
+
+import functools
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from keystitch import storage
+from keystitch.errors import RowError, UsageError, suggestion
+from keystitch.files.cells import alternatives, split_cell, split_line
+from keystitch.files.lines import read_lines
+from keystitch.files.records import detect_format, read_records
+from keystitch.files.tables import Record, column_key
+from keystitch.request import FIELDS, Request, is_blank, misspelt_field, parse_request
+
+#: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
+WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row")
+
+_NUMBERED_KEYWORD = re.compile(r"(keywords?|kw)_?\d+")
+
+
+@dataclass
+class Row:
+    """A record with its columns sorted into request fields and the rest."""
+
+    position: int
+    fields: dict[str, Any]
+    extra: dict[str, Any]
+    place: str = ""
+    problem: str | None = None
+
+    def request(self) -> Request:
+        try:
+            if self.problem:
+                raise RowError("invalid_request", self.problem)
+            return parse_request(self.fields, self.position)
+        except RowError as error:
+            raise RowError(error.code, f"{self.place}: {error}" if self.place else str(error)) from None
+
+
+def _numbers_as_text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_numbers_as_text(entry) for entry in value]
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """How the columns of request files are read."""
+
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    """A field's column, where it is not the field's own name. An empty name unmaps the field."""
+    keywords: tuple[str, ...] = ()
+    """Columns that hold the keywords: one with a list, or several with a keyword each."""
+    separator: str | None = None
+    encoding: str | None = None
+
+    @classmethod
+    def from_options(
+        cls, assignments: Iterable[str], keywords: Iterable[str], separator: str | None, encoding: str | None
+    ) -> "Columns":
+        mapping, named = {}, list(keywords)
+        for assignment in assignments:
+            name, equals, column = assignment.partition("=")
+            if not equals or name not in FIELDS:
+                raise UsageError(f"--column {assignment}: write it as FIELD=NAME. {suggestion(name, FIELDS)}")
+            if name == "keywords":
+                named += [column] if column else []
+            else:
+                mapping[name] = column
+        return cls(mapping, tuple(named), separator, encoding)
+
+    @functools.cached_property
+    def _fields_by_column(self) -> dict[str, str]:
+        found = {name: name for name in FIELDS if name not in self.mapping}
+        if "reference" not in self.mapping:
+            found["references"] = "reference"
+        if self.keywords:
+            del found["keywords"]
+        found |= {column_key(column): name for name, column in self.mapping.items() if column}
+        return found | {column_key(column): "keywords" for column in self.keywords}
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - a job has one of these, and asks for every cell
+    def _meaning(self, column: str) -> tuple[str | None, str | None]:
+        """The field that `column` holds, or else the one that it seems to be a misspelling of."""
+        key = column_key(column)
+        if key in self._fields_by_column:
+            return self._fields_by_column[key], None
+        if not self.keywords and _NUMBERED_KEYWORD.fullmatch(key):
+            return "keywords", None
+        meant = misspelt_field(key)
+        return None, None if meant in self.mapping or (meant == "keywords" and self.keywords) else meant
+
+    def _misspelling(self, columns: Iterable[str]) -> str | None:
+        for column in columns:
+            if meant := self._meaning(column)[1]:
+                return (
+                    f"unknown field {column!r}. Did you mean {meant!r}? "
+                    f"`--column {meant}={column}` reads it so; naming another column, or none, passes it on."
+                )
+        return None
+
+    def marks_header(self, name: str) -> bool:
+        return "keywords" in self._meaning(name) or self._meaning(name)[0] == "relations"
+
+    def check_header(self, names: list[str], place: str) -> None:
+        found = f"(found: {', '.join(name[:40] for name in names[:20])})"
+        for column in (*self.keywords, *filter(None, self.mapping.values())):
+            if column_key(column) not in map(column_key, names):
+                raise UsageError(f"{place}: no column {column!r} {found}.")
+        if problem := self._misspelling(names):
+            raise UsageError(f"{place}: {problem}")
+        if not any(map(self.marks_header, names)):
+            raise UsageError(f"{place}: no keywords column {found}. Name one with --keywords-column.")
+
+    def row(self, values: Mapping[str, Any], position: int, place: str = "", problem: str | None = None) -> Row:
+        fields: dict[str, Any] = {}
+        extra, keyword_cells = {}, {}
+        for column, value in values.items():
+            name = self._meaning(column)[0]
+            if name is None:
+                while column in WRITTEN or column in FIELDS or column in extra:
+                    column = f"input_{column}"
+                extra[column] = value
+            elif name == "keywords":
+                keyword_cells[column_key(column)] = value
+            elif name in fields:
+                problem = problem or f"{name} is given twice"
+            elif not is_blank(value):
+                fields[name] = value
+        for name in ("avoid", "relations"):
+            if isinstance(fields.get(name), str):
+                fields[name] = split_cell(fields[name], self.separator)
+        identity = _numbers_as_text(fields.pop("id", position))
+        fields = {"id": identity, "keywords": _numbers_as_text(self._keywords(keyword_cells)), **fields}
+        return Row(position, fields, extra, place, problem or self._misspelling(values))
+
+    def _keywords(self, cells: dict[str, Any]) -> Any:
+        columns = [column for column in map(column_key, self.keywords) if column in cells] or list(cells)
+        filled = [cells[column] for column in columns if not is_blank(cells[column])]
+        if len(columns) > 1:
+            return [alternatives(cell) if isinstance(cell, str) else cell for cell in filled]
+        if filled and isinstance(filled[0], str):
+            return split_cell(filled[0], self.separator)
+        return filled[0] if filled else []
+
+
+def _records(path: str, columns: Columns) -> Iterator[Record]:
+    kind = detect_format(path, columns.encoding, columns)
+    if kind != "text":
+        yield from read_records(path, kind, columns, columns.encoding)
+        return
+    if columns.keywords or any(columns.mapping.values()):
+        raise UsageError(f"{path}: read as plain text, which has no columns. Name a table .csv or .tsv.")
+    for number, text, problem in read_lines(path, columns.encoding):
+        if text.strip() or problem:
+            yield Record(f"line {number}", {"keywords": split_line(text, columns.separator)}, problem)
+
+
+def _standard_input(columns: Columns) -> Iterator[Record]:
+    with tempfile.NamedTemporaryFile(suffix=".stdin") as copy:  # telling the format takes a second look
+        shutil.copyfileobj(sys.stdin.buffer, copy)
+        copy.flush()
+        try:
+            yield from _records(copy.name, columns)
+        except UsageError as error:
+            raise UsageError(str(error).replace(copy.name, "standard input")) from error
+
+
+def read_rows(inputs: Iterable[str], columns: Columns) -> Iterator[Row]:
+    """The rows of files, folders, globs and `-` (standard input), numbered from 0 across all of them."""
+    paths = [path for pattern in inputs for path in ([pattern] if pattern == "-" else storage.expand([pattern]))]
+    position = 0
+    for path in paths:
+        name = "standard input" if path == "-" else storage.name(path)
+        for record in _standard_input(columns) if path == "-" else _records(path, columns):
+            yield columns.row(record.values, position, f"{name}, {record.place}", record.problem)
+            position += 1

@@ -1,0 +1,24 @@
+# The paper's comparison at a size that two cores can train: t5-small, with equal processor time for each model.
+# Give it One Billion Word with --set corpus=PATH.
+name: compare
+method: single-pass
+compare: [staged, infill, k2s, dba]
+prepare:
+  deduplicate: true
+  min_words: 10
+  max_words: 100
+  test: 1000
+  validation: 500
+  train: 14000
+  length_hint_share: 0.5
+model:
+  pretrained: google-t5/t5-small
+  lora_rank: 16
+  dropout: 0
+train:
+  batch_tokens: 512
+  learning_rate: 3e-3
+  warmup_steps: 15
+  max_cpu_minutes: 20
+  validate_every_steps: 250
+  validation_pairs: 200

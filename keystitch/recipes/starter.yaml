@@ -1,0 +1,25 @@
+# The model that ships in the wheel. docs/starter-model.md names its corpus and gives the command.
+name: starter
+method: single-pass
+prepare:
+  deduplicate: true
+  min_words: 6
+  max_words: 40
+  whole_sentences: true
+  test: 1000
+  validation: 500
+  length_hint_share: 0.7
+  free_order_share: 0.25
+  keywords: {rate: 0.17, rate_spread: 1.8, max_count: 8, max_words: 3, phrase_share: 0.15}
+model:
+  pretrained: HuggingFaceTB/SmolLM2-135M
+  lora_rank: 8
+  dropout: 0
+train:
+  batch_tokens: 512
+  learning_rate: 1.5e-3
+  warmup_steps: 20
+  max_cpu_minutes: 75
+  validate_every_steps: 200
+  validation_pairs: 100
+  checkpoint_every_steps: 50

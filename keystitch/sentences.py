@@ -1,0 +1,32 @@
+"""What a whole sentence looks like from the outside: how it starts and ends, and that it closes what it opens."""
+
+import regex
+
+_START = regex.compile(r"""[\p{Lu}\p{Lt}\p{Lo}\p{N}\p{Pi}"'¿¡„]""")
+_END = regex.compile(r"""[.!?…。！？؟।] ?["'”’»)\]]*$""")
+_CLOSERS = {"(": ")", "[": "]", "“": "”", '"': '"'}
+_PAIRED = regex.compile('[()\\[\\]“”"]')
+
+
+def starts_sentence(text: str) -> bool:
+    return _START.match(text) is not None
+
+
+def ends_sentence(text: str) -> bool:
+    return _END.search(text[-8:]) is not None
+
+
+def unclosed(text: str, before: str = "") -> str | None:
+    """The closing marks that are owed after `text`, given those owed `before` it; None if it closes one too many."""
+    for mark in _PAIRED.findall(text):
+        if before.endswith(mark):
+            before = before[:-1]
+        elif mark in _CLOSERS:
+            before += _CLOSERS[mark]
+        else:
+            return None
+    return before
+
+
+def is_whole_sentence(text: str) -> bool:
+    return starts_sentence(text) and ends_sentence(text) and unclosed(text) == ""

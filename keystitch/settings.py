@@ -1,0 +1,281 @@
+"""Every setting of a recipe. `docs/recipes.md` lists them, and a test keeps that page complete."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import model_validator as validator
+
+Method = Literal["single-pass", "staged", "k2s", "infill", "dba"]
+Task = Literal["keywords"]
+Device = Literal["auto", "cpu", "cuda"]
+Share = Annotated[float, Field(ge=0, le=1)]
+SplitSize = NonNegativeInt | Annotated[float, Field(gt=0, lt=1)]
+
+MAX_KEYWORDS = 32
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+def _in_order(settings: Settings, low: str, high: str) -> None:
+    if getattr(settings, low) > getattr(settings, high):
+        raise ValueError(f"{low} is above {high}")
+
+
+class KeywordSettings(Settings):
+    extractor: Literal["yake-rust", "yake"] = "yake-rust"
+    """`yake` is the paper's, slower, and needs the `yake` extra."""
+    rate: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """Keywords per word of the sentence; the count is rounded up."""
+    rate_spread: Annotated[float, Field(ge=1)] = 1.0
+    """Each sentence's rate is drawn between `rate` divided and multiplied by this."""
+    min_count: PositiveInt = 1
+    """Fewest keywords to ask YAKE for."""
+    max_count: Annotated[int, Field(ge=1, le=MAX_KEYWORDS)] = 4
+    """Most keywords of a sentence."""
+    max_words: PositiveInt = 1
+    """Above 1, YAKE also extracts phrases of up to this many words."""
+    phrase_share: Share = 1.0
+    """Share of sentences that may get phrases; the rest get single words."""
+
+    @validator(mode="after")
+    def _check(self) -> Self:
+        _in_order(self, "min_count", "max_count")
+        return self
+
+
+class PrepareSettings(Settings):
+    unit: Literal["sentence", "document"] = "sentence"
+    """Whether a line or record is one sentence, or running text to split."""
+    language: str = "en"
+    """ISO 639-1 code, for stop words, sentence splitting and detokenising."""
+    encoding: str | None = None
+    """Of text files. Unset, UTF-8, UTF-16 and Windows-1252 are told apart."""
+    text_column: str | None = None
+    """Column of the text. Unset, `text` or `sentence`."""
+    keywords_column: str | None = "keywords"
+    """Where a record has this column, its keywords are used and YAKE is skipped."""
+    source_column: str | None = "source"
+    """Where a record has this column, the model is conditioned on it."""
+    detokenize: bool = False
+    """Undo Moses tokenisation (`Wal-Mart 's founder`)."""
+    deduplicate: bool = False
+    """Keep one copy of a repeated sentence."""
+    min_words: PositiveInt = 4
+    """Shorter sentences are dropped."""
+    max_words: PositiveInt = 100
+    """Longer sentences are dropped."""
+    whole_sentences: bool = False
+    """Drop headlines and fragments: what does not start and end as a sentence, or leaves a quote or bracket open."""
+    test: SplitSize = 0.01
+    """Sentences held out for testing: a count, or a share below 1."""
+    validation: SplitSize = 0.01
+    """Sentences held out for validation: a count, or a share below 1."""
+    train: SplitSize | None = None
+    """Most sentences to train on, as a seeded sample. Unset, all the rest."""
+    length_hint_share: Share = 0.0
+    """Share of sentences whose length the model is told, so that it learns to aim at one."""
+    free_order_share: Share = 0.0
+    """Share of sentences whose keywords are shown shuffled, for `order: free`. Not for `staged` or `infill`."""
+    keywords: KeywordSettings = KeywordSettings()
+
+    @validator(mode="after")
+    def _check(self) -> Self:
+        _in_order(self, "min_words", "max_words")
+        return self
+
+
+class ScratchSettings(Settings):
+    vocabulary_size: Annotated[int, Field(ge=300)] = 32_000
+    """Most tokens of the byte-level BPE that is trained on the corpus."""
+    layers: PositiveInt = 6
+    """In the encoder, and in the decoder."""
+    width: PositiveInt = 512
+    """Size of the hidden state."""
+    heads: PositiveInt = 8
+    """Attention heads."""
+    feed_forward_width: PositiveInt = 2048
+    """Size of the feed-forward layer."""
+
+    @validator(mode="after")
+    def _check(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("width is not a multiple of heads")
+        return self
+
+
+class ModelSettings(Settings):
+    pretrained: str | None = "google-t5/t5-small"
+    """Where training starts: a hub name, a Transformers folder or a keystitch model such as `starter`. `null` trains
+    the paper's Transformer from scratch."""
+    lora_rank: PositiveInt | None = None
+    """Train a LoRA adapter of this rank. Unset, every weight is trained, or the adapter that `pretrained` has."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Dropout of the hidden states."""
+    scratch: ScratchSettings = ScratchSettings()
+
+
+class TrainSettings(Settings):
+    engine: Literal["ray", "local"] = "ray"
+    """`local` runs one worker in this process, without Ray."""
+    workers: PositiveInt = 1
+    """Data-parallel workers, each with one GPU or a share of the cores."""
+    device: Device = "auto"
+    """`auto` takes GPUs where there are any."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is mixed precision on GPUs and float32 on CPUs."""
+    max_failures: NonNegativeInt = 2
+    """Times that lost workers are restarted from the last checkpoint."""
+    batch_tokens: PositiveInt = 1024
+    """Tokens in one worker's batch, padding included, on the longer of its source and target sides."""
+    accumulation: PositiveInt = 1
+    """Batches that each worker adds up for one step."""
+    max_pair_tokens: PositiveInt = 512
+    """Longer pairs are left out, and counted."""
+    learning_rate: PositiveFloat = 5e-4
+    """Peak rate of AdamW."""
+    schedule: Literal["linear", "inverse-sqrt"] = "linear"
+    """After warm-up. `linear` reaches zero at the nearest of the limits below."""
+    warmup_steps: NonNegativeInt = 20
+    """Steps over which the rate rises to its peak."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.98)
+    """Adam's decay rates."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay."""
+    label_smoothing: Share = 0.0
+    """Of the training loss; validation loss has none."""
+    clip_norm: PositiveFloat = 1.0
+    """Largest norm of the gradient."""
+    epochs: PositiveFloat = 1.0
+    """Limit: passes over the training pairs."""
+    max_steps: PositiveInt | None = None
+    """Limit: optimiser steps."""
+    max_minutes: PositiveFloat | None = None
+    """Limit: time spent in steps. A run that it ends is not reproducible."""
+    max_cpu_minutes: PositiveFloat | None = None
+    """Limit: processor time spent in steps, over all workers and threads. Not reproducible either."""
+    validate_every_steps: PositiveInt | None = 500
+    """Unset, validation comes after each epoch. It also comes before the first step and after the last."""
+    validation_pairs: PositiveInt = 1000
+    """Most pairs to validate on."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations without a new best."""
+    checkpoint_every_steps: PositiveInt = 500
+    """A checkpoint is also written at each validation."""
+
+    @validator(mode="after")
+    def _check(self) -> Self:
+        if self.engine == "local" and self.workers > 1:
+            raise ValueError("several workers need engine: ray")
+        return self
+
+
+class DecodeSettings(Settings):
+    """All that decides the text of an output."""
+
+    beam: Annotated[int, Field(ge=1, le=128)] = 5
+    """Hypotheses kept per request; 1 is greedy search."""
+    length_penalty: float = 1.0
+    """The summed log-probability is divided by the length to this power."""
+    segment_penalty: float = 0.0
+    """Nats charged for ending a segment, fading as the segment grows. Higher values spread keywords out."""
+    keyword_weight: Share = 1.0
+    """How much the log-probability of forced keyword tokens counts in `single-pass`."""
+    words_per_keyword: PositiveFloat | None = None
+    """Aim at this many words per keyword, with a model that was trained on length hints."""
+    max_tokens: Annotated[int, Field(ge=4, le=2048)] = 96
+    """Most tokens that the model writes beside the keywords; more if `min_words` needs them."""
+    no_repeat_words: NonNegativeInt = 0
+    """No run of this many words is written twice, across segments. 0 allows any."""
+    repetition_penalty: NonNegativeFloat = 0.0
+    """Nats charged for writing again a word of four or more letters that the text or its keywords have."""
+    whole_sentences: bool = False
+    """Start with a capital, digit or quote, close quotes and brackets, and end in sentence punctuation."""
+    avoid: tuple[str, ...] = ()
+    """Added to every request's `avoid`."""
+    no_figures: bool = False
+    """Write no digit or currency sign outside the keywords."""
+    outputs: Annotated[int, Field(ge=1, le=128)] = 1
+    """Distinct texts per request, as `candidates`."""
+    temperature: NonNegativeFloat = 0.0
+    """Above 0, texts are sampled instead of searched for."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that hold this much probability."""
+    seed: NonNegativeInt = 0
+    """With the row's id, fixes the draws."""
+    precision: Literal["float32", "bfloat16", "int8"] = "float32"
+    """`bfloat16` is for GPUs and `int8` for CPUs."""
+    beam_margin: PositiveFloat | None = None
+    """Drop a hypothesis that is this many nats behind the best."""
+    shortlist: Annotated[int, Field(ge=256)] | None = None
+    """Write only this many of the commonest tokens of the training data. Keywords are not affected."""
+
+    @validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_p < 1 and not self.temperature:
+            raise ValueError("top_p applies to sampling, so give a temperature too")
+        return self
+
+
+class GenerateSettings(Settings):
+    """How a bulk job runs. None of it changes the text."""
+
+    requests: tuple[str, ...] = ()
+    """Request files for `keystitch run`. Unset, the test split's."""
+    engine: Literal["auto", "local", "ray"] = "auto"
+    """`auto` stays in-process for small inputs."""
+    actors: PositiveInt | None = None
+    """Ray actors, each with a copy of the model. Unset, one per GPU, or else one per core."""
+    device: Device = "auto"
+    """`auto` takes GPUs where there are any."""
+    batch_size: PositiveInt | None = None
+    """Searches in flight. Unset, it follows from the device and the beam."""
+    shard_rows: PositiveInt | None = None
+    """Rows per shard, the unit of work and of resuming. Unset, it follows from the input's size."""
+    max_error_rate: Share = 0.0
+    """Share of failed rows above which the exit status is 3."""
+
+
+class EvaluateSettings(Settings):
+    language_model: str | None = "openai-community/gpt2"
+    """The model that perplexity is measured under; `null` skips it."""
+    bootstrap_samples: PositiveInt = 1000
+    """Resamples behind the intervals, when several outputs are compared."""
+
+
+class TrackingSettings(Settings):
+    enabled: bool = True
+    """Whether runs are logged to MLflow."""
+    uri: str | None = None
+    """Unset, `MLFLOW_TRACKING_URI`, or else SQLite in the output folder."""
+    experiment: str = "keystitch"
+    """MLflow experiment."""
+    alias: str = "latest-run"
+    """Alias given to each model version that is registered."""
+
+
+class Recipe(Settings):
+    name: Annotated[str, Field(pattern=r"^[\w][\w.-]*$")] = "keystitch"
+    """Names the MLflow run and the registered model."""
+    corpus: tuple[str, ...] = ()
+    """Files, folders or globs; `package:NAME/PATH` reads from an installed package."""
+    task: Task = "keywords"
+    """What is learnt. `keywords` is keywords to sentence."""
+    method: Method = "single-pass"
+    """How it is learnt and decoded."""
+    compare: tuple[Method, ...] = ()
+    """Further methods that `keystitch run` takes through the same stages, on the same sentences and budget."""
+    seed: NonNegativeInt = 0
+    """Fixes the splits, the initial weights and the order of the data."""
+    ray_address: str | None = None
+    """A running Ray cluster. Unset, `RAY_ADDRESS`, or else an embedded one."""
+    prepare: PrepareSettings = PrepareSettings()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    decode: DecodeSettings = DecodeSettings()
+    generate: GenerateSettings = GenerateSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+    tracking: TrackingSettings = TrackingSettings()

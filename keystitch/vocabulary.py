@@ -1,0 +1,77 @@
+"""Text to token ids and back, with spaces kept exactly and tags kept apart from text."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from keystitch.errors import UsageError
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """The characters that byte-level BPE writes for bytes: printable ones as themselves, the rest from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+def _without_added_spaces(step: Any) -> Any:
+    """A normaliser or pre-tokeniser that neither adds a space in front nor drops one."""
+    if step is None or step["type"] in ("WhitespaceSplit", "Prepend", "Strip"):
+        return None
+    if step["type"] == "Metaspace":
+        return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": step.get("split", True)}
+    if step["type"] == "Sequence":
+        key = "normalizers" if "normalizers" in step else "pretokenizers"
+        return {**step, key: list(filter(None, map(_without_added_spaces, step[key])))}
+    return {**step, "add_prefix_space": False} if step["type"] == "ByteLevel" else step
+
+
+class Vocabulary:
+    """A tokenizer under which ` playing` and `playing` differ, and no text ever becomes a control token."""
+
+    def __init__(self, tokenizer_json: str, tags: Mapping[str, int]) -> None:
+        definition = json.loads(tokenizer_json)
+        self._byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
+        if not self._byte_level and "▁" not in json.dumps(definition["decoder"], ensure_ascii=False):
+            raise UsageError("the model's tokenizer is neither byte-level BPE nor SentencePiece, so it loses spaces")
+        added = {token["id"] for token in definition["added_tokens"]}
+        definition |= {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
+        definition |= {step: _without_added_spaces(definition[step]) for step in ("normalizer", "pre_tokenizer")}
+        self._tokenizer = Tokenizer.from_str(json.dumps(definition))
+        unknown = definition["model"].get("unk_id", self._tokenizer.token_to_id(definition["model"].get("unk_token") or ""))
+        self.tags = dict(tags)
+        self.controls = frozenset(added | set(tags.values()) | ({unknown} - {None}))
+        self._never_from_text = self.controls - ({unknown} - set(tags.values()) if not self._byte_level else set())
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [self._as_text(text, encoding.ids) for text, encoding in zip(texts, encodings, strict=True)]
+
+    def encode(self, text: str) -> list[int]:
+        return self._as_text(text, self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def _as_text(self, text: str, ids: list[int]) -> list[int]:
+        if self._never_from_text.isdisjoint(ids):
+            return ids
+        # A SentencePiece model has `</s>` among its ordinary pieces. Cut at the bracket, and it cannot match.
+        parts = [self._tokenizer.encode(part, add_special_tokens=False).ids for part in re.split(r"(?<=[<\[])", text)]
+        return [token for part in parts for token in part if token not in self._never_from_text]
+
+    @functools.cached_property
+    def spellings(self) -> dict[int, bytes]:
+        """The bytes that each ordinary token writes. Some are only part of a character."""
+        alphabet = _byte_alphabet()
+
+        def spell(piece: str) -> bytes:
+            if self._byte_level:
+                return bytes(alphabet.get(character, 0) for character in piece)
+            if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+                return bytes.fromhex(piece[3:5])
+            return piece.replace("▁", " ").encode()
+
+        pieces = self._tokenizer.get_vocab()
+        return {token: spell(piece) for piece, token in pieces.items() if token not in self.controls}

@@ -1,0 +1,1 @@
+"""Beam jobs that turn a corpus into a prepared data set."""

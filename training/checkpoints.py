@@ -1,0 +1,88 @@
+"""Checkpoints: weights, the optimiser and the run's state. `state.json` is written last, and marks one as whole."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from keystitch import storage
+from keystitch.errors import UsageError
+
+FORMAT_VERSION = 1
+FOLDER = "checkpoints"
+_STATE, _WEIGHTS, _OPTIMIZER = "state.json", "weights.safetensors", "optimizer.safetensors"
+
+Weights = dict[str, torch.nn.Parameter]
+
+
+@dataclass
+class State:
+    """All that a run needs to go on, beside tensors. The schedule and the random draws follow from it."""
+
+    step: int = 0
+    position: tuple[int, int, int] = (0, 0, 0)
+    epochs: float = 0.0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    pairs: int = 0
+    too_long: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+    best_step: int = 0
+    best_loss: float | None = None
+    validations_since_best: int = 0
+    loss_scaler: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    out: str
+
+    def _path(self, step: int, *names: str) -> str:
+        return storage.join(self.out, FOLDER, f"step-{step:09}", *names)
+
+    def _steps(self) -> list[int]:
+        names = storage.children(storage.join(self.out, FOLDER))
+        return [int(name.removeprefix("step-")) for name in names if name.startswith("step-")]
+
+    def save(self, state: State, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
+        """Write the last checkpoint, then drop all but it and the best."""
+        moments = {f"{name}/{key}": value for name in weights for key, value in optimizer.state[weights[name]].items()}
+        for name, tensors in ((_WEIGHTS, weights), (_OPTIMIZER, moments)):
+            content = save({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()})
+            storage.write_bytes(self._path(state.step, name), content)
+        storage.write_json(self._path(state.step, _STATE), {"format_version": FORMAT_VERSION, **vars(state)})
+        for step in set(self._steps()) - {state.step, state.best_step}:
+            storage.remove(self._path(step, _STATE))
+            storage.remove(self._path(step))
+
+    def _tensors(self, step: int, name: str) -> dict[str, torch.Tensor]:
+        try:
+            return load(storage.read_bytes(self._path(step, name)))
+        except SafetensorError as error:
+            raise UsageError(f"{self._path(step, name)}: is damaged. Remove its folder to go on without it.") from error
+
+    @torch.no_grad()
+    def load_weights(self, step: int, weights: Weights) -> None:
+        saved = self._tensors(step, _WEIGHTS)
+        for name, weight in weights.items():
+            weight.copy_(saved[name])
+
+    def restore(self, weights: Weights, optimizer: torch.optim.Optimizer) -> State:
+        """Load the last whole checkpoint, if there is one."""
+        step = max((step for step in self._steps() if storage.exists(self._path(step, _STATE))), default=None)
+        if step is None:
+            return State()
+        self.load_weights(step, weights)
+        indices = {name: index for index, name in enumerate(weights)}
+        content = optimizer.state_dict()
+        for key, value in self._tensors(step, _OPTIMIZER).items():
+            name, _, moment = key.rpartition("/")
+            content["state"].setdefault(indices[name], {})[moment] = value.clone()
+        optimizer.load_state_dict(content)
+        saved = storage.read_versioned(self._path(step, _STATE), FORMAT_VERSION)
+        return State(**{item.name: saved[item.name] for item in dataclasses.fields(State)})

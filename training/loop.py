@@ -1,0 +1,202 @@
+"""The training loop: plain PyTorch, for one worker or many."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from keystitch.dataset import Dataset
+from keystitch.errors import KeystitchError, UsageError
+from keystitch.pairs import END
+from keystitch.settings import TrainSettings
+from keystitch.training import batches
+from keystitch.training.batches import Batch, Draw, Position
+from keystitch.training.checkpoints import Checkpoints, State
+from keystitch.training.models import Trainee
+from keystitch.training.objective import Objective
+from keystitch.training.team import Team
+
+_POINT_SECONDS = 2
+_POINTS_PER_DOUBLING = 200
+
+
+def share_done(state: State, settings: TrainSettings) -> float:
+    """How far the run is towards the nearest of its limits."""
+    limits = [
+        (state.epochs, settings.epochs),
+        (state.step, settings.max_steps),
+        (state.seconds / 60, settings.max_minutes),
+        (state.cpu_seconds / 60, settings.max_cpu_minutes),
+    ]
+    return max(used / limit for used, limit in limits if limit)
+
+
+def learning_rate(state: State, settings: TrainSettings) -> float:
+    step, warmup = state.step + 1, max(settings.warmup_steps, 1)
+    decay = math.sqrt(warmup / step) if settings.schedule == "inverse-sqrt" else 1 - share_done(state, settings)
+    return settings.learning_rate * min(step / warmup, decay)
+
+
+def _mixed_type(settings: TrainSettings, device: torch.device) -> torch.dtype | None:
+    if settings.precision == "float16" and device.type == "cpu":
+        raise UsageError("train.precision: float16 needs a GPU")
+    if settings.precision == "auto" and device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(settings.precision)
+
+
+class Stepper:
+    """The model with its optimiser: takes steps, and measures loss."""
+
+    def __init__(self, trainee: Trainee, settings: TrainSettings, seed: int, team: Team) -> None:
+        self.settings, self.seed, self.team = settings, seed, team
+        end_mark = trainee.layout.vocabulary.tags[END.kind]
+        self.objective = Objective(trainee.model, end_mark, settings.label_smoothing).to(team.device)
+        self.replica = DistributedDataParallel(self.objective, broadcast_buffers=False) if team.size > 1 else None
+        self.weights = trainee.weights()
+        self.optimizer = torch.optim.AdamW(
+            self.weights.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+        )
+        mixed = _mixed_type(settings, team.device)
+        self.autocast = torch.autocast(team.device.type, mixed, enabled=mixed is not None)
+        self.scaler = torch.amp.GradScaler(team.device.type, enabled=mixed == torch.float16)
+
+    def step(self, number: int, everyones: Sequence[Batch], rate: float) -> float:
+        """One update from all workers' batches. Returns this worker's part of the summed loss."""
+        self.objective.train()
+        # DDP averages over workers, and the loss is to be an average over all their tokens.
+        scale = self.team.size / sum(batch.target_tokens for batch in everyones)
+        mine = range(self.team.rank, len(everyones), self.team.size)
+        total = torch.zeros((), device=self.team.device)
+        for index in mine:
+            # Dropout depends on the batch alone, so there is no random state to save, nor to divide among workers.
+            torch.manual_seed(int(np.random.SeedSequence([self.seed, number, index]).generate_state(1)[0]))
+            with self.replica.no_sync() if self.replica and index != mine[-1] else contextlib.nullcontext():
+                with self.autocast:
+                    loss = (self.replica or self.objective)(everyones[index].tensors(self.team.device))
+                self.scaler.scale(loss * scale).backward()
+            total += loss.detach()
+        self.scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.weights.values(), self.settings.clip_norm)
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return total.item()
+
+    @torch.no_grad()
+    def mean_loss(self, everyones: Sequence[Batch]) -> float:
+        self.objective.eval()
+        with self.autocast:
+            mine = everyones[self.team.rank :: self.team.size]
+            loss = sum(self.objective(batch.tensors(self.team.device)).item() for batch in mine)
+        return self.team.total(loss)[0] / sum(batch.target_tokens for batch in everyones)
+
+
+def _check_finite(loss: float, state: State, settings: TrainSettings) -> None:
+    if not math.isfinite(loss):
+        raise KeystitchError(
+            f"the loss is {loss} at step {state.step}, so training stopped. Lower train.learning_rate (now "
+            f"{settings.learning_rate:g}), raise train.warmup_steps, or set train.precision=float32."
+        )
+
+
+def _advance(state: State, draws: Sequence[Draw], seconds: float, cpu_seconds: float) -> None:
+    state.step += 1
+    state.position, state.epochs = draws[-1].next_position, draws[-1].epochs
+    state.seconds += seconds
+    state.cpu_seconds += cpu_seconds
+    for draw in draws:
+        tokens, padded = draw.batch.cells()
+        state.tokens += tokens
+        state.padded_tokens += padded
+        state.pairs += len(draw.batch.pairs)
+        state.too_long += draw.too_long
+
+
+class _Curve:
+    """Averages steps into the points of the history, more sparsely as the run grows."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._restart()
+
+    def _restart(self) -> None:
+        self.loss, self.tokens, self.pairs, self.seconds = 0.0, 0, self.state.pairs, self.state.seconds
+
+    def add(self, loss: float, tokens: int, rate: float, *, force: bool) -> bool:
+        self.loss += loss
+        self.tokens += tokens
+        seconds = self.state.seconds - self.seconds
+        if not force and seconds < max(_POINT_SECONDS, self.state.seconds / _POINTS_PER_DOUBLING):
+            return False
+        point = {
+            "step": self.state.step,
+            "train_loss": self.loss / self.tokens,
+            "learning_rate": rate,
+            "pairs_per_second": (self.state.pairs - self.pairs) / seconds,
+            "target_tokens_per_second": self.tokens / seconds,
+        }
+        self.state.history.append(point)
+        self._restart()
+        return True
+
+
+def fit(
+    trainee: Trainee,
+    data: Dataset,
+    settings: TrainSettings,
+    seed: int,
+    checkpoints: Checkpoints,
+    team: Team,
+    report: Callable[[State], None],
+) -> State:
+    """Train from the last checkpoint to the end, and leave the best weights in the model."""
+    stepper = Stepper(trainee, settings, seed, team)
+    state = checkpoints.restore(stepper.weights, stepper.optimizer)
+    if state.loss_scaler:
+        stepper.scaler.load_state_dict(state.loss_scaler)
+    held_out = batches.validation_batches(data, trainee.layout, settings)
+    if held_out and not state.step:
+        state.history.append({"step": 0, "validation_loss": stepper.mean_loss(held_out)})
+
+    def is_over() -> bool:
+        return share_done(state, settings) >= 1 or state.validations_since_best >= (settings.patience or math.inf)
+
+    def validate() -> None:
+        loss = stepper.mean_loss(held_out)
+        _check_finite(loss, state, settings)
+        state.history[-1]["validation_loss"] = loss
+        state.validations_since_best += 1
+        if state.best_loss is None or loss < state.best_loss:
+            state.best_loss, state.best_step, state.validations_since_best = loss, state.step, 0
+
+    source = batches.stream(data, trainee.layout, settings, seed, Position(*state.position), team)
+    curve = _Curve(state)
+    while not is_over():
+        started, cpu_started, epoch = time.perf_counter(), time.process_time(), int(state.epochs)
+        draws = list(itertools.islice(source, team.size * settings.accumulation))
+        rate = learning_rate(state, settings)
+        loss = stepper.step(state.step, [draw.batch for draw in draws], rate)
+        loss, seconds, cpu_seconds = team.total(loss, time.perf_counter() - started, time.process_time() - cpu_started)
+        _advance(state, draws, seconds / team.size, cpu_seconds)
+        _check_finite(loss, state, settings)
+
+        every = settings.validate_every_steps
+        validates = is_over() or (state.step % every == 0 if every else int(state.epochs) > epoch)
+        has_news = curve.add(loss, sum(draw.batch.target_tokens for draw in draws), rate, force=validates)
+        if validates and held_out:
+            validate()
+        if team.leads and (validates or state.step % settings.checkpoint_every_steps == 0):
+            state.loss_scaler = stepper.scaler.state_dict()
+            checkpoints.save(state, stepper.weights, stepper.optimizer)
+        if team.leads and has_news:
+            report(state)
+    if team.leads and state.best_step not in (0, state.step):
+        checkpoints.load_weights(state.best_step, stepper.weights)
+    return state

@@ -1,0 +1,185 @@
+"""The model that training starts from, and the bundle that it ends as."""
+
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from keystitch import __version__, bundle, networks, storage
+from keystitch.dataset import Dataset
+from keystitch.networks import Layout
+from keystitch.pairs import EOS, SLOTS, tag_names
+from keystitch.settings import ModelSettings, Recipe
+from keystitch.training.batches import read_group
+from keystitch.vocabulary import Vocabulary
+
+#: Row groups that the BPE is learnt from. Shards are in random order, so the first are a fair sample.
+_TOKENIZER_GROUPS = 250
+_PAD, _EOS = "<pad>", "</s>"
+_SCRATCH_POSITIONS = 1024
+
+
+@dataclass
+class Trainee:
+    model: Any
+    layout: Layout
+    tokenizer_json: str
+    base: dict[str, str] | None = None
+    """The hub model under an adapter. Any other base might move or change, so it is merged with its adapter."""
+
+    def weights(self) -> dict[str, torch.nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+
+def train_tokenizer(data: Dataset, size: int) -> str:
+    """A joint byte-level BPE, so that any keyword can be spelt."""
+
+    def texts() -> Iterator[str]:
+        for group in data.row_groups("train")[:_TOKENIZER_GROUPS]:
+            yield from ("".join(piece.text for piece in pair.source + pair.target) for pair in read_group(group))
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[_PAD, _EOS], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts(), trainer)
+    return str(tokenizer.to_str())
+
+
+def _assign_tags(tokenizer_json: str, method: str, known: dict[str, int]) -> dict[str, int]:
+    """A token for each tag: T5's sentinels, which it was pretrained to fill in, or else ids past the tokenizer's."""
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    sentinels = (tokenizer.token_to_id(f"<extra_id_{index}>") for index in range(2 * len(SLOTS)))
+    spare = itertools.chain(filter(None, sentinels), itertools.count(max(tokenizer.get_vocab().values()) + 1))
+    unused = (token for token in spare if token not in known.values())
+    return known | {name: next(unused) for name in tag_names(method) if name not in known}
+
+
+def _from_scratch(settings: ModelSettings, method: str, tokenizer_json: str) -> Trainee:
+    """Marian is Transformers' name for the original Transformer: sinusoidal positions, and norms after each block."""
+    tokenizer, size = Tokenizer.from_str(tokenizer_json), settings.scratch
+    pad, eos = tokenizer.token_to_id(_PAD), tokenizer.token_to_id(_EOS)
+    tags = _assign_tags(tokenizer_json, method, {EOS.kind: eos})
+    stack = {"layers": size.layers, "attention_heads": size.heads, "ffn_dim": size.feed_forward_width}
+    config = transformers.MarianConfig(
+        **{f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in stack.items()},
+        vocab_size=max(tags.values()) + 1,
+        decoder_vocab_size=max(tags.values()) + 1,
+        d_model=size.width,
+        activation_function="relu",
+        dropout=settings.dropout,
+        init_std=size.width**-0.5,
+        scale_embedding=True,
+        share_encoder_decoder_embeddings=False,
+        max_position_embeddings=_SCRATCH_POSITIONS,
+        pad_token_id=pad,
+        eos_token_id=eos,
+        forced_eos_token_id=None,
+        decoder_start_token_id=eos,
+    )
+    return Trainee(transformers.MarianMTModel(config), Layout.of(config, Vocabulary(tokenizer_json, tags)), tokenizer_json)
+
+
+@torch.no_grad()
+def _start_new_rows(model: Any, rows: list[int], ordinary: int) -> None:
+    """Near the mean token, so that a new tag neither swamps the softmax nor looks like any other."""
+    for table in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
+        known = table[:ordinary]
+        table[rows] = known.mean(0) + 0.5 * known.std(0) * torch.randn(len(rows), table.shape[1])
+
+
+def _from_pretrained(settings: ModelSettings, method: str) -> Trainee:
+    start = bundle.resolve(settings.pretrained)
+    folder = networks.weights_folder(start)
+    tokenizer_json = networks.tokenizer_json(folder)
+    known = start.description.get("tags") or {EOS.kind: networks.end_token(networks.read_config(folder))}
+    tags = _assign_tags(tokenizer_json, method, known)
+    adapter = start.part("adapter")
+    rank = json.loads((adapter / "adapter_config.json").read_text())["r"] if adapter else None
+    continues_adapter = rank is not None and tags == known and settings.lora_rank in (None, rank)
+    model = networks.load_generator(start, dropout=settings.dropout, keep_adapter=continues_adapter)
+    layout = Layout.of(model.config, Vocabulary(tokenizer_json, tags))
+    if continues_adapter:
+        return Trainee(model, layout, tokenizer_json, start.description["base"])
+
+    ordinary = Tokenizer.from_str(tokenizer_json).get_vocab_size()
+    networks.make_room(model, tags)
+    _start_new_rows(model, [token for name, token in tags.items() if name not in known and token >= ordinary], ordinary)
+    model.requires_grad_(True)
+    if not (rank := settings.lora_rank or rank):
+        return Trainee(model, layout, tokenizer_json)
+    import peft
+
+    new_rows = sorted(token for token in tags.values() if token >= ordinary) or None
+    rows: Any = new_rows
+    if new_rows and model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        rows = {name: new_rows for name, module in model.named_modules() if module in tables}
+    lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", trainable_token_indices=rows)
+    on_hub = not start.description and folder.parent.name == "snapshots" and start.reference != str(folder)
+    base = {"name": start.reference, "revision": folder.name} if on_hub else None
+    return Trainee(peft.get_peft_model(model, lora), layout, tokenizer_json, base)
+
+
+def build_trainee(recipe: Recipe, method: str, tokenizer_json: str | None) -> Trainee:
+    torch.manual_seed(recipe.seed)
+    if tokenizer_json:
+        return _from_scratch(recipe.model, method, tokenizer_json)
+    return _from_pretrained(recipe.model, method)
+
+
+def _save_generator(trainee: Trainee, folder: Path) -> str:
+    """Save the weights, and name the part that they are."""
+    if trainee.base:
+        config = trainee.model.peft_config["default"]
+        config.base_model_name_or_path, config.target_modules = trainee.base["name"], sorted(config.target_modules)
+        trainee.model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        (folder / "adapter" / "README.md").unlink(missing_ok=True)  # an unfilled template
+        return "adapter"
+    model = trainee.model.merge_and_unload() if hasattr(trainee.model, "peft_config") else trainee.model
+    model.save_pretrained(folder / "generator")
+    (folder / "generator" / "tokenizer.json").write_text(trainee.tokenizer_json, encoding="utf-8")
+    return "generator"
+
+
+def export(trainee: Trainee, recipe: Recipe, data: Dataset, counts: torch.Tensor, result: Any, out: str) -> None:
+    """Write the bundle; `keystitch.json` goes last."""
+    prepared = data.manifest["settings"]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        weights = _save_generator(trainee, folder)
+        parts = {weights: weights, "token_counts": "token_counts.safetensors"}
+        save_file({"counts": counts}, folder / parts["token_counts"])
+        description = {
+            "format_version": bundle.FORMAT_VERSION,
+            "keystitch_version": __version__,
+            "method": "dba" if recipe.method == "dba" and prepared["method"] == "k2s" else prepared["method"],
+            "task": prepared["task"],
+            "data_fingerprint": data.manifest["fingerprint"],
+            "parts": parts,
+            **({"base": trainee.base} if trainee.base else {}),
+            "tags": trainee.layout.vocabulary.tags,
+            "trained_with": {
+                "length_hints": prepared["prepare"]["length_hint_share"] > 0,
+                "free_order": prepared["prepare"]["free_order_share"] > 0,
+                "source": data.manifest["with_source"] > 0,
+            },
+            "decode": recipe.decode.model_dump(mode="json", exclude_defaults=True),
+            "training": result,
+        }
+        content = bundle.content_fingerprint([folder / part for part in parts.values()])
+        description["fingerprint"] = storage.fingerprint([content, description["tags"], description["trained_with"]])
+        for part in parts.values():
+            storage.copy(str(folder / part), storage.join(out, part))
+    storage.write_json(storage.join(out, bundle.FILE), description)
