@@ -1,9 +1,11 @@
 """Model folders, and the references that lead to one."""
 
+import contextlib
 import functools
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,10 @@ from keystitch.errors import UsageError, first_line
 
 FORMAT_VERSION = 1
 FILE = "keystitch.json"
+HISTORY = "history.json"
 STARTER = "starter"
 
+_STARTER_FOLDER = Path(__file__).parent / STARTER
 _HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt"]
 
 
@@ -54,6 +58,12 @@ class Bundle:
         return self.description.get("fingerprint") or content_fingerprint([self.folder])
 
 
+def read_history(folder: str) -> list[dict[str, float]]:
+    """The loss curve that training left beside a model, if it is still there."""
+    path = storage.join(str(_STARTER_FOLDER) if folder == STARTER else folder, HISTORY)
+    return storage.read_versioned(path, FORMAT_VERSION)["points"] if storage.exists(path) else []
+
+
 def content_fingerprint(paths: list[Path]) -> str:
     files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
     return storage.fingerprint(
@@ -65,10 +75,14 @@ def download_from_hub(name: str, revision: str | None = None) -> Path:
     """Weights only ever come as safetensors, and code never."""
     from huggingface_hub import snapshot_download
 
-    fetch = functools.partial(snapshot_download, name, revision=revision, allow_patterns=_HUB_FILES, ignore_patterns=["onnx/*", "coreml/*"])
+    fetch = functools.partial(
+        snapshot_download, name, revision=revision, allow_patterns=_HUB_FILES, ignore_patterns=["onnx/*", "coreml/*"]
+    )
     try:
         folder = Path(fetch(local_files_only=True))
-        if (folder / FILE).exists() or {"config.json", "tokenizer.json", "model.safetensors"} <= set(os.listdir(folder)):
+        if (folder / FILE).exists() or {"config.json", "tokenizer.json", "model.safetensors"} <= set(
+            os.listdir(folder)
+        ):
             return folder
     except (OSError, ValueError):
         pass
@@ -76,6 +90,22 @@ def download_from_hub(name: str, revision: str | None = None) -> Path:
         return Path(fetch())
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise UsageError(f"{name}: no such folder, and the model hub did not give it ({first_line(error)})") from error
+
+
+@contextlib.contextmanager
+def caching(folder: Path) -> Iterator[Path | None]:
+    """A folder to fill, which then becomes `folder` in one step; None if `folder` is there already."""
+    if folder.exists():
+        yield None
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(dir=folder.parent))
+    try:
+        yield partial
+        with contextlib.suppress(OSError):  # another worker was first
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _download_from_storage(uri: str) -> Path:
@@ -88,18 +118,9 @@ def _download_from_storage(uri: str) -> Path:
         names = [name for name in storage.children(uri) if name.endswith((".json", ".safetensors", ".model", ".txt"))]
     stamps = [storage.file_digest(storage.join(uri, name)) for name in ([FILE] if marker == FILE else names)]
     folder = cache_folder() / "models" / storage.fingerprint([uri, stamps])
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(dir=folder.parent))
-        try:
-            for name in names:
-                storage.copy(storage.join(uri, name), str(partial / storage.name(name)))
-            partial.rename(folder)
-        except OSError:
-            if not folder.exists():  # otherwise another worker was first
-                raise
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+    with caching(folder) as partial:
+        for name in names if partial else []:
+            storage.copy(storage.join(uri, name), f"{partial}/{storage.name(name)}")
     return folder
 
 
@@ -111,7 +132,7 @@ def resolve(reference: storage.Location | None) -> Bundle:
 
         name, folder = download_version(name)
     elif name == STARTER:
-        folder = Path(__file__).parent / STARTER
+        folder = _STARTER_FOLDER
     elif not storage.is_local(storage.absolute(name)):
         folder = _download_from_storage(name)
     elif os.path.exists(storage.absolute(name)):

@@ -26,6 +26,11 @@ def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
         yield f"{key} was {old}, is now {new}"
 
 
+def is_same(folder: str, job: dict[str, Any]) -> bool:
+    previous = recorded(folder)
+    return previous is not None and not any(_differences(previous, job))
+
+
 def claim(folder: str, job: dict[str, Any], *, overwrite: bool, owned: Iterable[str], shown: str = "") -> None:
     """Make `folder` this job's. Work of the same job stays; another's goes only with `overwrite`.
 

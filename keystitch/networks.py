@@ -39,7 +39,9 @@ class Layout:
     def of(cls, config: Any, vocabulary: Vocabulary) -> "Layout":
         first = config.decoder_start_token_id if config.is_encoder_decoder else config.bos_token_id
         positions = getattr(config, "max_position_embeddings", None) or 4096
-        return cls(vocabulary, config.is_encoder_decoder, vocabulary.tags[EOS.kind] if first is None else first, positions)
+        return cls(
+            vocabulary, config.is_encoder_decoder, vocabulary.tags[EOS.kind] if first is None else first, positions
+        )
 
     def ids(self, pieces: Sequence[Piece]) -> list[int]:
         tags, encode = self.vocabulary.tags, self.vocabulary.encode

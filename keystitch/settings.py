@@ -1,8 +1,19 @@
 """Every setting of a recipe. `docs/recipes.md` lists them, and a test keeps that page complete."""
 
-from typing import Annotated, Literal, Self
+import unicodedata
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+)
 from pydantic import model_validator as validator
 
 Method = Literal["single-pass", "staged", "k2s", "infill", "dba"]
@@ -10,6 +21,11 @@ Task = Literal["keywords"]
 Device = Literal["auto", "cpu", "cuda"]
 Share = Annotated[float, Field(ge=0, le=1)]
 SplitSize = NonNegativeInt | Annotated[float, Field(gt=0, lt=1)]
+Phrase = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
+    AfterValidator(lambda text: unicodedata.normalize("NFC", text)),
+]
 
 MAX_KEYWORDS = 32
 
@@ -194,7 +210,7 @@ class DecodeSettings(Settings):
     """Nats charged for writing again a word of four or more letters that the text or its keywords have."""
     whole_sentences: bool = False
     """Start with a capital, digit or quote, close quotes and brackets, and end in sentence punctuation."""
-    avoid: tuple[str, ...] = ()
+    avoid: tuple[Phrase, ...] = ()
     """Added to every request's `avoid`."""
     no_figures: bool = False
     """Write no digit or currency sign outside the keywords."""
@@ -276,6 +292,13 @@ class Recipe(Settings):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     decode: DecodeSettings = DecodeSettings()
+    decode_by_method: dict[Method, DecodeSettings] = {}
+    """Changes to `decode` for one method, so that each is compared at its best."""
     generate: GenerateSettings = GenerateSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     tracking: TrackingSettings = TrackingSettings()
+
+    def decode_changes(self, method: Method) -> dict[str, Any]:
+        """The decode settings that this recipe states. The others are the model's."""
+        own = self.decode_by_method.get(method, DecodeSettings())
+        return self.decode.model_dump(mode="json", exclude_unset=True) | own.model_dump(mode="json", exclude_unset=True)

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -36,6 +37,10 @@ def join(path: str, *names: str) -> str:
 
 def name(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
 
 
 def _filesystem(path: str) -> AbstractFileSystem:

@@ -42,7 +42,9 @@ class Vocabulary:
         definition |= {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
         definition |= {step: _without_added_spaces(definition[step]) for step in ("normalizer", "pre_tokenizer")}
         self._tokenizer = Tokenizer.from_str(json.dumps(definition))
-        unknown = definition["model"].get("unk_id", self._tokenizer.token_to_id(definition["model"].get("unk_token") or ""))
+        unknown = definition["model"].get(
+            "unk_id", self._tokenizer.token_to_id(definition["model"].get("unk_token") or "")
+        )
         self.tags = dict(tags)
         self.controls = frozenset(added | set(tags.values()) | ({unknown} - {None}))
         self._never_from_text = self.controls - ({unknown} - set(tags.values()) if not self._byte_level else set())

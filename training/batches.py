@@ -85,7 +85,11 @@ class Batch:
         inputs = {"input_ids": tokens[:, :-1]}  # padding is on the right, where a causal model does not look
         if self.encoder_decoder:
             prompts = _padded([pair.prompt for pair in self.pairs], -1)
-            inputs = {"input_ids": prompts.clamp(0), "attention_mask": prompts >= 0, "decoder_input_ids": tokens[:, :-1]}
+            inputs = {
+                "input_ids": prompts.clamp(0),
+                "attention_mask": prompts >= 0,
+                "decoder_input_ids": tokens[:, :-1],
+            }
         inputs = {name: tensor.contiguous().to(device) for name, tensor in inputs.items()}
         return Tensors(inputs, labels.to(device), (coded[:, 1:] < 0).to(device))
 

@@ -10,7 +10,7 @@ from keystitch.settings import Recipe
 
 #: These decide where and how safely a run goes, not what it learns, so they may change on resuming.
 _PLACEMENT = {"engine", "workers", "accumulation", "device", "max_failures", "checkpoint_every_steps"}
-_OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", "history.json")
+_OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", bundle.HISTORY)
 
 Point = dict[str, float]
 
@@ -25,11 +25,6 @@ def _identity(recipe: Recipe, data: Dataset, start: bundle.Bundle | None) -> dic
         "train": recipe.train.model_dump(mode="json", exclude=_PLACEMENT)
         | {"workers x accumulation": recipe.train.workers * recipe.train.accumulation},
     }
-
-
-def read_history(out: str) -> list[Point]:
-    path = storage.join(out, "history.json")
-    return storage.read_versioned(path, 1)["points"] if storage.exists(path) else []
 
 
 class _Follower:
@@ -70,6 +65,8 @@ def train(
     claims.claim(out, _identity(recipe, data, start), overwrite=overwrite, owned=_OWNED)
     if storage.exists(storage.join(out, bundle.FILE)):
         console.skipped("train")
+        for point in bundle.read_history(out):
+            on_point(point)
         return storage.read_versioned(storage.join(out, bundle.FILE), bundle.FORMAT_VERSION)
 
     with console.progress("train") as advance:
@@ -79,7 +76,9 @@ def train(
         from keystitch.training.worker import Assignment
 
         if start:  # workers have another working directory, and an alias may move
-            recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"pretrained": start.reference})})
+            recipe = recipe.model_copy(
+                update={"model": recipe.model.model_copy(update={"pretrained": start.reference})}
+            )
         assignment = Assignment(recipe, data, out)
         if not start and not storage.exists(assignment.tokenizer_path):
             tokenizer = models.train_tokenizer(data, recipe.model.scratch.vocabulary_size)
@@ -92,7 +91,7 @@ def train(
                 from keystitch.training.ray_driver import run_on_ray
 
                 run_on_ray(assignment)
-        follower.take(read_history(out), 1)
+        follower.take(bundle.read_history(out), 1)
     storage.remove(assignment.progress_path)
     description = storage.read_json(storage.join(out, bundle.FILE))
     if too_long := description["training"]["pairs_too_long"]:

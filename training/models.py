@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from keystitch import __version__, bundle, networks, storage
 from keystitch.dataset import Dataset
 from keystitch.networks import Layout
-from keystitch.pairs import EOS, SLOTS, tag_names
+from keystitch.pairs import EOS, SLOTS, pair_format, tag_names
 from keystitch.settings import ModelSettings, Recipe
 from keystitch.training.batches import read_group
 from keystitch.vocabulary import Vocabulary
@@ -88,7 +88,9 @@ def _from_scratch(settings: ModelSettings, method: str, tokenizer_json: str) -> 
         forced_eos_token_id=None,
         decoder_start_token_id=eos,
     )
-    return Trainee(transformers.MarianMTModel(config), Layout.of(config, Vocabulary(tokenizer_json, tags)), tokenizer_json)
+    return Trainee(
+        transformers.MarianMTModel(config), Layout.of(config, Vocabulary(tokenizer_json, tags)), tokenizer_json
+    )
 
 
 @torch.no_grad()
@@ -156,6 +158,7 @@ def _save_generator(trainee: Trainee, folder: Path) -> str:
 def export(trainee: Trainee, recipe: Recipe, data: Dataset, counts: torch.Tensor, result: Any, out: str) -> None:
     """Write the bundle; `keystitch.json` goes last."""
     prepared = data.manifest["settings"]
+    method = recipe.method if pair_format(recipe.method) == prepared["method"] else prepared["method"]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         weights = _save_generator(trainee, folder)
@@ -164,7 +167,7 @@ def export(trainee: Trainee, recipe: Recipe, data: Dataset, counts: torch.Tensor
         description = {
             "format_version": bundle.FORMAT_VERSION,
             "keystitch_version": __version__,
-            "method": "dba" if recipe.method == "dba" and prepared["method"] == "k2s" else prepared["method"],
+            "method": method,
             "task": prepared["task"],
             "data_fingerprint": data.manifest["fingerprint"],
             "parts": parts,
@@ -175,7 +178,7 @@ def export(trainee: Trainee, recipe: Recipe, data: Dataset, counts: torch.Tensor
                 "free_order": prepared["prepare"]["free_order_share"] > 0,
                 "source": data.manifest["with_source"] > 0,
             },
-            "decode": recipe.decode.model_dump(mode="json", exclude_defaults=True),
+            "decode": recipe.decode_changes(method),
             "training": result,
         }
         content = bundle.content_fingerprint([folder / part for part in parts.values()])

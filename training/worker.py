@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from keystitch import storage
+from keystitch import bundle, storage
 from keystitch.dataset import Dataset
 from keystitch.settings import Recipe
 from keystitch.training import batches, loop, models
 from keystitch.training.checkpoints import FOLDER, Checkpoints, State
 from keystitch.training.team import Team
 
-HISTORY = "history.json"
 _RECENT_POINTS = 50
 
 
@@ -55,5 +54,6 @@ class Assignment:
             "cpu_seconds": state.cpu_seconds,
             "padding_share": 1 - state.tokens / state.padded_tokens,
         }
-        storage.write_json(storage.join(self.out, HISTORY), {"format_version": 1, "points": state.history})
+        history = {"format_version": bundle.FORMAT_VERSION, "points": state.history}
+        storage.write_json(storage.join(self.out, bundle.HISTORY), history)
         models.export(trainee, recipe, self.data, batches.token_counts(self.data, trainee.layout), result, self.out)

@@ -58,11 +58,11 @@ class Columns:
     """Columns that hold the keywords: one with a list, or several with a keyword each."""
     separator: str | None = None
     encoding: str | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Fields for the rows that leave them blank."""
 
     @classmethod
-    def from_options(
-        cls, assignments: Iterable[str], keywords: Iterable[str], separator: str | None, encoding: str | None
-    ) -> "Columns":
+    def from_options(cls, assignments: Iterable[str], keywords: Iterable[str], **options: Any) -> "Columns":
         mapping, named = {}, list(keywords)
         for assignment in assignments:
             name, equals, column = assignment.partition("=")
@@ -72,7 +72,7 @@ class Columns:
                 named += [column] if column else []
             else:
                 mapping[name] = column
-        return cls(mapping, tuple(named), separator, encoding)
+        return cls(mapping, tuple(named), **options)
 
     @functools.cached_property
     def _fields_by_column(self) -> dict[str, str]:
@@ -136,7 +136,12 @@ class Columns:
             if isinstance(fields.get(name), str):
                 fields[name] = split_cell(fields[name], self.separator)
         identity = _numbers_as_text(fields.pop("id", position))
-        fields = {"id": identity, "keywords": _numbers_as_text(self._keywords(keyword_cells)), **fields}
+        fields = {
+            "id": identity,
+            "keywords": _numbers_as_text(self._keywords(keyword_cells)),
+            **self.defaults,
+            **fields,
+        }
         return Row(position, fields, extra, place, problem or self._misspelling(values))
 
     def _keywords(self, cells: dict[str, Any]) -> Any:
@@ -171,9 +176,12 @@ def _standard_input(columns: Columns) -> Iterator[Record]:
             raise UsageError(str(error).replace(copy.name, "standard input")) from error
 
 
-def read_rows(inputs: Iterable[str], columns: Columns) -> Iterator[Row]:
-    """The rows of files, folders, globs and `-` (standard input), numbered from 0 across all of them."""
-    paths = [path for pattern in inputs for path in ([pattern] if pattern == "-" else storage.expand([pattern]))]
+def find_requests(inputs: Iterable[str]) -> list[str]:
+    return [path for pattern in inputs for path in ([pattern] if pattern == "-" else storage.expand([pattern]))]
+
+
+def read_rows(paths: Iterable[str], columns: Columns) -> Iterator[Row]:
+    """The rows of files and of `-` (standard input), numbered from 0 across all of them."""
     position = 0
     for path in paths:
         name = "standard input" if path == "-" else storage.name(path)

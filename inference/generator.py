@@ -1,0 +1,135 @@
+"""The public generator."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+
+from keystitch import networks
+from keystitch.decoding import Decoding
+from keystitch.errors import RowError, UsageError
+from keystitch.files.requests import Columns, Row
+from keystitch.inference.architectures import read_network
+from keystitch.inference.decoders import CachedDecoder, TransformersDecoder
+from keystitch.inference.kernels import linear_maker
+from keystitch.inference.methods import Candidate, Context, PlainPrompt, answer
+from keystitch.inference.rules import Spelling
+from keystitch.inference.scores import Head
+from keystitch.inference.search import Job, Scheduler
+from keystitch.networks import Layout
+from keystitch.pairs import END, EOS
+from keystitch.storage import Location
+from keystitch.vocabulary import Vocabulary
+
+#: Hypotheses in a batch, unless `batch_size` says otherwise.
+_HYPOTHESES = {"cpu": 240, "cuda": 1280}
+_COLUMNS = Columns()
+
+
+def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | None:
+    """The commonest tokens of the training data, every single byte or character that spells others, and the tags."""
+    size = decoding.settings.shortlist
+    if size is None:
+        return None
+    path = decoding.bundle.part("token_counts")
+    if path is None:
+        raise UsageError(f"{decoding.bundle.reference}: a shortlist needs a model that keystitch trained")
+    commonest = load_file(path)["counts"].argsort(descending=True, stable=True)[:size].tolist()
+    letters = [token for token, spelling in vocabulary.spellings.items() if len(spelling) == 1]
+    return torch.tensor(sorted({*commonest, *letters, *vocabulary.tags.values()}))
+
+
+def _plain_prompt(model: Any, tokenizer_json: str) -> PlainPrompt:
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    forced = model.config.bos_token_id if model.config.model_type == "bart" else None
+    forced = model.generation_config.forced_bos_token_id or forced
+    return PlainPrompt(lambda text: tokenizer.encode(text).ids, () if forced is None else (forced,))
+
+
+class Generator:
+    """A loaded model. Not for use from several threads at once."""
+
+    @torch.no_grad()
+    def __init__(self, decoding: Decoding, device: str = "auto", batch_size: int | None = None) -> None:
+        """Internal; use `load`."""
+        bundle, settings, place = decoding.bundle, decoding.settings, networks.choose_device(device)
+        make = linear_maker(settings.precision, place)
+        model = networks.load_generator(bundle).requires_grad_(False).to(place)
+        if settings.precision == "bfloat16":
+            for weight in model.parameters():  # but not the buffers, where rotary frequencies need their precision
+                weight.data = weight.data.bfloat16()
+        tokenizer_json = networks.tokenizer_json(networks.weights_folder(bundle))
+        tags = bundle.description.get("tags") or {EOS.kind: networks.end_token(model.config)}
+        vocabulary = Vocabulary(tokenizer_json, tags)
+        network = read_network(model, make)
+        if network is None and (settings.precision == "int8" or settings.shortlist):
+            raise UsageError(f"{bundle.reference}: int8 and shortlist are not available for {model.config.model_type}")
+        set_aside = tags[END.kind] if bundle.method == "single-pass" else None
+        width = 1 if settings.temperature else max(settings.beam, settings.outputs)
+        self._scheduler = Scheduler(
+            CachedDecoder(network) if network else TransformersDecoder(model),
+            Head(network, make, set_aside, _shortlist(decoding, vocabulary)),
+            place,
+            batch_size or max(1, _HYPOTHESES[place.type] // max(width, 2)),
+        )
+        self._context = Context(
+            decoding.method,
+            Layout.of(model.config, vocabulary),
+            Spelling(vocabulary),
+            settings,
+            bundle.description.get("trained_with", {}),
+            None if bundle.method else _plain_prompt(model, tokenizer_json),
+        )
+        self._origin = {"method": decoding.method, "model": decoding.model_name}
+
+    @classmethod
+    def load(
+        cls,
+        model: Location | None = None,
+        *,
+        method: str | None = None,
+        device: str = "auto",
+        batch_size: int | None = None,
+        **settings: Any,
+    ) -> "Generator":
+        """Load a folder, a hub name, a URI or `models:/name@alias`; without one, the starter model.
+
+        `settings` are those of a recipe's `decode` section, such as `beam=1`.
+        """
+        if device not in ("auto", "cpu", "cuda") or (batch_size is not None and batch_size < 1):
+            raise UsageError("device is one of auto, cpu and cuda, and batch_size is 1 or more")
+        return cls(Decoding.choose(model, method, settings), device, batch_size)
+
+    def generate(self, requests: Iterable[Mapping[str, Any] | Sequence[Any]]) -> list[dict[str, Any]]:
+        """One output row per request, in order. A request is a mapping of fields, or just its list of keywords.
+
+        A request that fails gets an `error`, and the others go on.
+        """
+        if isinstance(requests, str | Mapping):
+            raise UsageError('generate takes a list of requests, such as [{"keywords": ["storm", "ferry"]}]')
+        records = (request if isinstance(request, Mapping) else {"keywords": request} for request in requests)
+        rows = [_COLUMNS.row({str(key): record[key] for key in record}, index) for index, record in enumerate(records)]
+        return self._generate_rows(rows)
+
+    def _job(self, row: Row) -> Job[list[Candidate]]:
+        return (yield from answer(self._context, row.request()))
+
+    def _generate_rows(self, rows: Sequence[Row], on_row: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
+        outputs: list[dict[str, Any]] = [{} for _ in rows]
+        for index, result in self._scheduler.run(map(self._job, rows)):
+            outputs[index] = {**rows[index].fields, **rows[index].extra, **self._fields(result), **self._origin}
+            on_row()
+        return outputs
+
+    def _fields(self, result: list[Candidate] | RowError) -> dict[str, Any]:
+        several = self._context.settings.outputs > 1
+        if isinstance(result, RowError):
+            failure = {"text": None, "spans": None, "score": None, "error": str(result), "error_code": result.code}
+            return failure | ({"candidates": None} if several else {})
+        found = [
+            {"text": text, "spans": [span and list(span) for span in spans], "score": score}
+            for text, spans, score in result
+        ]
+        return {**found[0], "error": None, "error_code": None} | ({"candidates": found} if several else {})

@@ -1,0 +1,229 @@
+"""The decoding methods: each turns a request into the searches that answer it."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from keystitch import guarantee, pairs
+from keystitch.errors import RowError
+from keystitch.guarantee import Span
+from keystitch.inference import rules
+from keystitch.inference.drafts import CHARS_PER_WORD, Constraints, usable_keywords
+from keystitch.inference.rules import Cursor, Spelling, Writing
+from keystitch.inference.search import Finished, Job, Search
+from keystitch.inference.selection import Banks, Beam, Sampler, Selector
+from keystitch.networks import Layout
+from keystitch.pairs import Piece
+from keystitch.request import Request
+from keystitch.settings import DecodeSettings
+
+#: DBA's low banks would wander on to the token limit. Post and Vilar prune them at this distance.
+_DBA_MARGIN = 20.0
+_RESCUE_BEAM = 8
+_SAMPLING_ROUNDS = 4
+#: With only an upper bound, a length hint is given when the bound is below this.
+_USUAL_WORDS = 30
+_TOKENS_PER_WORD = 3
+
+
+class Candidate(NamedTuple):
+    text: str
+    spans: Sequence[Span | None]
+    score: float
+
+
+class PlainPrompt(NamedTuple):
+    """How a model that keystitch has not trained is started."""
+
+    encode: Callable[[str], list[int]]
+    forced: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all requests to one model share."""
+
+    method: str
+    layout: Layout
+    spelling: Spelling
+    settings: DecodeSettings
+    trained_with: dict[str, bool]
+    plain: PlainPrompt | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a request. A rescue follows a failed one, with a wider beam and without the rules of style."""
+
+    context: Context
+    request: Request
+    constraints: Constraints
+    selector: Selector
+    rescue: bool
+
+    def _length_hint(self) -> int | None:
+        request, constraints, per_keyword = self.request, self.constraints, self.context.settings.words_per_keyword
+        if not self.context.trained_with.get("length_hints"):
+            return None
+        most = min(constraints.max_words, constraints.max_chars / CHARS_PER_WORD)
+        wanted = per_keyword * len(request.keywords) if per_keyword else None
+        if wanted is None and not constraints.min_words and most >= _USUAL_WORDS:
+            return None
+        # Models miss a hint by a few words, so aim inside the bounds.
+        return max(
+            1, round(min(max(wanted or 0.8 * min(most, _USUAL_WORDS), 1.15 * constraints.min_words), 0.9 * most))
+        )
+
+    def search(
+        self, kind: type[Writing], source: Sequence[Piece], state: Cursor | None = None, **details: Any
+    ) -> Search:
+        layout = self.context.layout
+        prompt, first = layout.frame(layout.ids((*pairs.preamble(self.request.source, self._length_hint()), *source)))
+        return self.search_from(kind, prompt, first, state or Cursor(self.constraints.start), **details)
+
+    def search_from(self, kind: type[Writing], prompt: list[int], first: int, state: Cursor, **details: Any) -> Search:
+        context, constraints = self.context, self.constraints
+        layout, settings = context.layout, context.settings
+        keywords = sum(max(len(word.encode()) for word in choices) + 2 for choices in constraints.keywords)
+        room = layout.max_positions - (0 if layout.encoder_decoder else len(prompt)) - rules.OVERTIME_TOKENS - 3
+        if room - keywords < settings.max_tokens:  # bytes overstate tokens, but are quicker to count
+            encode = layout.vocabulary.encode
+            keywords = sum(max(len(encode(" " + word)) for word in choices) + 2 for choices in constraints.keywords)
+        budget = min(max(settings.max_tokens, _TOKENS_PER_WORD * constraints.min_words), room - keywords)
+        if len(prompt) > layout.max_positions or budget < max(1, constraints.min_words):
+            raise RowError("unsupported", f"the request is too long for the model's {layout.max_positions} positions")
+        writing = kind(constraints, layout.vocabulary, context.spelling, settings, budget, self.rescue, **details)
+        margin = _DBA_MARGIN if context.method == "dba" else math.inf
+        margin = margin if self.rescue else settings.beam_margin or margin
+        return Search(prompt, first, state, writing, self.selector, settings.length_penalty, margin)
+
+    def listed(self) -> tuple[Piece, ...]:
+        keywords = [" / ".join(choices[:3]) for choices in usable_keywords(self.request)]
+        ordered = self.request.ordered or not self.context.trained_with.get("free_order")
+        return pairs.listed_source(keywords, ordered=ordered)
+
+
+def _single_pass(attempt: Attempt) -> Job[list[Finished]]:
+    return (yield [attempt.search(rules.SinglePass, attempt.listed())])[0]
+
+
+def _k2s(attempt: Attempt) -> Job[list[Finished]]:
+    return (yield [attempt.search(Writing, attempt.listed())])[0]
+
+
+def _infill(attempt: Attempt) -> Job[list[Finished]]:
+    source = pairs.infill_source([choices[0] for choices in attempt.constraints.keywords])
+    first_slot = attempt.context.layout.vocabulary.tags[pairs.SLOTS[0].kind]
+    return (yield [attempt.search(rules.Infill, source, Cursor(attempt.constraints.start, queue=(first_slot,)))])[0]
+
+
+def _dba(attempt: Attempt) -> Job[list[Finished]]:
+    plain, layout, request = attempt.context.plain, attempt.context.layout, attempt.request
+    if plain is None:
+        return (yield [attempt.search(rules.Allocation, attempt.listed())])[0]
+    listed = ", ".join(choices[0] for choices in attempt.constraints.keywords)
+    state = Cursor(attempt.constraints.start, queue=plain.forced)
+    if layout.encoder_decoder:
+        search = attempt.search_from(
+            rules.Allocation, plain.encode(request.source or listed), layout.first_token, state
+        )
+    else:
+        *prompt, last = (
+            layout.first_token,
+            *layout.vocabulary.encode(request.source or f"Keywords: {listed}\nSentence:"),
+        )
+        search = attempt.search_from(rules.Continuation, prompt or [last], last, state)
+    return (yield [search])[0]
+
+
+def _staged(attempt: Attempt) -> Job[list[Finished]]:
+    """n + 1 searches, each for one segment given the text so far. Where there is a choice of keyword, each is tried."""
+    constraints, settings = attempt.constraints, attempt.context.settings
+    keywords = constraints.keywords
+    kept = [Finished(0.0, 0.0, 0, Cursor(constraints.start))]
+    for stage in range(len(keywords) + 1):
+        if isinstance(attempt.selector, Sampler):
+            attempt = replace(attempt, selector=replace(attempt.selector, seed=(*attempt.selector.seed, stage)))
+        parents, searches = [], []
+        for parent in kept:
+            draft = parent.state.draft
+            choices = [(index, word) for index in constraints.placeable(draft) for word in keywords[index]]
+            for index, word in choices or [(-1, "")]:
+                later = [keywords[other][0] for other in draft.remaining if other != index]
+                source = pairs.staged_source(draft.text and " " + draft.text, [word, *later] if word else [])
+                parents.append(parent)
+                searches.append(attempt.search(rules.Stage, source, parent.state, coming=(index, word)))
+        results = yield searches
+        # A stage is ranked by its own segment, as in the paper; a text's score is the mean over its stages.
+        ranked = [
+            Finished(parent.score + segment.score / (len(keywords) + 1), 0.0, 0, segment.state)
+            for parent, segments in zip(parents, results, strict=True)
+            for segment in segments
+        ]
+        ranked.sort(key=lambda finished: -finished.score)
+        kept = ranked[: attempt.selector.width if attempt.rescue else min(settings.outputs, attempt.selector.width)]
+        if not kept:
+            break
+    return kept
+
+
+_METHODS = {"staged": _staged, "single-pass": _single_pass, "k2s": _k2s, "infill": _infill, "dba": _dba}
+
+
+def _check_supported(context: Context, request: Request) -> None:
+    if request.relations:
+        raise RowError("unsupported", f"{context.method} cannot honour relations")
+    if request.source and not context.plain and not context.trained_with.get("source"):
+        raise RowError("unsupported", "the model was not trained with a source. (`--column source=` passes it on.)")
+    if context.method == "infill" and (not request.ordered or max(map(len, request.keywords)) > 1):
+        raise RowError("unsupported", "infill cannot honour free order or alternatives")
+
+
+def _candidates(context: Context, request: Request, results: Sequence[Finished]) -> list[Candidate]:
+    """The distinct texts, best first, each checked against the guarantee."""
+    distinct: dict[str, Candidate] = {}
+    for finished in sorted(results, key=lambda finished: -finished.score):
+        text, spans = finished.state.draft.text, finished.state.draft.spans
+        promised = replace(request, keywords=()) if context.method == "k2s" else request
+        if text not in distinct and guarantee.violation(promised, text, spans) is None:
+            spans = spans or guarantee.locate(text, request.keywords, ordered=request.ordered)
+            distinct[text] = Candidate(text, spans, finished.score)
+        if len(distinct) == context.settings.outputs:
+            break
+    return list(distinct.values())
+
+
+def answer(context: Context, request: Request) -> Job[list[Candidate]]:
+    """The job for one request. It raises a `RowError` rather than give a near miss."""
+    settings, method = context.settings, _METHODS[context.method]
+    _check_supported(context, request)
+    request = replace(request, avoid=(*request.avoid, *settings.avoid))
+    keywords = usable_keywords(request)
+    Constraints(request, keywords, settings, styled=False).check_satisfiable()
+    placed = () if context.method == "k2s" else keywords
+
+    def attempt(selector: Selector, *, rescue: bool = False) -> Job[list[Finished]]:
+        return method(
+            Attempt(context, request, Constraints(request, placed, settings, styled=not rescue), selector, rescue)
+        )
+
+    def beam(width: int, margin: float | None) -> Selector:
+        return Banks(width) if context.method == "dba" else Beam(width, margin or math.inf)
+
+    results: list[Finished] = []
+    if settings.temperature:
+        row = int.from_bytes(hashlib.blake2b(request.id.encode(), digest_size=8).digest())
+        for draw in range(_SAMPLING_ROUNDS * settings.outputs):
+            results += yield from attempt(Sampler(settings.temperature, settings.top_p, (settings.seed, row, draw)))
+            if len(_candidates(context, request, results)) == settings.outputs:
+                break
+    else:
+        results = yield from attempt(beam(max(settings.beam, settings.outputs), settings.beam_margin))
+    if candidates := _candidates(context, request, results):
+        return candidates
+    results = yield from attempt(beam(max(settings.beam, settings.outputs, _RESCUE_BEAM), None), rescue=True)
+    if candidates := _candidates(context, request, results):
+        return candidates
+    raise RowError("search_failed", "no text was found that keeps every constraint. Loosen the bounds or `avoid`.")

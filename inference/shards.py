@@ -1,0 +1,63 @@
+"""A bulk job's unit of work. A shard's receipt is written last, and a shard that has one is never done again."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from keystitch import storage
+from keystitch.files import outputs, spool
+from keystitch.files.requests import Row
+
+if TYPE_CHECKING:
+    from keystitch.inference.generator import Generator
+
+WORK = "_work"
+
+
+@dataclass(frozen=True)
+class Shards:
+    folder: str
+    as_parquet: bool
+    """Whether the shards are the output itself, or parts to be joined into one file."""
+    passed: pa.Schema
+
+    def requests_path(self, shard: int) -> str:
+        return storage.join(self.folder, WORK, f"requests-{shard:06}.jsonl")
+
+    def rows_path(self, shard: int) -> str:
+        name = f"part-{shard:06}.parquet" if self.as_parquet else f"{WORK}/part-{shard:06}.jsonl"
+        return storage.join(self.folder, name)
+
+    def receipt_path(self, shard: int) -> str:
+        return storage.join(self.folder, WORK, "receipts", f"{shard:06}.json")
+
+    def finished(self) -> set[int]:
+        names = storage.children(storage.join(self.folder, WORK, "receipts"))
+        return {int(name.removesuffix(".json")) for name in names if name.endswith(".json")}
+
+    def generate(self, shard: int, generator: "Generator", on_row: Callable[[], None] = lambda: None) -> None:
+        if storage.exists(self.receipt_path(shard)):
+            return
+        started, cpu_started = time.time(), time.process_time()
+        requests = [Row(**content) for content in spool.read(self.requests_path(shard))]
+        results = generator._generate_rows(requests, on_row)
+        rows = [{"row": request.position, **result} for request, result in zip(requests, results, strict=True)]
+        with storage.writing(self.rows_path(shard)) as file:
+            if self.as_parquet:
+                outputs.write_rows(file, ".parquet", rows, (), self.passed)
+            else:
+                file.writelines(map(spool.line, rows))
+        failed = [row for row in rows if row["error"]]
+        receipt: dict[str, Any] = {
+            "errors": Counter(row["error_code"] for row in failed),
+            "first_error": f"row {failed[0]['row']}: {failed[0]['error']}" if failed else None,
+            "words": sum(len((row["text"] or "").split()) for row in rows),
+            "started": started,
+            "seconds": time.time() - started,
+            "cpu_seconds": time.process_time() - cpu_started,
+        }
+        storage.write_json(self.receipt_path(shard), receipt)

@@ -1,0 +1,121 @@
+"""Ray: joining the user's cluster, or starting an embedded one that talks to nothing but this machine."""
+
+import contextlib
+import logging
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from keystitch import console, machine
+from keystitch.errors import UsageError, first_line
+
+_EMBEDDED_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Otherwise Ray learns its address by opening a socket towards a public one, and listens there.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_sessions: list[contextlib.ExitStack] = []
+_is_embedded = False
+
+
+@contextlib.contextmanager
+def session() -> Iterator[None]:
+    """A cluster that `connect` starts lives until the outermost session ends, so that stages share one."""
+    with contextlib.ExitStack() as cleanup:
+        _sessions.append(cleanup)
+        try:
+            yield
+        finally:
+            _sessions.pop()
+
+
+@contextlib.contextmanager
+def _private_home() -> Iterator[str]:
+    """The user's home, seen through links, plus the one file whose presence stops Ray's probe of cloud metadata."""
+    marker = "ray_bootstrap_config.yaml"
+    with tempfile.TemporaryDirectory(prefix="keystitch-home-") as folder:
+        Path(folder, marker).write_text("{}\n")
+        with contextlib.suppress(OSError):
+            for entry in Path.home().iterdir():
+                if entry.name != marker:
+                    Path(folder, entry.name).symlink_to(entry)
+        yield folder
+
+
+def _start_embedded(cleanup: contextlib.ExitStack) -> None:
+    cleanup.enter_context(machine.environment(**_EMBEDDED_ENVIRONMENT))
+    import ray
+
+    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:  # imported before the variable was set
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    home = cleanup.enter_context(_private_home())
+    cleanup.enter_context(machine.no_children_left())
+    cleanup.callback(ray.shutdown)
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    with machine.environment(HOME=home, XDG_CACHE_HOME=cache):
+        ray.init(
+            address="local",
+            num_cpus=machine.cores(),
+            include_dashboard=False,
+            object_store_memory=200_000_000,  # data goes through files
+            logging_level=logging.WARNING,
+        )
+
+
+def connect(address: str | None) -> None:
+    """Inside a `session`. A connection that the caller has made is used as it is."""
+    global _is_embedded
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    _is_embedded = address in (None, "local")
+    if _is_embedded:
+        _start_embedded(_sessions[0])
+        return
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError) as error:
+        raise UsageError(f"{address}: no Ray cluster answers there ({first_line(error)})") from error
+    _sessions[0].callback(ray.shutdown)
+
+
+def tracking_environment() -> dict[str, str]:
+    """What a worker needs to find `models:/name/version`."""
+    return {name: os.environ[name] for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI") if name in os.environ}
+
+
+class Share(NamedTuple):
+    """How many workers there are, and what each gets."""
+
+    workers: int
+    cpus: float
+    gpus: float
+    threads: int
+
+
+def divide(workers: int | None, device: str, *, most: float = math.inf, may_share_gpus: bool = False) -> Share:
+    """Divide the cluster among `workers`: by default one per GPU, or else one per core, up to `most`."""
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
+    on_gpus = device == "cuda" or (device == "auto" and gpus > 0)
+    workers = int(min(workers or max(gpus if on_gpus else cpus, 1), most))
+    if on_gpus and (not gpus or (gpus < workers and not may_share_gpus)):
+        if _is_embedded:
+            raise UsageError(f"{workers} GPU workers are asked for, and this machine has {gpus:g} GPUs")
+        console.warn(f"{workers} GPUs are needed and the cluster has {gpus:g}; waiting for it to grow")
+    smallest = min((node["CPU"] for node in nodes if node.get("CPU")), default=1)
+    per_node = math.ceil(workers / max(1, sum(bool(node.get("CPU")) for node in nodes)))
+    each = max(cpus, 1) / workers
+    each = max(1, smallest // per_node) if each >= 1 else math.floor(100 * smallest / per_node) / 100
+    gpu = (1 / math.ceil(workers / gpus) if may_share_gpus and gpus else 1) if on_gpus else 0
+    return Share(workers, min(each, 1) if on_gpus else each, math.floor(100 * gpu) / 100, max(1, int(each)))

@@ -1,0 +1,33 @@
+"""The tree of commands."""
+
+from typing import Annotated
+
+import typer
+
+from keystitch import __version__
+from keystitch.commands import evaluate, generate, stages
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (stages.run, stages.prepare, stages.train, generate.generate, evaluate.evaluate, stages.recipes):
+    app.command()(command)
+
+ballot = typer.Typer(help="Blind A/B evaluation of two outputs by people.", rich_markup_mode=None)
+ballot.command()(evaluate.export)
+ballot.command()(evaluate.tally)
+app.add_typer(ballot, name="ballot")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"keystitch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Keywords in, fluent text that is guaranteed to contain them out.
+
+    Try: keystitch generate -k storm -k ferry -k cancelled
+    """

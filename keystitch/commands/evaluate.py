@@ -1,0 +1,97 @@
+"""`evaluate`, and the two `ballot` commands."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from keystitch.commands.options import AsJson, Assignments, Overwrite, RecipeName, given, logged
+from keystitch.errors import UsageError
+
+
+def evaluate(
+    outputs: Annotated[
+        list[str], typer.Argument(metavar="OUTPUT...", help="Outputs of generate; several are compared.")
+    ],
+    as_json: AsJson = False,
+    report: Annotated[str | None, typer.Option(metavar="FILE.html", help="Also write a self-contained report.")] = None,
+    language_model: Annotated[str | None, typer.Option(help="For perplexity, or none. [default: gpt2]")] = None,
+    recipe: RecipeName = None,
+    assignments: Assignments = None,
+) -> None:
+    """Score outputs: satisfaction, length, BLEU, NIST, METEOR, entropy and perplexity."""
+    if report and not report.lower().endswith((".html", ".htm")):
+        raise UsageError(f"--report {report}: the report is an .html file")
+    with logged():
+        from keystitch import console, storage, tracking, workflow
+        from keystitch.evaluation import scoring
+        from keystitch.evaluation.systems import read_system
+        from keystitch.recipe import load_recipe
+
+        judge = {"language_model": None} if language_model == "none" else given(language_model=language_model)
+        settings = load_recipe(recipe, assignments or (), given(evaluate=judge))
+        systems = [read_system(output) for output in outputs]
+        with tracking.parent_run(settings.tracking, settings.name, None) as parent:
+            evaluation = scoring.evaluate(systems, settings.evaluate)
+            if report:
+                from keystitch.evaluation.report import write_report
+
+                write_report(report, systems, evaluation)
+            for system, result in zip(systems, evaluation["systems"], strict=True):
+                lineage = system.summary and system.summary["data_fingerprint"]
+                with parent.child(f"evaluate {storage.name(system.name)}") as run:
+                    workflow.log_evaluation(
+                        run, settings, result, [storage.absolute(report)] if report else [], lineage
+                    )
+        if as_json:
+            print(json.dumps(evaluation), file=console.stdout())
+        else:
+            scoring.show(evaluation)
+
+
+def export(
+    first: Annotated[str, typer.Argument(help="An output of generate.")],
+    second: Annotated[str, typer.Argument(help="Another, for the same requests.")],
+    out: Annotated[str, typer.Option(metavar="SHEET.csv", help="The sheet; its key is written beside it.")],
+    items: Annotated[int, typer.Option(min=1, help="Most pairs on the sheet.")] = 300,
+    seed: Annotated[int, typer.Option(help="Fixes the sample and the sides. Keep it from the raters.")] = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a blind, shuffled A/B sheet."""
+    from keystitch import storage
+    from keystitch.evaluation import ballots
+    from keystitch.evaluation.systems import read_system
+
+    count = ballots.export(
+        read_system(first), read_system(second), storage.absolute(out), items, seed, overwrite=overwrite
+    )
+    print(f"{out}: {count} pairs. Give each rater a copy, and keep {ballots.key_path(out)} from them.")
+    print("They answer A, B or neutral in three columns:")
+    for name, question in ballots.QUESTIONS.items():
+        print(f"  {name}: {question}")
+
+
+def tally(
+    key: Annotated[str, typer.Argument(help="The .key.json file that export wrote.")],
+    sheets: Annotated[list[str], typer.Argument(metavar="SHEET...", help="Filled sheets, one per rater.")],
+    as_json: AsJson = False,
+) -> None:
+    """Count the votes on filled sheets, with the raters' agreement."""
+    from rich.box import SIMPLE_HEAD
+    from rich.table import Table
+
+    from keystitch import console
+    from keystitch.evaluation import ballots
+
+    result = ballots.tally(key, sheets)
+    if as_json:
+        print(json.dumps(result))
+        return
+    first, second = result["systems"]
+    table = Table(f"Raters: {result['raters']}", first, "Neutral", second, "Votes", "Fleiss' kappa", box=SIMPLE_HEAD)
+    for name, row in result["questions"].items():
+        shares = (f"{row[side]:.1f}%" if row["votes"] else "" for side in ("first", "neutral", "second"))
+        table.add_row(
+            name, *shares, str(row["votes"]), "" if row["fleiss_kappa"] is None else f"{row['fleiss_kappa']:.2f}"
+        )
+    console.results().print(table)

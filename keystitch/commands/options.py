@@ -1,0 +1,64 @@
+"""Options and habits that several commands share."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+RecipeName = Annotated[str | None, typer.Option("--recipe", help="A shipped recipe's name, or a YAML file.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe setting: train.max_steps=100.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output that has other inputs or settings.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Encoding = Annotated[str | None, typer.Option(help="Of text files, if not UTF-8, UTF-16 or Windows-1252.")]
+
+_KEPT_LOGS = 50
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that were typed."""
+    return {name: value for name, value in options.items() if value is not None and value != {}}
+
+
+@contextlib.contextmanager
+def logged() -> Iterator[None]:
+    """Keep the libraries' chatter out of the terminal, and say where it is when something unforeseen fails."""
+    from keystitch import bundle, console
+    from keystitch.errors import KeystitchError, UsageError
+
+    folder = bundle.cache_folder() / "logs"
+    log = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        log.touch()
+    except OSError:  # a read-only home, as in many containers
+        import tempfile
+
+        log = Path(tempfile.gettempdir()) / f"keystitch-{log.name}"
+    try:
+        with console.chatter_to(log):
+            yield
+    except Exception as error:
+        if not isinstance(error, UsageError | OSError | typer.Exit) and log.stat().st_size:
+            if isinstance(error, KeystitchError):
+                raise KeystitchError(f"{error} (log: {log})") from error
+            error.add_note(f"The libraries' log is {log}")
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            for old in [log] if not log.stat().st_size else sorted(folder.glob("*.log"))[:-_KEPT_LOGS]:
+                old.unlink()
+
+
+def exit_on_errors(summary: Mapping[str, Any], max_error_rate: float) -> None:
+    from keystitch import console
+
+    if summary["failed"]:
+        console.warn(f"{summary['failed']:,} of {summary['rows']:,} rows failed. The first is {summary['first_error']}")
+    if summary["failed"] / summary["rows"] > max_error_rate:
+        raise typer.Exit(3)

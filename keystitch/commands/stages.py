@@ -1,0 +1,131 @@
+"""`run`, `prepare`, `train` and `recipes`."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from keystitch.commands.options import Assignments, Encoding, Overwrite, RecipeName, exit_on_errors, given, logged
+
+if TYPE_CHECKING:
+    from keystitch.workflow import Outcome
+
+_SAMPLES = 6
+
+
+def _show(outcome: "Outcome", out: str) -> None:
+    import pyarrow.parquet as pq
+    from rich.text import Text
+
+    from keystitch import console, storage, workflow
+    from keystitch.evaluation import scoring
+
+    results = console.results()
+    for method, folder in outcome.outputs.items():
+        results.print(f"\nSamples ({method})", style="bold")
+        with storage.reading(storage.expand([folder])[0]) as file:
+            rows = pq.read_table(file).slice(0, max(2, _SAMPLES // len(outcome.outputs))).to_pylist()
+        for row in rows:
+            text = Text(row["text"] or f"({row['error']})")
+            for span in filter(None, row["spans"] or []):
+                text.stylize("bold yellow", *span)
+            results.print("  " + ", ".join(" / ".join(choices) for choices in row["keywords"] or []), style="dim")
+            results.print(Text("    ") + text, soft_wrap=True)
+    scoring.show(outcome.evaluation)
+    lines = {
+        "Report": storage.join(out, workflow.REPORT),
+        "Generate": f"keystitch generate -k economy -k jobs --model {shlex.quote(outcome.model)}",
+        "MLflow": outcome.viewer,
+    }
+    for label, line in given(**lines).items():
+        results.print(f"{label + ':':<10}{line}", soft_wrap=True)
+
+
+def run(
+    context: typer.Context,
+    recipe: Annotated[str, typer.Argument(help="A shipped recipe's name, or a YAML file.")],
+    out: Annotated[str, typer.Option(help="Folder for the data, model, output, metrics and MLflow store.")],
+    assignments: Assignments = None,
+) -> None:
+    """Prepare, train, generate and evaluate.
+
+    Finished stages are skipped. A changed input or setting replaces the stages that it affects. Options after -- go
+    to Beam.
+    """
+    with logged():
+        from keystitch import workflow
+        from keystitch.recipe import load_recipe
+
+        settings = load_recipe(recipe, assignments or ())
+        outcome = workflow.run(settings, out, context.obj)
+        _show(outcome, out)
+        for summary in outcome.summaries:
+            exit_on_errors(summary, settings.generate.max_error_rate)
+
+
+def prepare(
+    context: typer.Context,
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Corpus files, folders or globs.")],
+    out: Annotated[str, typer.Option(help="Folder for the data set.")],
+    recipe: RecipeName = None,
+    task: Annotated[str | None, typer.Option(help="What is learnt: keywords.")] = None,
+    method: Annotated[str | None, typer.Option(help="single-pass, staged, k2s, infill or dba.")] = None,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn a corpus into training pairs. Options after -- go to Beam."""
+    with logged():
+        from keystitch import console, tracking, workflow
+        from keystitch.recipe import load_recipe
+
+        changes = given(corpus=inputs, task=task, method=method, prepare=given(encoding=encoding))
+        settings = load_recipe(recipe, assignments or (), changes)
+        with tracking.parent_run(settings.tracking, settings.name, None) as parent:
+            manifest = workflow.prepare(parent, settings, out, beam_options=context.obj, overwrite=overwrite).manifest
+        dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest["dropped"].items()) or "none"
+        print(f"{out}: read {manifest['read']:,}, kept {manifest['kept']:,}, dropped {dropped}", file=console.stdout())
+        for split, size in manifest["splits"].items():
+            print(f"  {split}: {size['examples']:,} examples, {size['pairs']:,} pairs", file=console.stdout())
+
+
+def train(
+    data: Annotated[str, typer.Option(help="A prepared data set.")],
+    out: Annotated[str, typer.Option(help="Folder for the model and its checkpoints.")],
+    recipe: RecipeName = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a model, for the method that the data was prepared for.
+
+    The same command resumes from the last checkpoint.
+    """
+    with logged():
+        from keystitch import console, storage, tracking, workflow
+        from keystitch.dataset import Dataset
+        from keystitch.recipe import load_recipe
+
+        settings, dataset = load_recipe(recipe, assignments or ()), Dataset.open(data)
+        with tracking.parent_run(settings.tracking, settings.name, storage.absolute(out)) as parent:
+            result = workflow.train(parent, settings, dataset, out, settings.name, overwrite=overwrite)["training"]
+        loss = result["best_validation_loss"]
+        best = "" if loss is None else f"; best validation loss {loss:.3f} at step {result['best_step']:,}"
+        print(f"{out}: {result['steps']:,} steps over {result['pairs']:,} pairs{best}", file=console.stdout())
+        if parent.tracker.uri:
+            print(f"MLflow: {parent.tracker.viewer_command()}", file=console.stdout())
+
+
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="Print this recipe with every setting filled in.")] = None,
+    assignments: Assignments = None,
+) -> None:
+    """List the shipped recipes, or print one."""
+    import yaml
+
+    from keystitch.recipe import SHIPPED, load_recipe
+
+    if name or assignments:
+        print(yaml.safe_dump(load_recipe(name, assignments or ()).model_dump(mode="json"), sort_keys=False), end="")
+        return
+    for path in sorted(SHIPPED.glob("*.yaml")):
+        print(f"{path.stem:<24}{path.read_text().splitlines()[0].removeprefix('# ')}")

@@ -1,0 +1,62 @@
+"""Which method and settings a model is decoded with. Known without loading it, since a job's identity has them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast, get_args
+
+from keystitch import bundle as bundles
+from keystitch.bundle import Bundle
+from keystitch.errors import UsageError, suggestion
+from keystitch.recipe import merge, validate
+from keystitch.settings import DecodeSettings, Method
+from keystitch.storage import Location
+
+#: The methods that can decode a model, by the one that it was trained for.
+_DECODES = {
+    "staged": ("staged",),
+    "infill": ("infill",),
+    "single-pass": ("single-pass", "dba", "k2s"),
+    "k2s": ("k2s", "dba"),
+    "dba": ("dba", "k2s"),
+    None: ("dba",),
+}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    bundle: Bundle
+    method: Method
+    settings: DecodeSettings
+
+    @classmethod
+    def choose(
+        cls, model: Location | None, method: str | None, changes: Mapping[str, Any], *, inherit: bool = True
+    ) -> "Decoding":
+        """The model's own method and, with `inherit`, its settings, under the caller's."""
+        if method is not None and method not in get_args(Method):
+            raise UsageError(f"no method {method!r}. {suggestion(method, get_args(Method))}")
+        bundle = bundles.resolve(model)
+        if bundle.method not in _DECODES:
+            raise UsageError(f"{bundle.reference}: this release has no method {bundle.method!r}. Upgrade keystitch.")
+        usable = _DECODES[bundle.method]
+        if method is not None and method not in usable:
+            trained = f"trained for {bundle.method}" if bundle.method else "not trained by keystitch"
+            raise UsageError(f"{bundle.reference}: was {trained}, so its methods are: {', '.join(usable)}")
+        own = bundle.description.get("decode", {}) if inherit else {}
+        return cls(bundle, cast(Method, method or usable[0]), validate(DecodeSettings, own, bundle.reference)).changed(
+            changes
+        )
+
+    def changed(self, changes: Mapping[str, Any]) -> "Decoding":
+        settings = validate(DecodeSettings, merge(self.settings.model_dump(), changes), "decode settings")
+        if self.method == "dba" and settings.temperature:
+            raise UsageError("dba is a beam search, so it cannot sample. Set the temperature to 0.")
+        if settings.words_per_keyword and not self.bundle.description.get("trained_with", {}).get("length_hints"):
+            raise UsageError(f"{self.bundle.reference}: words_per_keyword needs a model trained with length hints")
+        return replace(self, settings=settings)
+
+    @property
+    def model_name(self) -> str:
+        """Names the model in output rows. A folder's place is no part of it."""
+        reference = self.bundle.reference
+        return f"{reference.rpartition('/')[2] if reference.startswith('/') else reference}#{self.bundle.fingerprint}"

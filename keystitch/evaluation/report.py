@@ -1,0 +1,96 @@
+"""One self-contained HTML page about an evaluation."""
+
+import base64
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from keystitch import storage
+from keystitch.bundle import read_history
+from keystitch.evaluation import scoring
+from keystitch.evaluation.systems import Answer, System
+
+MAX_ROWS = 200
+
+
+def _picture(figure: Figure, x_label: str, y_label: str) -> str:
+    axes = figure.axes[0]
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    for text in axes.legend(frameon=False, fontsize=8).get_texts():
+        text.set_parse_math(False)  # names are the user's, and may have dollar signs
+    content = io.BytesIO()
+    figure.savefig(content, format="svg", bbox_inches="tight", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
+
+
+def _loss_plot(systems: Sequence[System]) -> str | None:
+    figure = Figure((5.5, 2.8))
+    axes, drawn = figure.subplots(), set()
+    for colour, system in enumerate(systems):
+        model = system.summary["model"] if system.summary else None
+        if model is None or model in drawn or model.startswith("models:/") or not (points := read_history(model)):
+            continue
+        drawn.add(model)
+        for key, style in (("train_loss", {"alpha": 0.25, "lw": 1}), ("validation_loss", {"marker": "."})):
+            known = [point for point in points if key in point]
+            label = system.name if key == "validation_loss" else None
+            axes.plot([p["step"] for p in known], [p[key] for p in known], color=f"C{colour}", label=label, **style)
+    return _picture(figure, "step", "loss per token (faint: training)") if drawn else None
+
+
+def _length_plot(systems: Sequence[System]) -> str:
+    figure = Figure((5.5, 2.8))
+    axes = figure.subplots()
+    everyone = [*systems, systems[0].references()]
+    lengths = [[len(answer.text.split()) for answer in system.answers if answer.text] for system in everyone]
+    bins = range(0, max(itertools.chain([1], *lengths)) + 3, 2)
+    for colour, (system, own) in enumerate(zip(everyone, lengths, strict=True)):
+        if own and system is everyone[-1]:
+            axes.hist(own, bins, color="0.85", label=system.name, zorder=0)
+        elif own:
+            axes.hist(own, bins, histtype="step", color=f"C{colour}", lw=1.5, label=system.name)
+    return _picture(figure, "words", "texts")
+
+
+def highlighted(answer: Answer) -> Iterator[tuple[str, bool]]:
+    """The text in pieces, and for each whether it is a keyword."""
+    text, position = answer.text or "", 0
+    for start, end in sorted(filter(None, answer.spans)):
+        yield text[position:start], False
+        yield text[start:end], True
+        position = end
+    yield text[position:], False
+
+
+def write_report(path: str, systems: Sequence[System], evaluation: dict[str, Any]) -> None:
+    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    failures = [
+        (system.name, answer, why) for system in systems for answer in system.answers if (why := answer.problem)
+    ]
+    shown = systems[0].answers[:MAX_ROWS]
+    by_id = [{answer.id: answer for answer in reversed(system.answers)} for system in systems]
+
+    def beside(index: int) -> Iterator[Answer | None]:
+        for system, answers in zip(systems, by_id, strict=True):
+            is_aligned = index < len(system.answers) and system.answers[index].id == shown[index].id
+            yield system.answers[index] if is_aligned else answers.get(shown[index].id)
+
+    page = pages.get_template("report.html").render(
+        systems=systems,
+        grid=scoring.grid(evaluation),
+        notes=scoring.notes(evaluation),
+        loss_plot=_loss_plot(systems),
+        length_plot=_length_plot(systems),
+        rows=[(answer, list(beside(index))) for index, answer in enumerate(shown)],
+        has_references=evaluation["references"] is not None,
+        failures=failures[:MAX_ROWS],
+        failure_count=len(failures),
+        highlighted=highlighted,
+    )
+    storage.write_bytes(storage.absolute(path), page.encode(errors="replace"))

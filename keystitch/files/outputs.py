@@ -1,0 +1,140 @@
+"""Output rows as Parquet, JSON Lines, CSV, TSV or text."""
+
+import csv
+import io
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from keystitch import storage
+from keystitch.errors import RowError, UsageError
+from keystitch.files import spool
+from keystitch.request import FIELDS, read_field
+
+FORMAT_VERSION = 1
+SUMMARY = "_summary.json"
+SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".parquet")
+
+_TEXTS = pa.list_(pa.string())
+_SPANS = pa.list_(pa.list_(pa.int32()))
+SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),
+        "id": pa.string(),
+        "keywords": pa.list_(_TEXTS),
+        "order": pa.string(),
+        "avoid": _TEXTS,
+        "min_words": pa.int32(),
+        "max_words": pa.int32(),
+        "max_chars": pa.int32(),
+        "relations": pa.list_(_TEXTS),
+        "source": pa.string(),
+        "reference": _TEXTS,
+        "text": pa.string(),
+        "spans": _SPANS,
+        "score": pa.float64(),
+        "error": pa.string(),
+        "error_code": pa.string(),
+        "candidates": pa.list_(pa.struct({"text": pa.string(), "spans": _SPANS, "score": pa.float64()})),
+        "method": pa.string(),
+        "model": pa.string(),
+    },
+    metadata={"keystitch_format_version": str(FORMAT_VERSION)},
+)
+#: How a cell starts that a spreadsheet would run. One that has been escaped is escaped again, so it can be undone.
+_FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+OutputRow = Mapping[str, Any]
+
+
+def is_single_file(out: str) -> bool:
+    if out.lower().endswith((".json", ".xlsx", ".xls", ".gz")):
+        raise UsageError(f"{out}: outputs are {', '.join(SUFFIXES)} files, or a folder of Parquet shards")
+    return out.lower().endswith(SUFFIXES)
+
+
+def job_folder(out: str) -> str:
+    """Where an output keeps its settings, its summary and its unfinished work."""
+    parent, _, name = out.rpartition("/")
+    return f"{parent}/.{name}.keystitch" if out.lower().endswith(SUFFIXES) else out
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_json(value: Any) -> str:
+    text = json.dumps(_finite(value), ensure_ascii=False, default=spool.plain)
+    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda odd: f"\\u{ord(odd[0]):04x}", text)
+
+
+def _as_string(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value and value.encode(errors="backslashreplace").decode()
+    return as_json(value) if isinstance(value, Mapping | list | tuple | bool | int | float) else str(spool.plain(value))
+
+
+def _regular(row: OutputRow, name: str) -> Any:
+    try:
+        return read_field(row, name) if name in FIELDS else row.get(name)
+    except RowError:  # the row's `error` says what it was
+        return None
+
+
+def to_table(rows: Sequence[OutputRow], passed: pa.Schema) -> pa.Table:
+    schema = pa.schema([*SCHEMA, *passed], SCHEMA.metadata)
+    columns = []
+    for field in schema:
+        values = [_regular(row, field.name) for row in rows]
+        columns.append(pa.array(map(_as_string, values) if field.type == pa.string() else values, field.type))
+    return pa.table(columns, schema=schema)
+
+
+def _cell(value: Any) -> str:
+    text = _as_string(value) or ""
+    is_risky = isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
+    return "'" + text if is_risky else text
+
+
+def unescape_cell(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def write_rows(
+    file: IO[bytes], suffix: str, rows: Iterable[OutputRow], names: Sequence[str], passed: pa.Schema
+) -> None:
+    """`names` are the columns of a CSV or TSV file, and `passed` the types of the user's own in a Parquet file."""
+    if suffix == ".parquet":
+        remaining = iter(rows)
+        with pq.ParquetWriter(file, to_table([], passed).schema, compression="zstd") as writer:
+            while group := list(itertools.islice(remaining, 5000)):
+                writer.write_table(to_table(group, passed))
+        return
+    stream = io.TextIOWrapper(file, "utf-8", newline="")
+    if suffix == ".txt":
+        stream.writelines(" ".join((row["text"] or "").splitlines()) + "\n" for row in rows)
+    elif suffix == ".jsonl":
+        stream.writelines(as_json({name: row[name] for name in row if name != "row"}) + "\n" for row in rows)
+    else:
+        table = csv.writer(stream, delimiter="\t" if suffix == ".tsv" else ",")
+        table.writerow(map(_cell, names))
+        table.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    stream.detach()
+
+
+def read_summary(out: str) -> dict[str, Any] | None:
+    """What a finished job says of itself."""
+    path = storage.join(job_folder(out), SUMMARY)
+    return storage.read_versioned(path, FORMAT_VERSION) if storage.exists(path) else None

@@ -1,0 +1,45 @@
+"""JSON Lines for work in progress. Dates, decimals and bytes from users' files come back as what they were."""
+
+import base64
+import datetime
+import json
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Any
+
+from keystitch import storage
+
+_TAG = "$keystitch"
+_CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    datetime.date: (str, datetime.date.fromisoformat),
+    datetime.time: (str, datetime.time.fromisoformat),
+    datetime.timedelta: (datetime.timedelta.total_seconds, lambda seconds: datetime.timedelta(seconds=seconds)),
+    Decimal: (str, Decimal),
+    bytes: (lambda content: base64.b64encode(content).decode(), base64.b64decode),
+}
+_DECODERS = {kind.__name__: decode for kind, (_, decode) in _CODECS.items()}
+
+
+def plain(value: Any) -> Any:
+    """A value that JSON has no type for, as the text or number that people expect."""
+    return next((encode(value) for kind, (encode, _) in _CODECS.items() if isinstance(value, kind)), str(value))
+
+
+def _tagged(value: Any) -> Any:
+    kind = next((kind for kind in _CODECS if isinstance(value, kind)), None)
+    return {_TAG: kind.__name__, "value": plain(value)} if kind else str(value)
+
+
+def _restored(content: dict[str, Any]) -> Any:
+    return _DECODERS[content[_TAG]](content["value"]) if content.keys() == {_TAG, "value"} else content
+
+
+def line(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, default=_tagged).encode() + b"\n"
+
+
+def read(path: str) -> Iterator[dict[str, Any]]:
+    with storage.reading(path) as file:
+        for text in file:
+            yield json.loads(text, object_hook=_restored)

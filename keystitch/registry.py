@@ -1,0 +1,74 @@
+"""MLflow's model registry: putting a bundle in, and getting one out."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from keystitch import __version__, bundle, storage
+from keystitch.errors import UsageError, first_line
+
+_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"}
+_DATA = "bundle"
+
+
+def client(uri: str) -> Any:
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    import mlflow
+
+    return mlflow.MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+
+
+def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: str) -> str:
+    """Register `model` as a pyfunc, unless it is there already, and point `alias` at it. Returns its version."""
+    import mlflow.pyfunc
+
+    if not store.search_registered_models(f"name = '{name}'"):
+        store.create_registered_model(name)
+    versions = store.search_model_versions(f"name = '{name}' and tags.fingerprint = '{model.fingerprint}'")
+    if not versions:
+        with tempfile.TemporaryDirectory() as scratch:
+            for part in model.names():
+                storage.copy(str(model.folder / part), f"{scratch}/{_DATA}/{part}")
+            # A loader module, so that nothing is pickled.
+            mlflow.pyfunc.save_model(
+                f"{scratch}/model",
+                loader_module="keystitch.pyfunc",
+                data_path=f"{scratch}/{_DATA}",
+                pip_requirements=[f"keystitch=={__version__}"],
+            )
+            store.log_artifacts(run_id, f"{scratch}/model", "model")
+        tags = {key: model.description[key] for key in ("fingerprint", "data_fingerprint", "method")}
+        source = f"{store.get_run(run_id).info.artifact_uri}/model"
+        versions = [store.create_model_version(name, source, run_id, tags)]
+    store.set_registered_model_alias(name, alias, versions[0].version)
+    return str(versions[0].version)
+
+
+def download_version(reference: str) -> tuple[str, Path]:
+    """`models:/name@alias` or `models:/name/version`, as the latter, and the bundle's folder."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or os.environ.get("MLFLOW_REGISTRY_URI")
+    if not uri:
+        raise UsageError(f"{reference}: set MLFLOW_TRACKING_URI to its store, such as sqlite:///runs/demo/mlflow.db")
+    if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
+        raise UsageError(f"{reference}: MLFLOW_TRACKING_URI is {uri}, and there is no such file")
+    store = client(uri)
+    from mlflow.artifacts import download_artifacts
+    from mlflow.exceptions import MlflowException
+
+    name, at, alias = reference.removeprefix("models:/").partition("@")
+    if not at and "/" not in name:
+        raise UsageError(f"{reference}: add an alias or a version, such as {reference}@latest-run")
+    try:
+        version = store.get_model_version_by_alias(name, alias) if at else store.get_model_version(*name.split("/", 1))
+        folder = bundle.cache_folder() / "models" / storage.fingerprint([version.source, version.creation_timestamp])
+        with bundle.caching(folder) as partial:
+            if partial:
+                fetched = download_artifacts(f"{version.source}/data/{_DATA}", dst_path=str(partial), tracking_uri=uri)
+                for entry in list(Path(fetched).iterdir()) if Path(fetched) != partial else []:
+                    shutil.move(entry, partial)
+    except (MlflowException, OSError) as error:
+        raise UsageError(f"{reference}: {first_line(error)}") from error
+    return f"models:/{version.name}/{version.version}", folder

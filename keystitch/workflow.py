@@ -1,0 +1,165 @@
+"""The stages, each logged as an MLflow run, and the chain of all four."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keystitch import bundle, claims, cluster, console, dataset, storage
+from keystitch.dataset import Dataset
+from keystitch.decoding import Decoding
+from keystitch.errors import UsageError
+from keystitch.files import outputs
+from keystitch.files.requests import Columns, find_requests
+from keystitch.pairs import pair_format
+from keystitch.settings import Method, Recipe
+from keystitch.tracking import Run, parent_run
+
+METRICS, REPORT = "metrics.json", "report.html"
+
+
+def prepare(parent: Run, recipe: Recipe, out: str, *, beam_options: Sequence[str] = (), overwrite: bool) -> Dataset:
+    from keystitch.pipelines import job
+
+    with parent.child("prepare") as run:
+        data = job.prepare(recipe, out, beam_options=beam_options, overwrite=overwrite)
+        manifest = data.manifest
+        run.log_settings({**manifest["settings"], "corpus": recipe.corpus, "data_fingerprint": manifest["fingerprint"]})
+        run.log_metrics({key: manifest[key] for key in ("read", "kept", "dropped", "splits")})
+        run.log_file(storage.join(data.folder, dataset.MANIFEST))
+    return data
+
+
+def train(parent: Run, recipe: Recipe, data: Dataset, out: str, name: str, *, overwrite: bool) -> dict[str, Any]:
+    """Train, and register the model as `name`."""
+    from keystitch.training import job
+
+    with parent.child("train") as run:
+        settings = recipe.model_dump(mode="json", include={"seed", "model", "train"})
+        method = data.manifest["settings"]["method"]
+        run.log_settings({**settings, "method": method, "data_fingerprint": data.manifest["fingerprint"]})
+
+        def on_point(point: dict[str, float]) -> None:
+            run.log_metrics({key: value for key, value in point.items() if key != "step"}, int(point["step"]))
+
+        description = job.train(recipe, data, out, overwrite=overwrite, on_point=on_point)
+        run.log_metrics(description["training"], description["training"]["steps"])
+        run.log_file(storage.join(storage.absolute(out), bundle.FILE))
+        run.register(out, name)
+    return description
+
+
+def generate(
+    parent: Run,
+    recipe: Recipe,
+    requests: Sequence[str],
+    out: str,
+    decoding: Decoding,
+    *,
+    columns: Columns | None = None,
+    overwrite: bool,
+) -> dict[str, Any]:
+    from keystitch.inference import bulk
+
+    with parent.child("generate") as run:
+        summary = bulk.generate(
+            requests,
+            out,
+            decoding,
+            recipe.generate,
+            columns=columns,
+            ray_address=recipe.ray_address,
+            overwrite=overwrite,
+        )
+        lineage = {"model_reference": summary["model"], "data_fingerprint": summary["data_fingerprint"]}
+        run.log_settings({**summary["job"], **lineage, "generate": recipe.generate.model_dump(mode="json")})
+        rates = {f"{key}_per_second": summary[key] / max(summary["seconds"], 1e-9) for key in ("rows", "words")}
+        run.log_metrics({key: summary[key] for key in ("rows", "failed", "errors", "seconds")} | rates)
+        run.log_file(storage.join(outputs.job_folder(storage.absolute(out)), outputs.SUMMARY))
+    return summary
+
+
+def log_evaluation(run: Run, recipe: Recipe, result: dict[str, Any], files: Sequence[str], lineage: Any = None) -> None:
+    run.log_settings({**recipe.evaluate.model_dump(mode="json"), "data_fingerprint": lineage})
+    run.log_metrics(result["metrics"])
+    for path in files:
+        run.log_file(path)
+
+
+def _evaluate(recipe: Recipe, out: str, folders: dict[Method, str], summaries: Sequence[Any]) -> dict[str, Any]:
+    from keystitch.evaluation import report, scoring
+    from keystitch.evaluation.systems import read_system
+
+    path = storage.join(out, METRICS)
+    stamp = storage.fingerprint([[summary["fingerprint"] for summary in summaries], recipe.evaluate.model_dump()])
+    if storage.exists(path) and (kept := storage.read_versioned(path, scoring.FORMAT_VERSION))["fingerprint"] == stamp:
+        console.skipped("evaluate")
+        return kept
+    systems = [read_system(folder, method) for method, folder in folders.items()]
+    evaluation = scoring.evaluate(systems, recipe.evaluate) | {"fingerprint": stamp}
+    report.write_report(storage.join(out, REPORT), systems, evaluation)
+    storage.write_json(path, evaluation)
+    return evaluation
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outputs: dict[Method, str]
+    summaries: list[dict[str, Any]]
+    evaluation: dict[str, Any]
+    model: str
+    viewer: str | None
+
+
+def _check_inputs(recipe: Recipe, out: str) -> None:
+    """What can be found wrong in a moment, before hours are spent."""
+    from keystitch.pipelines.corpus import find_files
+
+    if inside := [path for path in find_files(recipe.corpus) if path.startswith(f"{out}/")]:
+        raise UsageError(f"{inside[0]}: the corpus takes in the output folder. Keep the two apart.")
+    find_requests(recipe.generate.requests)
+    if not recipe.generate.requests and not recipe.prepare.test:
+        raise UsageError("prepare.test is 0, so there is nothing to generate. Raise it, or set generate.requests.")
+    if recipe.model.pretrained:
+        bundle.resolve(recipe.model.pretrained)
+    claims.claim(out, {"stage": "run"}, overwrite=False, owned=())
+
+
+def run(recipe: Recipe, out: str, beam_options: Sequence[str] = ()) -> Outcome:
+    """Every stage. One whose inputs and settings are unchanged is skipped, and any other is replaced."""
+    out = storage.absolute(out)
+    _check_inputs(recipe, out)
+    methods = list(dict.fromkeys([recipe.method, *recipe.compare]))
+    compares = len(methods) > 1
+    folders, summaries, models, siblings = {}, [], {}, {}
+    with parent_run(recipe.tracking, recipe.name, out) as parent, cluster.session(), contextlib.ExitStack() as runs:
+        parent.log_settings(recipe.model_dump(mode="json", exclude={"tracking"}))
+        for method in methods:
+            own = recipe.model_copy(update={"method": method})
+            shared = pair_format(method)  # `dba` decodes the model of `k2s`
+            base = storage.join(out, shared) if compares else out
+            siblings[method] = branch = runs.enter_context(parent.child(method)) if compares else parent
+            if compares:
+                console.say(method, "bold")
+            data = prepare(branch, own, storage.join(base, "data"), beam_options=beam_options, overwrite=True)
+            models[method] = storage.join(base, "model")
+            train(
+                branch,
+                own,
+                data,
+                models[method],
+                f"{recipe.name}-{shared}" if compares else recipe.name,
+                overwrite=True,
+            )
+            folders[method] = storage.join(out, method, "output") if compares else storage.join(out, "output")
+            decoding = Decoding.choose(models[method], method, recipe.decode_changes(method), inherit=False)
+            requests = recipe.generate.requests or [dataset.requests_path(data.folder, "test")]
+            summaries.append(generate(branch, own, requests, folders[method], decoding, overwrite=True))
+        evaluation = _evaluate(recipe, out, folders, summaries)
+        files = [storage.join(out, METRICS), storage.join(out, REPORT)]
+        for branch, result, summary in zip(siblings.values(), evaluation["systems"], summaries, strict=True):
+            with branch.child("evaluate") as stage:
+                log_evaluation(stage, recipe, result, files, summary["data_fingerprint"])
+            branch.log_metrics(result["metrics"])
+    viewer = parent.tracker.viewer_command() if parent.tracker.uri else None
+    return Outcome(folders, summaries, evaluation, models[recipe.method], viewer)

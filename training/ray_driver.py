@@ -1,0 +1,63 @@
+"""Ray Train around the loop: it places the workers, joins them in a process group, and restarts lost ones."""
+
+import os
+import uuid
+from typing import Any
+
+import torch
+
+from keystitch import cluster, storage
+from keystitch.errors import KeystitchError, UsageError, first_line
+from keystitch.training.checkpoints import FOLDER
+from keystitch.training.team import Team
+from keystitch.training.worker import Assignment
+
+
+def _worker(config: dict[str, Any]) -> None:
+    import ray.train
+    import ray.train.torch
+
+    assignment, context = config["assignment"], ray.train.get_context()
+    torch.set_num_threads(config["threads"])
+    os.environ.update(config["environment"])
+    try:
+        assignment.work(Team(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size()))
+    except KeystitchError as error:  # a restart would fail in the same way
+        storage.write_json(assignment.failure_path, {"usage": isinstance(error, UsageError), "message": str(error)})
+
+
+def run_on_ray(assignment: Assignment) -> None:
+    settings = assignment.recipe.train
+    # Ray resumes a run whose name it has seen. Our checkpoints do the resuming, so each start has a new name.
+    ray_folder = storage.join(assignment.out, FOLDER, "ray")
+    storage.remove(assignment.failure_path)
+    with cluster.session():
+        cluster.connect(assignment.recipe.ray_address)
+        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+        from ray.train.torch import TorchTrainer
+
+        share = cluster.divide(settings.workers, settings.device)
+        resources = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
+        config = {"assignment": assignment, "threads": share.threads, "environment": cluster.tracking_environment()}
+        trainer = TorchTrainer(  # NCCL with GPUs, gloo without
+            _worker,
+            train_loop_config=config,
+            scaling_config=ScalingConfig(
+                num_workers=share.workers, use_gpu=bool(share.gpus), resources_per_worker=resources
+            ),
+            run_config=RunConfig(
+                name=uuid.uuid4().hex, storage_path=ray_folder, failure_config=FailureConfig(settings.max_failures)
+            ),
+        )
+        try:
+            trainer.fit()
+        except SystemExit:  # how Ray Train answers Ctrl-C, with status 0
+            raise KeyboardInterrupt from None
+        except TrainingFailedError as error:
+            if not storage.exists(assignment.failure_path):
+                cause = first_line(Exception(str(error).strip().rpartition("\n")[2]))
+                raise KeystitchError(f"training failed: {cause}. The same command resumes it.") from error
+    storage.remove(ray_folder)
+    if storage.exists(assignment.failure_path):
+        failure = storage.read_json(assignment.failure_path)
+        raise (UsageError if failure["usage"] else KeystitchError)(failure["message"])
