@@ -188,7 +188,7 @@ class CachedDecoder:
 
 
 class TransformersDecoder:
-    """Any other architecture, through its own forward pass and cache. It returns logits, and starts batches together."""
+    """Any other architecture, through its own forward pass and cache. It gives logits, and cannot refill."""
 
     refills = False
 

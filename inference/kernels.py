@@ -18,7 +18,7 @@ def _plain(weight: Tensor, bias: Tensor | None) -> Transform:
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Transform:
-    """float32, with the weights laid out once. The usual product does that on every call, which few rows can't repay."""
+    """float32, with the weights laid out once. The usual product does that on every call, which costs small batches."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128)
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.contiguous(), packed, bias, "none", [], "")
 

@@ -38,7 +38,7 @@ class Cursor(NamedTuple):
 
 
 class Placement(NamedTuple):
-    index: int
+    keyword: int
     word: str
     glued: bool
     tokens: tuple[int, ...] = ()
@@ -124,7 +124,7 @@ class Writing:
                 if self.constraints.may_finish(state.draft)
                 else None
             )
-        draft = self.constraints.place(state.draft, action.index, action.word, glued=action.glued)
+        draft = self.constraints.place(state.draft, action.keyword, action.word, glued=action.glued)
         if draft is None:
             return None
         placed = Cursor(draft, state.written, b"", action.tokens[1:], self._scores_keyword(action))
@@ -279,7 +279,7 @@ class SinglePass(_Feeding):
 
     def _scores_keyword(self, placement: Placement) -> bool:
         """The rest of a keyword is certain, unless alternatives may part ways there."""
-        return len(self.constraints.keywords[placement.index]) > 1
+        return len(self.constraints.keywords[placement.keyword]) > 1
 
     def _forced_gain(self, log_probability: float) -> float:
         return max(log_probability, -_MAX_SURPRISE)

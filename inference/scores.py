@@ -18,7 +18,7 @@ _LEAST = -1e30
 
 
 def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, several times faster on a CPU: the best `count` entries lie in the `count` blocks with the best maxima."""
+    """`topk`, but faster on a CPU: the best `count` entries lie in the `count` blocks with the best maxima."""
     if logits.shape[1] % _BLOCK or logits.shape[1] < 4 * count * _BLOCK:
         return logits.topk(min(count, logits.shape[1]))
     blocks = logits.unflatten(1, (-1, _BLOCK))

@@ -88,7 +88,8 @@ class Scheduler:
         self.decoder, self.head, self.device, self.capacity = decoder, head, device, capacity
 
     def _step(self, slots: list[_Slot]) -> None:
-        entries, offers, watched, scored = [], [], [], []
+        entries: list[tuple[int, int, int, int]] = []
+        offers, watched, scored = [], [], []
         for number, slot in enumerate(slots):
             rules = slot.search.rules
             for beam, hypothesis in enumerate(slot.alive):

@@ -21,7 +21,7 @@ _EMBEDDED_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _sessions: list[contextlib.ExitStack] = []
-_is_embedded = False
+_homes: list[str] = []
 
 
 @contextlib.contextmanager
@@ -55,6 +55,8 @@ def _start_embedded(cleanup: contextlib.ExitStack) -> None:
     if ray._private.ray_constants.ENABLE_RAY_CLUSTER:  # imported before the variable was set
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     home = cleanup.enter_context(_private_home())
+    _homes.append(home)
+    cleanup.callback(_homes.clear)
     cleanup.enter_context(machine.no_children_left())
     cleanup.callback(ray.shutdown)
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
@@ -70,12 +72,10 @@ def _start_embedded(cleanup: contextlib.ExitStack) -> None:
 
 def connect(address: str | None) -> None:
     """Inside a `session`. A connection that the caller has made is used as it is."""
-    global _is_embedded
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
     address = address or os.environ.get("RAY_ADDRESS")
-    _is_embedded = address in (None, "local")
-    if _is_embedded:
+    if address in (None, "local"):
         _start_embedded(_sessions[0])
         return
     import ray
@@ -85,6 +85,10 @@ def connect(address: str | None) -> None:
     except (ConnectionError, ValueError) as error:
         raise UsageError(f"{address}: no Ray cluster answers there ({first_line(error)})") from error
     _sessions[0].callback(ray.shutdown)
+
+
+def is_embedded() -> bool:
+    return bool(_homes)
 
 
 def tracking_environment() -> dict[str, str]:
@@ -110,7 +114,7 @@ def divide(workers: int | None, device: str, *, most: float = math.inf, may_shar
     on_gpus = device == "cuda" or (device == "auto" and gpus > 0)
     workers = int(min(workers or max(gpus if on_gpus else cpus, 1), most))
     if on_gpus and (not gpus or (gpus < workers and not may_share_gpus)):
-        if _is_embedded:
+        if is_embedded():
             raise UsageError(f"{workers} GPU workers are asked for, and this machine has {gpus:g} GPUs")
         console.warn(f"{workers} GPUs are needed and the cluster has {gpus:g}; waiting for it to grow")
     smallest = min((node["CPU"] for node in nodes if node.get("CPU")), default=1)

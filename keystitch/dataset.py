@@ -1,5 +1,6 @@
 """A prepared data set: Parquet shards of pairs by split, and a manifest that is written last."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,7 @@ def table_to_pairs(table: pa.Table) -> list[Pair]:
         column = table[name].combine_chunks()
         pieces = list(map(Piece, column.values.field("kind").to_pylist(), column.values.field("text").to_pylist()))
         offsets = column.offsets.to_pylist()
-        return [tuple(pieces[start:end]) for start, end in zip(offsets, offsets[1:], strict=False)]
+        return [tuple(pieces[start:end]) for start, end in itertools.pairwise(offsets)]
 
     return list(map(Pair, sequences("source"), sequences("target")))
 

@@ -49,6 +49,8 @@ class Decoding:
 
     def changed(self, changes: Mapping[str, Any]) -> "Decoding":
         settings = validate(DecodeSettings, merge(self.settings.model_dump(), changes), "decode settings")
+        if settings.top_p < 1 and not settings.temperature:
+            raise UsageError("top_p applies to sampling, so give a temperature too")
         if self.method == "dba" and settings.temperature:
             raise UsageError("dba is a beam search, so it cannot sample. Set the temperature to 0.")
         if settings.words_per_keyword and not self.bundle.description.get("trained_with", {}).get("length_hints"):

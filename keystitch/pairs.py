@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keystitch.settings import MAX_KEYWORDS
+from keystitch.settings import MAX_KEYWORDS, Method, trained_as
 
 TEXT = "text"
 #: In a target: a keyword, in front of which the model predicts the end-of-segment mark.
@@ -155,11 +155,6 @@ _BUILDERS: dict[str, Callable[[Example, Hints], Iterator[Pair]]] = {
 }
 
 
-def pair_format(method: str) -> str:
-    """The method whose pairs `method` is trained on. `dba` is a way of decoding a `k2s` model."""
-    return "k2s" if method == "dba" else method
-
-
-def build_pairs(method: str, example: Example, hints: Hints) -> list[Pair]:
+def build_pairs(method: Method, example: Example, hints: Hints) -> list[Pair]:
     start = preamble(example.source, hints.words)
-    return [Pair(start + source, target) for source, target in _BUILDERS[pair_format(method)](example, hints)]
+    return [Pair(start + source, target) for source, target in _BUILDERS[trained_as(method)](example, hints)]

@@ -88,7 +88,7 @@ def validate(kind: type[Model], content: Mapping[str, Any], place: str) -> Model
     except ValidationError as failure:
         error = failure.errors()[0]
     section: Any = kind
-    keys = []
+    keys: list[str] = []
     for key in map(str, error["loc"]):
         fields = getattr(section, "model_fields", {})
         if key not in fields:

@@ -229,12 +229,6 @@ class DecodeSettings(Settings):
     shortlist: Annotated[int, Field(ge=256)] | None = None
     """Write only this many of the commonest tokens of the training data. Keywords are not affected."""
 
-    @validator(mode="after")
-    def _check(self) -> Self:
-        if self.top_p < 1 and not self.temperature:
-            raise ValueError("top_p applies to sampling, so give a temperature too")
-        return self
-
 
 class GenerateSettings(Settings):
     """How a bulk job runs. None of it changes the text."""
@@ -273,6 +267,20 @@ class TrackingSettings(Settings):
     """Alias given to each model version that is registered."""
 
 
+class MethodChanges(Settings):
+    train: TrainSettings = TrainSettings()
+    decode: DecodeSettings = DecodeSettings()
+
+
+def _stated(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude_unset=True)
+
+
+def trained_as(method: Method) -> Method:
+    """The method whose pairs `method` is trained on. `dba` is a way of decoding a `k2s` model."""
+    return "k2s" if method == "dba" else method
+
+
 class Recipe(Settings):
     name: Annotated[str, Field(pattern=r"^[\w][\w.-]*$")] = "keystitch"
     """Names the MLflow run and the registered model."""
@@ -292,13 +300,16 @@ class Recipe(Settings):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     decode: DecodeSettings = DecodeSettings()
-    decode_by_method: dict[Method, DecodeSettings] = {}
-    """Changes to `decode` for one method, so that each is compared at its best."""
+    by_method: dict[Method, MethodChanges] = {}
+    """Changes to `train` and `decode` for one method, so that each is compared at its best."""
     generate: GenerateSettings = GenerateSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     tracking: TrackingSettings = TrackingSettings()
 
     def decode_changes(self, method: Method) -> dict[str, Any]:
         """The decode settings that this recipe states. The others are the model's."""
-        own = self.decode_by_method.get(method, DecodeSettings())
-        return self.decode.model_dump(mode="json", exclude_unset=True) | own.model_dump(mode="json", exclude_unset=True)
+        return _stated(self.decode) | _stated(self.by_method.get(method, MethodChanges()).decode)
+
+    def train_settings(self, method: Method) -> TrainSettings:
+        own = self.by_method.get(trained_as(method), MethodChanges()).train
+        return self.train.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})

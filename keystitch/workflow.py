@@ -11,8 +11,7 @@ from keystitch.decoding import Decoding
 from keystitch.errors import UsageError
 from keystitch.files import outputs
 from keystitch.files.requests import Columns, find_requests
-from keystitch.pairs import pair_format
-from keystitch.settings import Method, Recipe
+from keystitch.settings import Method, Recipe, trained_as
 from keystitch.tracking import Run, parent_run
 
 METRICS, REPORT = "metrics.json", "report.html"
@@ -35,9 +34,8 @@ def train(parent: Run, recipe: Recipe, data: Dataset, out: str, name: str, *, ov
     from keystitch.training import job
 
     with parent.child("train") as run:
-        settings = recipe.model_dump(mode="json", include={"seed", "model", "train"})
-        method = data.manifest["settings"]["method"]
-        run.log_settings({**settings, "method": method, "data_fingerprint": data.manifest["fingerprint"]})
+        settings = job.for_data(recipe, data).model_dump(mode="json", include={"method", "seed", "model", "train"})
+        run.log_settings({**settings, "data_fingerprint": data.manifest["fingerprint"]})
 
         def on_point(point: dict[str, float]) -> None:
             run.log_metrics({key: value for key, value in point.items() if key != "step"}, int(point["step"]))
@@ -136,7 +134,7 @@ def run(recipe: Recipe, out: str, beam_options: Sequence[str] = ()) -> Outcome:
         parent.log_settings(recipe.model_dump(mode="json", exclude={"tracking"}))
         for method in methods:
             own = recipe.model_copy(update={"method": method})
-            shared = pair_format(method)  # `dba` decodes the model of `k2s`
+            shared = trained_as(method)  # `dba` decodes the model of `k2s`
             base = storage.join(out, shared) if compares else out
             siblings[method] = branch = runs.enter_context(parent.child(method)) if compares else parent
             if compares:

@@ -86,7 +86,8 @@ class CorpusReader:
 
     def _passages(self, path: str) -> Iterator[Record]:
         """Lines; in a document, those that wrap in mid-sentence are joined."""
-        start, wrapped, size = 0, [], 0
+        wrapped: list[str] = []
+        start, size = 0, 0
         for number, text, problem in read_lines(path, self.settings.encoding):
             text = text.strip()
             if text:

@@ -9,10 +9,9 @@ from typing import Any
 from keystitch import claims, console, dataset, machine, storage
 from keystitch.dataset import Dataset
 from keystitch.errors import UsageError
-from keystitch.pairs import pair_format
 from keystitch.pipelines import corpus, keywords
 from keystitch.pipelines.steps import WORK, Receipt, Shard, Steps, Stripe, plan_stripes
-from keystitch.settings import Recipe
+from keystitch.settings import Recipe, trained_as
 
 #: Below this much input, starting worker processes costs more than they save.
 _IN_PROCESS_BYTES = 200_000
@@ -112,7 +111,7 @@ def _check_not_empty(summary: dict[str, Any], inputs: Sequence[str]) -> None:
 
 def _check_settings(recipe: Recipe) -> None:
     keywords.ranker(recipe.prepare.keywords.extractor, recipe.prepare.language, 1)
-    if recipe.prepare.free_order_share and pair_format(recipe.method) in ("staged", "infill"):
+    if recipe.prepare.free_order_share and recipe.method in ("staged", "infill"):
         raise UsageError(f"prepare.free_order_share: {recipe.method} shows keywords in their order. Set it to 0.")
 
 
@@ -125,7 +124,7 @@ def prepare(recipe: Recipe, out: str, *, beam_options: Sequence[str] = (), overw
     paths.sort(key=digests.__getitem__)  # so that renaming a file changes nothing
     settings = {
         "task": recipe.task,
-        "method": pair_format(recipe.method),
+        "method": trained_as(recipe.method),
         "seed": recipe.seed,
         "prepare": recipe.prepare.model_dump(mode="json"),
     }

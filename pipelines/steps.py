@@ -17,7 +17,7 @@ from keystitch.pairs import Example, Hints, Pair, build_pairs
 from keystitch.pipelines import blocks
 from keystitch.pipelines.corpus import CorpusReader, Sentence, Tally
 from keystitch.pipelines.keywords import extract_spans, given_spans
-from keystitch.settings import PrepareSettings
+from keystitch.settings import Method, PrepareSettings
 
 WORK = "_work"
 SHARD_SENTENCES = 20_000
@@ -60,7 +60,7 @@ def plan_stripes(paths: Sequence[str], sizes: Sequence[int]) -> list[Stripe]:
 class Steps:
     out: str
     settings: PrepareSettings
-    method: str
+    method: Method
     seed: int
 
     def work(self, *names: str) -> str:

@@ -6,13 +6,20 @@ from typing import Any
 from keystitch import bundle, claims, console, storage
 from keystitch.dataset import Dataset
 from keystitch.errors import UsageError
-from keystitch.settings import Recipe
+from keystitch.settings import Recipe, trained_as
 
 #: These decide where and how safely a run goes, not what it learns, so they may change on resuming.
 _PLACEMENT = {"engine", "workers", "accumulation", "device", "max_failures", "checkpoint_every_steps"}
 _OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", bundle.HISTORY)
 
 Point = dict[str, float]
+
+
+def for_data(recipe: Recipe, data: Dataset) -> Recipe:
+    """The recipe as it applies to the method that `data` was prepared for."""
+    prepared = data.manifest["settings"]["method"]
+    method = recipe.method if trained_as(recipe.method) == prepared else prepared
+    return recipe.model_copy(update={"method": method, "train": recipe.train_settings(method)})
 
 
 def _identity(recipe: Recipe, data: Dataset, start: bundle.Bundle | None) -> dict[str, Any]:
@@ -56,7 +63,7 @@ def train(
     on_point: Callable[[Point], None] = lambda point: None,
 ) -> dict[str, Any]:
     """Train a model into `out`, going on from its last checkpoint. Returns the model's description."""
-    out = storage.absolute(out)
+    out, recipe = storage.absolute(out), for_data(recipe, data)
     start = bundle.resolve(recipe.model.pretrained) if recipe.model.pretrained else None
     if start is None and recipe.model.lora_rank:
         raise UsageError("model.lora_rank: an adapter needs model.pretrained")

@@ -57,7 +57,7 @@ class Stepper:
         self.settings, self.seed, self.team = settings, seed, team
         end_mark = trainee.layout.vocabulary.tags[END.kind]
         self.objective = Objective(trainee.model, end_mark, settings.label_smoothing).to(team.device)
-        self.replica = DistributedDataParallel(self.objective, broadcast_buffers=False) if team.size > 1 else None
+        self.replica = DistributedDataParallel(self.objective, forward_sync_buffers=False) if team.size > 1 else None
         self.weights = trainee.weights()
         self.optimizer = torch.optim.AdamW(
             self.weights.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True

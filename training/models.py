@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from keystitch import __version__, bundle, networks, storage
 from keystitch.dataset import Dataset
 from keystitch.networks import Layout
-from keystitch.pairs import EOS, SLOTS, pair_format, tag_names
+from keystitch.pairs import EOS, SLOTS, tag_names
 from keystitch.settings import ModelSettings, Recipe
 from keystitch.training.batches import read_group
 from keystitch.vocabulary import Vocabulary
@@ -69,7 +69,7 @@ def _assign_tags(tokenizer_json: str, method: str, known: dict[str, int]) -> dic
 def _from_scratch(settings: ModelSettings, method: str, tokenizer_json: str) -> Trainee:
     """Marian is Transformers' name for the original Transformer: sinusoidal positions, and norms after each block."""
     tokenizer, size = Tokenizer.from_str(tokenizer_json), settings.scratch
-    pad, eos = tokenizer.token_to_id(_PAD), tokenizer.token_to_id(_EOS)
+    pad, eos = (tokenizer.get_vocab()[name] for name in (_PAD, _EOS))
     tags = _assign_tags(tokenizer_json, method, {EOS.kind: eos})
     stack = {"layers": size.layers, "attention_heads": size.heads, "ffn_dim": size.feed_forward_width}
     config = transformers.MarianConfig(
@@ -158,7 +158,6 @@ def _save_generator(trainee: Trainee, folder: Path) -> str:
 def export(trainee: Trainee, recipe: Recipe, data: Dataset, counts: torch.Tensor, result: Any, out: str) -> None:
     """Write the bundle; `keystitch.json` goes last."""
     prepared = data.manifest["settings"]
-    method = recipe.method if pair_format(recipe.method) == prepared["method"] else prepared["method"]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         weights = _save_generator(trainee, folder)
@@ -167,7 +166,7 @@ def export(trainee: Trainee, recipe: Recipe, data: Dataset, counts: torch.Tensor
         description = {
             "format_version": bundle.FORMAT_VERSION,
             "keystitch_version": __version__,
-            "method": method,
+            "method": recipe.method,
             "task": prepared["task"],
             "data_fingerprint": data.manifest["fingerprint"],
             "parts": parts,
@@ -178,7 +177,7 @@ def export(trainee: Trainee, recipe: Recipe, data: Dataset, counts: torch.Tensor
                 "free_order": prepared["prepare"]["free_order_share"] > 0,
                 "source": data.manifest["with_source"] > 0,
             },
-            "decode": recipe.decode_changes(method),
+            "decode": recipe.decode_changes(recipe.method),
             "training": result,
         }
         content = bundle.content_fingerprint([folder / part for part in parts.values()])

@@ -1,6 +1,7 @@
 """Ray Train around the loop: it places the workers, joins them in a process group, and restarts lost ones."""
 
 import os
+import tempfile
 import uuid
 from typing import Any
 
@@ -31,17 +32,23 @@ def run_on_ray(assignment: Assignment) -> None:
     # Ray resumes a run whose name it has seen. Our checkpoints do the resuming, so each start has a new name.
     ray_folder = storage.join(assignment.out, FOLDER, "ray")
     storage.remove(assignment.failure_path)
-    with cluster.session():
+    with cluster.session(), tempfile.TemporaryDirectory() as scratch:
         cluster.connect(assignment.recipe.ray_address)
         from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
-        from ray.train.torch import TorchTrainer
+        from ray.train.torch import TorchConfig, TorchTrainer
+
+        from keystitch.training.rendezvous import SingleMachineConfig
 
         share = cluster.divide(settings.workers, settings.device)
         resources = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
         config = {"assignment": assignment, "threads": share.threads, "environment": cluster.tracking_environment()}
-        trainer = TorchTrainer(  # NCCL with GPUs, gloo without
+        backend = "nccl" if share.gpus else "gloo"
+        trainer = TorchTrainer(
             _worker,
             train_loop_config=config,
+            torch_config=SingleMachineConfig(backend, folder=scratch)
+            if cluster.is_embedded()
+            else TorchConfig(backend),
             scaling_config=ScalingConfig(
                 num_workers=share.workers, use_gpu=bool(share.gpus), resources_per_worker=resources
             ),

@@ -77,7 +77,7 @@ def _speed(system: System) -> dict[str, float]:
 
 
 def evaluate(systems: Sequence[System], settings: EvaluateSettings) -> dict[str, Any]:
-    """Scores of `systems` and of their references. Several systems get 95% intervals, and differences from the first."""
+    """Scores of `systems` and of their references. Several get 95% intervals, and differences from the first."""
     references = systems[0].references()
     scored = [*systems, references] if references.answers else list(systems)
     ids = [[answer.id for answer in system.answers] for system in systems]

@@ -22,3 +22,7 @@ train:
   max_cpu_minutes: 20
   validate_every_steps: 250
   validation_pairs: 200
+by_method:
+  staged:
+    # A batch holds segments of like length, so one batch alone would pull the model towards that length.
+    train: {accumulation: 3}

@@ -19,7 +19,7 @@ train:
   batch_tokens: 512
   learning_rate: 1.5e-3
   warmup_steps: 20
-  max_cpu_minutes: 75
+  max_cpu_minutes: 90
   validate_every_steps: 200
   validation_pairs: 100
   checkpoint_every_steps: 50

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+# Quoted as a YAML list, so that the path may hold spaces or a colon.
+DEMO_CORPUS := $(if $(CORPUS),--set 'corpus=["$(CORPUS)"]')
+
+.PHONY: demo test test-fast lint format install
+
+demo: $(INSTALLED)
+	$(BIN)/keystitch run demo --out runs/demo $(DEMO_CORPUS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+test-fast: $(INSTALLED)
+	$(BIN)/pytest -m "not engines and not hub"
+
+# mypy and import-linter cannot follow setuptools' package-dir, so they read a folder of links that has its shape.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf .cache/lint && mkdir -p .cache/lint/keystitch
+	ln -s "$(CURDIR)"/keystitch/* "$(CURDIR)"/pipelines "$(CURDIR)"/training "$(CURDIR)"/inference .cache/lint/keystitch
+	cd .cache/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy keystitch ../../benchmarks
+	cd .cache/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+format: $(INSTALLED)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "keystitch needs Python 3.11 or later. Name one with PYTHON=.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,benchmarks]'
+	touch $@

@@ -1,0 +1,84 @@
+import functools
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before any library reads them. The tests must not call out, nor use a developer's own cluster or store.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", RAY_USAGE_STATS_ENABLED="0")
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", OMP_NUM_THREADS="1")
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+    os.environ.pop(name, None)
+
+pytest.register_assert_rewrite("support.checker")
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["KEYSTITCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    """The folder of a tiny model: a bundle for `method`, or a plain Transformers folder without one."""
+    from support import models
+
+    @functools.cache
+    def folder(architecture="marian", method="single-pass"):
+        path = tmp_path_factory.mktemp(f"{architecture}-{method}")
+        models.save_bundle(path, architecture, method) if method else models.save_transformers(path, architecture)
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One embedded cluster for all the tests that need Ray."""
+    from keystitch import cluster
+
+    with cluster.session():
+        cluster.connect(None)
+        yield
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Runs the command line in this process, in `tmp_path`."""
+    from keystitch.__main__ import run
+
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        capfd.readouterr()
+        return Result(run(list(map(str, arguments))), *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def program(tmp_path):
+    """Starts the command line as a process of its own, in `tmp_path`."""
+    started = []
+
+    def start(*arguments):
+        command = [sys.executable, "-m", "keystitch", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, cwd=tmp_path, text=True, start_new_session=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.communicate()

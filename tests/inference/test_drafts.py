@@ -1,0 +1,49 @@
+from keystitch.inference.drafts import Constraints
+from keystitch.request import parse_request
+from keystitch.settings import DecodeSettings
+
+
+def written(*pieces, settings=None, **fields):
+    """The draft after `pieces`, of which numbers place keywords; None if one is refused."""
+    request = parse_request({"keywords": ["ferry"], **fields}, 0)
+    constraints = Constraints(request, request.keywords, DecodeSettings(**settings or {}), styled=True)
+    draft = constraints.start
+    for piece in pieces:
+        if draft and isinstance(piece, int):
+            draft = constraints.place(draft, piece, request.keywords[piece][0], glued=False)
+        elif draft:
+            draft = constraints.write(draft, piece)
+    return draft and (draft.text, constraints.may_finish(draft))
+
+
+def test_avoid_holds_in_any_tokenisation_and_across_joins():
+    assert written(" A", "r", "T", avoid=["art"]) is None
+    assert written(" p", "art", "y", 0, avoid=["art"]) == ("party ferry", True)
+    assert written(" The", 0, avoid=["the ferry"]) is None
+    assert written(0, " sank", avoid=["ferry sank"]) is None
+
+
+def test_a_keyword_cannot_run_on():
+    assert written(0, "man") is None
+    assert written(0, "'", "s") == ("ferry's", True)
+    assert written(0, "'", "s", "ide") is None
+
+
+def test_room_is_kept_for_the_keywords_to_come():
+    assert written(" A", " big", max_words=2) is None
+    assert written(" A", " big", max_chars=10) is None
+    assert written(" A", " big", 0, max_words=3, max_chars=11) == ("A big ferry", True)
+    assert written(" A", 0, min_words=3) == ("A ferry", False)
+
+
+def test_no_figures_spares_keywords():
+    assert written(0, " $", settings={"no_figures": True}) is None
+    assert written(" For", 0, keywords=["$5"], settings={"no_figures": True}) == ("For $5", True)
+
+
+def test_whole_sentences():
+    whole = {"whole_sentences": True}
+    assert written(" the", settings=whole) is None
+    assert written(" The", 0, ")", settings=whole) is None
+    assert written(' "', "The", 0, ".", settings=whole) == ('"The ferry.', False)
+    assert written(' "', "The", 0, '."', settings=whole) == ('"The ferry."', True)

@@ -1,0 +1,158 @@
+import bz2
+import gzip
+import json
+import lzma
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from keystitch import UsageError, dataset
+from keystitch.pairs import show
+from keystitch.pipelines import blocks, steps
+from keystitch.pipelines.job import prepare
+from support.corpora import read_jsonl, sentences, tiny_recipe, write_jsonl, write_lines
+
+ALL_FOR_TRAINING = {"test": 0, "validation": 0}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def call(corpus, out="data", method="k2s", seed=0, beam_options=(), overwrite=False, **settings):
+        recipe = tiny_recipe(corpus=str(corpus), method=method, seed=seed, prepare=settings)
+        return prepare(recipe, str(tmp_path / out), beam_options=beam_options, overwrite=overwrite)
+
+    return call
+
+
+def pairs(data, split="train"):
+    tables = (pq.read_table(f"{data.folder}/{shard['path']}") for shard in data.manifest["shards"][split])
+    return [(show(source), show(target)) for table in tables for source, target in dataset.table_to_pairs(table)]
+
+
+def texts(data, split="train"):
+    return [target.removesuffix(" [eos]") for _, target in pairs(data, split)]
+
+
+def test_counts_add_up_and_splits_are_apart(run, tmp_path):
+    lines = sentences(100)
+    corpus = write_lines(tmp_path / "a.txt", [*lines, *lines[:30], "Too short.", "word " * 200, "it is of the"])
+    data = run(corpus, deduplicate=True, test=10, validation=0.1)
+    manifest, splits = data.manifest, [texts(data, split) for split in dataset.SPLITS]
+    assert (manifest["read"], manifest["kept"]) == (133, 100)
+    assert manifest["dropped"] == {"duplicate": 30, "no_keywords": 1, "too_long": 1, "too_short": 1}
+    assert sorted(text for split in splits for text in split) == sorted(lines)
+    assert [manifest["splits"][split]["examples"] for split in dataset.SPLITS] == list(map(len, splits))
+    assert sorted(row["reference"] for row in read_jsonl(f"{data.folder}/test.requests.jsonl")) == sorted(splits[0])
+    shard = pq.ParquetFile(f"{data.folder}/{manifest['shards']['train'][0]['path']}")
+    assert shard.metadata.row_group(0).column(0).compression == "ZSTD"
+
+
+def test_kept_duplicates_stay_in_one_split_and_the_seed_chooses_it(run, tmp_path):
+    corpus = write_lines(tmp_path / "a.txt", sentences(40) * 3)
+    data = run(corpus)
+    assert data.manifest["kept"] == 120
+    assert sum(len(set(texts(data, split))) for split in dataset.SPLITS) == 40
+    assert set(texts(run(corpus, "other", seed=1), "test")) != set(texts(data, "test"))
+
+
+def test_staged_has_a_pair_more_than_keywords(run, tmp_path):
+    data = run(write_lines(tmp_path / "a.txt", sentences(40)), method="staged", train=5)
+    requests = read_jsonl(f"{data.folder}/test.requests.jsonl")
+    assert len(pairs(data, "test")) == data.pairs("test") == sum(len(row["keywords"]) + 1 for row in requests)
+    assert data.manifest["dropped"] == {"not_sampled": 19}
+
+
+def test_every_format_gives_the_same_data(run, tmp_path):
+    lines = [*sentences(30), "Zoë’s café opened beside the harbour."]
+    text = "".join(f"{line}\n" for line in lines)
+    files = {
+        "a.gz": gzip.compress(text.encode()),
+        "a.txt.xz": lzma.compress(text.encode()),
+        "a.bz2": bz2.compress(text.encode()),
+        "windows.txt": text.replace("\n", " \r\n\r\n").encode("cp1252"),
+        "wide.txt": text.replace("ë", "e\u0308").encode("utf-16"),
+        "a.jsonl": "".join(json.dumps({"Text": line}) + "\n" for line in lines).encode(),
+        "a.csv": ("id;sentence\n" + "".join(f"1;{line}\n" for line in lines)).encode("utf-8-sig"),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    pq.write_table(pa.table({"text": lines}), tmp_path / "a.parquet")
+    write_lines(tmp_path / "parts/1.txt", lines[20:])
+    write_lines(tmp_path / "parts/deep/2.txt", lines[:20])
+    expected = pairs(run(write_lines(tmp_path / "plain.txt", lines), **ALL_FOR_TRAINING))
+    for number, name in enumerate([*files, "a.parquet", "parts", "parts/**/*.txt"]):
+        assert pairs(run(tmp_path / name, f"data-{number}", **ALL_FOR_TRAINING)) == expected, name
+
+
+def test_documents_are_split_and_tokens_are_joined(run, tmp_path):
+    lines = ["Dr. Lee opened the harbour", "school on Monday. The mayor praised her work."]
+    data = run(write_lines(tmp_path / "a.txt", lines), unit="document", **ALL_FOR_TRAINING)
+    assert sorted(texts(data)) == ["Dr. Lee opened the harbour school on Monday.", "The mayor praised her work."]
+    corpus = write_lines(tmp_path / "b.txt", ["The mayor 's plan ( a bridge ) costs $ 5 ."])
+    assert texts(run(corpus, "b", detokenize=True, **ALL_FOR_TRAINING)) == ["The mayor's plan (a bridge) costs $5."]
+
+
+def test_a_corpus_with_its_own_keywords_and_source(run, tmp_path):
+    rows = [
+        {"text": "Warm boots for the long winter.", "keywords": ["long winter", "warm"], "source": "shoes"},
+        {"text": "Light sandals for the beach.", "keywords": "sandals; snow"},
+    ]
+    data = run(write_jsonl(tmp_path / "a.jsonl", rows), **ALL_FOR_TRAINING)
+    assert pairs(data) == [("shoes [source] [key] Warm [key] long winter", "Warm boots for the long winter. [eos]")]
+    assert data.manifest["dropped"] == {"keyword_not_found": 1}
+
+
+def test_broken_input_is_counted_or_named(run, tmp_path, capfd):
+    lines = [json.dumps({"text": line}) for line in sentences(30)]
+    data = run(write_lines(tmp_path / "a.jsonl", [*lines[:2], '{"text": "cut', *lines[2:]]))
+    assert data.manifest["dropped"] == {"unreadable": 1}
+    assert "a.jsonl, line 3: not valid JSON" in capfd.readouterr().err
+    (tmp_path / "cut.gz").write_bytes(gzip.compress("\n".join(sentences(1200)).encode())[:-200])
+    with pytest.raises(UsageError, match=r"cut\.gz: the archive is cut off"):
+        run(tmp_path / "cut.gz", "cut")
+    with pytest.raises(UsageError, match=r"no manifest\.json"):
+        dataset.Dataset.open(str(tmp_path / "cut"))
+    with pytest.raises(UsageError, match=r"no sentence is left to train on .*1 too_short"):
+        run(write_lines(tmp_path / "short.txt", ["Hello."]), "short")
+
+
+def test_a_rerun_keeps_finished_work_and_never_mixes(run, tmp_path, monkeypatch):
+    corpus, build = write_lines(tmp_path / "a.txt", sentences(40)), steps.Steps.build
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(steps.Steps, "build", lambda self, shard: 1 / 0 if shard.split == "train" else build(self, shard))
+        run(corpus)
+    assert not (tmp_path / "data/manifest.json").exists()
+    with monkeypatch.context() as patch:
+        patch.delattr(blocks, "write_blocks")
+        assert run(corpus).manifest["kept"] == 40
+    write_lines(tmp_path / "a.txt", sentences(41))
+    with pytest.raises(UsageError, match="--overwrite"):
+        run(corpus)
+    assert run(corpus, overwrite=True).manifest["kept"] == 41
+
+
+def test_a_wrong_beam_option_is_refused(run, tmp_path):
+    with pytest.raises(UsageError, match="--direct_workers: Beam has no such option"):
+        run(write_lines(tmp_path / "a.txt", sentences(40)), beam_options=["--direct_workers=2"])
+
+
+@pytest.mark.engines
+def test_the_result_does_not_depend_on_the_workers(run, tmp_path, monkeypatch):
+    corpus = write_lines(tmp_path / "a.txt", sentences(1200))
+    one = run(corpus, "one", method="staged")
+    monkeypatch.setattr(steps, "_SMALLEST_STRIPE_BYTES", 20_000)
+    two = run(corpus, "two", method="staged", beam_options=["--direct_num_workers=2"])
+    assert two.manifest == one.manifest
+    assert len(one.manifest["shards"]["train"]) > 1
+    for path in Path(one.folder).rglob("*.parquet"):
+        assert path.read_bytes() == Path(two.folder, path.relative_to(one.folder)).read_bytes()
+
+
+@pytest.mark.engines
+def test_a_beam_worker_does_not_import_torch():
+    code = "import sys, keystitch.pipelines.job; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

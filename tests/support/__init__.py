@@ -1,0 +1,1 @@
+"""Corpora, tiny models and file access that several tests use."""

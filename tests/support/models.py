@@ -1,0 +1,80 @@
+"""Tiny models with random weights, saved as Transformers folders or as bundles."""
+
+import functools
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from keystitch.pairs import tag_names
+from support.corpora import sentences
+
+_SIDES = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
+}
+_CAUSAL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+#: The last two have no forward pass of ours.
+ARCHITECTURES = {
+    "t5": ("t5", _T5),
+    "flan-t5": ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "bart": ("bart", {"d_model": 16, "init_std": 0.3, **_SIDES}),
+    "marian": ("marian", {"d_model": 16, "init_std": 0.3, "scale_embedding": True, **_SIDES}),
+    "gpt2": ("gpt2", {"n_embd": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}),
+    "llama": ("llama", {**_CAUSAL, "num_key_value_heads": 2, "initializer_range": 0.3}),
+    "pegasus": ("pegasus", {"d_model": 16, "init_std": 0.3, **_SIDES}),
+    "gpt_neox": ("gpt_neox", {**_CAUSAL, "rotary_pct": 0.5, "initializer_range": 0.3}),
+}
+PAD, EOS = 0, 1
+
+
+@functools.cache
+def tokenizer_json(sentencepiece=False):
+    """A byte-level BPE, or one like T5's, which has an unknown token and lacks most characters."""
+    if sentencepiece:
+        tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        alphabet = list("0123456789$,'-\"")
+    else:
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+    specials = ["<pad>", "</s>", "<unk>"]
+    trainer = trainers.BpeTrainer(
+        vocab_size=420, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(sentences(200), trainer)
+    return tokenizer.to_str()
+
+
+def save_transformers(folder, architecture, spare_tokens=0):
+    kind, sizes = ARCHITECTURES[architecture]
+    tokenizer = tokenizer_json(sentencepiece=architecture == "t5")
+    size = Tokenizer.from_str(tokenizer).get_vocab_size() + spare_tokens
+    special = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": EOS, "decoder_start_token_id": PAD}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=size, **special, **sizes)
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    auto.from_config(config).save_pretrained(folder)
+    (folder / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
+    return size
+
+
+def save_bundle(folder, architecture, method):
+    names = tag_names(method)
+    size = save_transformers(folder / "generator", architecture, len(names))
+    save_file({"counts": torch.arange(size, 0, -1)}, folder / "token_counts.safetensors")
+    description = {
+        "format_version": 1,
+        "method": method,
+        "task": "keywords",
+        "parts": {"generator": "generator", "token_counts": "token_counts.safetensors"},
+        "tags": {"eos": EOS} | {name: size - len(names) + index for index, name in enumerate(names)},
+        "decode": {"max_tokens": 10, "beam": 3},
+        "fingerprint": f"{architecture}-{method}",
+    }
+    (folder / "keystitch.json").write_text(json.dumps(description))
