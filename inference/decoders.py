@@ -226,6 +226,6 @@ class TransformersDecoder:
             tokens = tokens if self.cache is not None else torch.cat((self.prompts[rows], tokens), 1)
             self.mask = functional.pad(self.mask, (0, 1), value=1)
             inputs = {"input_ids": tokens, "position_ids": (self.mask.cumsum(1) - 1).clamp(0)[:, -tokens.shape[1] :]}
-        output = self.model(**inputs, attention_mask=self.mask, past_key_values=self.cache, use_cache=True)
-        self.cache = output.past_key_values
+        output = self.model(**inputs, attention_mask=self.mask, cache=self.cache, use_cache=True)
+        self.cache = output.cache
         return output.logits[:, -1]

@@ -47,7 +47,7 @@ def usable_keywords(request: Request) -> tuple[tuple[str, ...], ...]:
 
 
 class Constraints:
-    """One request's rules. With `styled` off, only those of the guarantee are kept."""
+    """One request's rules. With `styled` off, the text need not be a whole sentence, and a keyword may repeat."""
 
     def __init__(
         self, request: Request, keywords: tuple[tuple[str, ...], ...], settings: DecodeSettings, *, styled: bool
@@ -59,7 +59,7 @@ class Constraints:
         self.avoid_reach = 3 * max(map(len, request.avoid), default=0) + 1  # case folding may triple a length
         self.no_figures = settings.no_figures
         self.whole_sentences = styled and settings.whole_sentences
-        self.no_repeat_words = settings.no_repeat_words if styled else 0
+        self.no_repeat_words, self.keywords_may_repeat = settings.no_repeat_words, not styled
         self.repetition_penalty = settings.repetition_penalty
         self.keyword_words = {word for choices in request.keywords for word in " ".join(choices).lower().split()}
         self._least = [(min(len(word.split()) for word in words), min(map(len, words)) + 1) for words in keywords]
@@ -104,17 +104,23 @@ class Constraints:
         parts = text.rsplit(" ", self.no_repeat_words)
         if len(parts) <= self.no_repeat_words or not parts[-1]:
             return False
-        padded = " " + text.lower()
-        run = " " + text[len(parts[0]) + 1 :].lower()
-        end = padded.find(run) + len(run)
-        return end < len(padded) and not padded[end].isalnum()
+        padded, run = " " + text.lower(), " " + text[len(parts[0]) + 1 :].lower()
+        start = padded.find(run)
+        while start + len(run) < len(padded):  # the last match is the run itself
+            if not padded[start + len(run)].isalnum():
+                return True
+            start = padded.find(run, start + 1)
+        return False
 
     def _allows(self, before: Draft, after: Draft) -> bool:
         """The checks that are the same for written text and for a keyword."""
         text, old = after.text, len(before.text)
         if old - before.keyword_end < guarantee.EDGE_REACH and guarantee.runs_on_after(text, before.keyword_end):
             return False
-        if not self._fits(after) or (self.no_repeat_words and self._repeats(text)):
+        if not self._fits(after):
+            return False
+        is_exempt = self.keywords_may_repeat and after.keyword_end != before.keyword_end
+        if self.no_repeat_words and not is_exempt and self._repeats(text):
             return False
         if self.whole_sentences and not old and text and not sentences.starts_sentence(text):
             return False

@@ -150,11 +150,8 @@ class Writing:
         if draft is None:
             return None
         adds_word = draft.words > state.draft.words
-        if (
-            constraints.min_words
-            and not adds_word
-            and constraints.missing_words(draft) > self.budget - state.written > -1
-        ):
+        tokens_left = max(self.budget - state.written - 1, 0)
+        if constraints.min_words and not adds_word and constraints.missing_words(draft) > tokens_left:
             return None
         penalty = self._hurry(state) if adds_word else 0.0
         if claimed := None if spelt[1] else self._claim(draft):

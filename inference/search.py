@@ -72,9 +72,13 @@ class _Slot:
                 self.finished.append(Finished(score, child.score, child.length, child.state))
             else:
                 self.alive.append(child)
-        if len(self.finished) >= search.selector.width:
+        if not self.finished or not self.alive:
+            return
+        # Enough finished hypotheses end the search, as in fairseq, but not while the likeliest of all is unfinished.
+        is_enough = len({search.rules.identity(done.state) for done in self.finished}) >= search.selector.width
+        if is_enough and max(done.log_probability for done in self.finished) >= max(h.score for h in self.alive):
             self.alive = []
-        elif self.finished and self.alive and search.margin < math.inf:
+        elif search.margin < math.inf:
             rate = max(done.log_probability / done.length for done in self.finished)
             self.alive = [child for child in self.alive if child.score > rate * child.length - search.margin]
 

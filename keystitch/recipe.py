@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -90,6 +90,10 @@ def validate(kind: type[Model], content: Mapping[str, Any], place: str) -> Model
     section: Any = kind
     keys: list[str] = []
     for key in map(str, error["loc"]):
+        if get_origin(section) is dict:
+            keys.append(key)
+            section = get_args(section)[1]
+            continue
         fields = getattr(section, "model_fields", {})
         if key not in fields:
             if error["type"] == "extra_forbidden":

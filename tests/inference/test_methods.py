@@ -116,7 +116,7 @@ def test_what_a_model_cannot_do_is_refused(load):
 
 @pytest.mark.parametrize("method", ["staged", "single-pass", "dba"])
 def test_several_outputs_are_distinct_and_ranked(load, method):
-    [row] = load("marian", method, outputs=4).generate([["storm", "ferry"]])
+    [row] = load("t5", method, outputs=4).generate([["storm", "ferry"]])
     scores = [candidate["score"] for candidate in row["candidates"]]
     assert len({candidate["text"] for candidate in row["candidates"]}) == 4
     assert scores == sorted(scores, reverse=True)

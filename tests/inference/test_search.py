@@ -41,7 +41,7 @@ class Plain:
 def reference_beam_search(model, prompt, first, width, length_penalty):
     """One request, no cache, every candidate sorted."""
     beam, finished = [(0.0, ())], []
-    while beam and len(finished) < width:
+    while beam and (len(finished) < width or beam[0][0] > max(score for score, _ in finished)):
         candidates = []
         for score, tokens in beam:
             if model.config.is_encoder_decoder:
@@ -53,9 +53,9 @@ def reference_beam_search(model, prompt, first, width, length_penalty):
             allowed = range(len(gains)) if len(tokens) < MAX_TOKENS else [END]
             candidates += [(score + gains[token], (*tokens, token)) for token in allowed]
         candidates.sort(reverse=True)
-        finished += [(s / len(t) ** length_penalty, t[:-1]) for s, t in candidates[:width] if t[-1] == END]
+        finished += [(score, tokens) for score, tokens in candidates[:width] if tokens[-1] == END]
         beam = [(score, tokens) for score, tokens in candidates if tokens[-1] != END][:width]
-    return sorted(finished, reverse=True)
+    return sorted(((score / len(tokens) ** length_penalty, tokens[:-1]) for score, tokens in finished), reverse=True)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

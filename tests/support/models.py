@@ -67,7 +67,7 @@ def save_transformers(folder, architecture, spare_tokens=0):
 def save_bundle(folder, architecture, method):
     names = tag_names(method)
     size = save_transformers(folder / "generator", architecture, len(names))
-    save_file({"counts": torch.arange(size, 0, -1)}, folder / "token_counts.safetensors")
+    save_file({"counts": torch.arange(size)}, folder / "token_counts.safetensors")
     description = {
         "format_version": 1,
         "method": method,
