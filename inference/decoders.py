@@ -92,11 +92,15 @@ class CachedDecoder:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.like = network.output_weight.new_zeros(())
-        self.reset(0)
+        self._allocate(0)
 
     def reset(self, capacity: int) -> None:
-        stack, device = self.network.decoder, self.like.device
         self.used = 0
+        if capacity != len(self.cache):  # otherwise the next shard gets a cache that has already grown to size
+            self._allocate(capacity)
+
+    def _allocate(self, capacity: int) -> None:
+        stack, device = self.network.decoder, self.like.device
         # (slots, layers, keys or values, heads, columns, size)
         self.cache = self.like.new_zeros(capacity, len(stack.layers), 2, stack.key_heads, 0, stack.head_size)
         self.memory = torch.zeros_like(self.cache)

@@ -18,6 +18,8 @@ from keystitch.settings import DecodeSettings
 _OPENERS = frozenset("\"'“‘„«([{¿¡-–—/$£€#@")
 _LONGEST_MARK = 24
 _LAST_WORD = regex.compile(r"(?r)(?<![\p{L}\p{M}])[\p{L}\p{M}]{4,}$")
+#: Words that agree this far count as one, or else a model writes `Australian` and then needs `Australia` too.
+_STEM_LETTERS = 6
 CHARS_PER_WORD = 6.2
 
 
@@ -61,7 +63,8 @@ class Constraints:
         self.whole_sentences = styled and settings.whole_sentences
         self.no_repeat_words, self.keywords_may_repeat = settings.no_repeat_words, not styled
         self.repetition_penalty = settings.repetition_penalty
-        self.keyword_words = {word for choices in request.keywords for word in " ".join(choices).lower().split()}
+        words = (word for choices in request.keywords for word in " ".join(choices).lower().split())
+        self.keyword_stems = {word[:_STEM_LETTERS] for word in words}
         self._least = [(min(len(word.split()) for word in words), min(map(len, words)) + 1) for words in keywords]
         needed = [sum(least[side] for least in self._least) for side in (0, 1)]
         self.start = Draft("", 0, (None,) * len(keywords), tuple(range(len(keywords))), needed[0], needed[1])
@@ -186,4 +189,4 @@ class Constraints:
             return 0.0
         word = match[0].lower()
         earlier = guarantee.occurrences(draft.text[: match.start()].lower(), word)
-        return self.repetition_penalty if word in self.keyword_words or any(earlier) else 0.0
+        return self.repetition_penalty if word[:_STEM_LETTERS] in self.keyword_stems or any(earlier) else 0.0

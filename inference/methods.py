@@ -25,6 +25,8 @@ _RESCUE_BEAM = 8
 _SAMPLING_ROUNDS = 4
 #: With only an upper bound, a length hint is given when the bound is below this.
 _USUAL_WORDS = 30
+#: Further keywords add a third as much to the length that is aimed at, or it would pass that of any sentence.
+_FULL_KEYWORDS = 4
 _TOKENS_PER_WORD = 3
 
 
@@ -68,7 +70,8 @@ class Attempt:
         if not self.context.trained_with.get("length_hints"):
             return None
         most = min(constraints.max_words, constraints.max_chars / CHARS_PER_WORD)
-        wanted = per_keyword * len(request.keywords) if per_keyword else None
+        count = len(request.keywords)
+        wanted = per_keyword * min(count, _FULL_KEYWORDS + (count - _FULL_KEYWORDS) / 3) if per_keyword else None
         if wanted is None and not constraints.min_words and most >= _USUAL_WORDS:
             return None
         # Models miss a hint by a few words, so aim inside the bounds.
@@ -94,10 +97,16 @@ class Attempt:
         budget = min(max(settings.max_tokens, _TOKENS_PER_WORD * constraints.min_words), room - keywords)
         if len(prompt) > layout.max_positions or budget < max(1, constraints.min_words):
             raise RowError("unsupported", f"the request is too long for the model's {layout.max_positions} positions")
-        writing = kind(constraints, layout.vocabulary, context.spelling, settings, budget, self.rescue, **details)
+        wanted = (self._length_hint() or 0) if settings.words_per_keyword else 0
+        is_credited = context.method in ("single-pass", "infill") and not isinstance(self.selector, Sampler)
+        credit = settings.keyword_credit if is_credited else 0.0
+        writing = kind(
+            constraints, layout.vocabulary, context.spelling, settings, budget, self.rescue, wanted, credit, **details
+        )
         margin = _DBA_MARGIN if context.method == "dba" else math.inf
         margin = margin if self.rescue else settings.beam_margin or margin
-        return Search(prompt, first, state, writing, self.selector, settings.length_penalty, margin)
+        debt = credit * len(constraints.keywords)
+        return Search(prompt, first, state, writing, self.selector, settings.length_penalty, margin, debt)
 
     def listed(self) -> tuple[Piece, ...]:
         keywords = [" / ".join(choices[:3]) for choices in usable_keywords(self.request)]

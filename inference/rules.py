@@ -23,7 +23,10 @@ _WORDS_PER_TOKEN = 0.7
 #: The most that a keyword's own tokens may count against placing it. A strange one must not be put off for ever.
 _MAX_SURPRISE = 5.0
 
-_FINISH, _FORCED = "finish", "forced"
+#: Of the probability of a keyword's first token, at least this share is left for writing it as ordinary text.
+_LEAST_SHARE = 0.02
+
+_FINISH, _FORCED, _WRITE = "finish", "forced", "write"
 
 
 class Cursor(NamedTuple):
@@ -82,6 +85,9 @@ class Writing:
     budget: int
     cautious: bool
     """Takes no token that needs another after it, so that no hypothesis can be left without a way on."""
+    wanted_words: int = 0
+    credit: float = 0.0
+    """For placing a keyword. It stands for what the keywords to come will cost, which a beam cannot see."""
 
     def __post_init__(self) -> None:
         self.eos = self.vocabulary.tags[pairs.EOS.kind]
@@ -119,21 +125,15 @@ class Writing:
         if action is _FORCED:
             return Outcome(state._replace(queue=state.queue[1:]))
         if action is _FINISH:
-            return (
-                Outcome(state, self._closing_cost(state.draft), True)
-                if self.constraints.may_finish(state.draft)
-                else None
-            )
+            if not self.constraints.may_finish(state.draft):
+                return None
+            shortfall = self.settings.shortfall_penalty * max(0, self.wanted_words - state.draft.words)
+            return Outcome(state, shortfall, True)
         draft = self.constraints.place(state.draft, action.keyword, action.word, glued=action.glued)
         if draft is None:
             return None
         placed = Cursor(draft, state.written, b"", action.tokens[1:], self._scores_keyword(action))
-        return Outcome(placed, self._closing_cost(state.draft), self._ends_at_keyword())
-
-    def _closing_cost(self, draft: Draft) -> float:
-        if not self.settings.segment_penalty:
-            return 0.0
-        return self.settings.segment_penalty * max(0, 1 - (len(draft.text) - max(draft.keyword_end, 0)) / 25)
+        return Outcome(placed, done=self._ends_at_keyword())
 
     def _hurry(self, state: Cursor) -> float:
         """The cost of one more word, so that a text comes to its end before a limit cuts it off."""
@@ -155,7 +155,7 @@ class Writing:
             return None
         penalty = self._hurry(state) if adds_word else 0.0
         if claimed := None if spelt[1] else self._claim(draft):
-            return Outcome(Cursor(claimed, state.written + 1))
+            return Outcome(Cursor(claimed, state.written + 1), -self.credit)
         if constraints.repetition_penalty:
             penalty += constraints.repetition_cost(draft)
         return Outcome(Cursor(draft, state.written + 1, spelt[1]), penalty)
@@ -211,9 +211,9 @@ class Infill(Writing):
     def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
         index, (slot, glue) = state.draft.remaining[0], self._watched_for_keywords(state)
         word = self.constraints.keywords[index][0]
-        moves = [Move(watched[0], slot, Placement(index, word, False, (slot,)))]
+        moves = [Move(watched[0] + self.credit, slot, Placement(index, word, False, (slot,)))]
         if self.constraints.may_glue(state.draft):
-            moves.append(Move(watched[1], glue, Placement(index, word, True, (glue, slot))))
+            moves.append(Move(watched[1] + self.credit, glue, Placement(index, word, True, (glue, slot))))
         return moves
 
 
@@ -271,8 +271,19 @@ class SinglePass(_Feeding):
         mark = min(odds, 0) - math.log1p(math.exp(-abs(odds)))  # the logarithm of the sigmoid
         best = max(fits)
         fit = best + math.log(sum(math.exp(value - best) for value in fits))
-        gain = mark + self.settings.keyword_weight * max(fit - mark, -_MAX_SURPRISE)
-        return [Move(gain + fits[first] - fit, firsts[first], placement) for first, placement in placements]
+        gain = self.credit + mark + self.settings.keyword_weight * max(fit - mark, -_MAX_SURPRISE)
+        moves = [Move(gain + fits[first] - fit, firsts[first], placement) for first, placement in placements]
+        # A first token's probability is mostly that of placing the keyword. Only the rest is for writing another word
+        # that starts alike, or else the search would begin keywords and wander off in the middle of them.
+        if (toll := self.toll(state)) < math.inf:
+            rest = math.log(max(1 - math.exp(min(mark - fit, 0)), _LEAST_SHARE)) - toll
+            moves += [Move(value + rest, token, _WRITE) for token, value in zip(firsts, fits, strict=True)]
+        return moves
+
+    def apply(self, state: Cursor, token: int, action: Any) -> Outcome | None:
+        if action is None and state.draft.remaining and not state.partial and token in self._placements(state.draft)[0]:
+            return None
+        return super().apply(state, token, None if action is _WRITE else action)
 
     def _scores_keyword(self, placement: Placement) -> bool:
         """The rest of a keyword is certain, unless alternatives may part ways there."""

@@ -29,6 +29,8 @@ class Search(NamedTuple):
     length_penalty: float
     margin: float = math.inf
     """A hypothesis is dropped when it is this many nats behind a finished one, at that one's rate per token."""
+    debt: float = 0.0
+    """Nats that the rules pay back on the way to any finished hypothesis."""
 
 
 class Finished(NamedTuple):
@@ -60,7 +62,7 @@ class _Slot:
 
     def start(self) -> None:
         self.finished.clear()
-        self.alive = [Hypothesis(0.0, 0, self.search.state, self.search.first_token)]
+        self.alive = [Hypothesis(-self.search.debt, 0, self.search.state, self.search.first_token)]
 
     def advance(self, options: list[Options], scores: Scores) -> None:
         search, self.alive = self.search, []

@@ -196,20 +196,24 @@ class DecodeSettings(Settings):
     """Hypotheses kept per request; 1 is greedy search."""
     length_penalty: float = 1.0
     """The summed log-probability is divided by the length to this power."""
-    segment_penalty: float = 0.0
-    """Nats charged for ending a segment, fading as the segment grows. Higher values spread keywords out."""
     keyword_weight: Share = 1.0
     """How much the log-probability of forced keyword tokens counts in `single-pass`."""
+    keyword_credit: NonNegativeFloat = 2.0
+    """Nats by which `single-pass` and `infill` favour an unfinished text for each keyword that it has placed, so that
+    a beam does not put hard keywords off. Scores do not include it."""
     words_per_keyword: PositiveFloat | None = None
-    """Aim at this many words per keyword, with a model that was trained on length hints."""
+    """Aim at this many words per keyword, and a third as many from the fifth on. Needs `length_hint_share` in training."""
+    shortfall_penalty: NonNegativeFloat = 0.0
+    """Nats charged for each word by which a text falls short of that aim."""
     max_tokens: Annotated[int, Field(ge=4, le=2048)] = 96
     """Most tokens that the model writes beside the keywords; more if `min_words` needs them."""
-    no_repeat_words: NonNegativeInt = 0
+    no_repeat_words: NonNegativeInt = 4
     """No run of this many words is written twice, across segments. 0 allows any."""
     repetition_penalty: NonNegativeFloat = 0.0
-    """Nats charged for writing again a word of four or more letters that the text or its keywords have."""
+    """Nats charged for writing again a word of four or more letters that the text has, or a form of a keyword."""
     whole_sentences: bool = False
-    """Start with a capital, digit or quote, close quotes and brackets, and end in sentence punctuation."""
+    """Start with a capital, digit or quote, close quotes and brackets, and end in sentence punctuation, wherever the
+    request leaves room for that."""
     avoid: tuple[Phrase, ...] = ()
     """Added to every request's `avoid`."""
     no_figures: bool = False

@@ -16,6 +16,11 @@ from keystitch.settings import Recipe, trained_as
 #: Below this much input, starting worker processes costs more than they save.
 _IN_PROCESS_BYTES = 200_000
 _OWNED = (dataset.MANIFEST, WORK, *dataset.SPLITS, *(f"{split}.requests.jsonl" for split in dataset.HELD_OUT))
+_REMEDIES = {
+    "too_long": "For running text, set prepare.unit=document.",
+    "too_short": "Lower prepare.min_words to keep short texts.",
+    "not_a_sentence": "For headlines or lower-cased text, set prepare.whole_sentences=false.",
+}
 
 
 def _runner_options(beam_options: Sequence[str], input_bytes: int) -> list[str]:
@@ -102,7 +107,7 @@ def _check_not_empty(summary: dict[str, Any], inputs: Sequence[str]) -> None:
         return
     causes = [f"{count} {reason}" for reason, count in {"read": summary["read"], **summary["dropped"]}.items()]
     causes += [f"{summary['kept']} held out by prepare.test and prepare.validation"] if summary["kept"] else []
-    hint = " For running text, set prepare.unit=document." if "too_long" in summary["dropped"] else ""
+    hint = "".join(f" {_REMEDIES[reason]}" for reason in summary["dropped"] if reason in _REMEDIES)
     raise UsageError(
         f"{', '.join(inputs)}: no sentence is left to train on ({', '.join(causes)})."
         f"{hint} {''.join(summary['problems'][:1])}".strip()

@@ -31,5 +31,6 @@ decode:
   beam: 5
   length_penalty: 2
   max_tokens: 200
+  no_repeat_words: 0
 evaluate:
   language_model: openai-community/gpt2-large

@@ -57,5 +57,7 @@ def test_the_report_escapes_text_and_needs_no_other_file(tmp_path):
     report.write_report(str(tmp_path / "r.html"), systems, scoring.evaluate(systems, SETTINGS))
     page = (tmp_path / "r.html").read_text()
     assert "A <mark>&lt;b&gt;</mark> &lt;script&gt;" in page and "&lt;u&gt;lost" in page
-    assert not [tag for tag in ("<script", "<b>", "<i>", "<u>", "<h1>$", "<img src=x", "http:", "https:") if tag in page]
+    assert not [
+        tag for tag in ("<script", "<b>", "<i>", "<u>", "<h1>$", "<img src=x", "http:", "https:") if tag in page
+    ]
     assert page.count('<img src="data:image/svg+xml') == 1

@@ -149,7 +149,7 @@ def test_repetition_control_across_segments(load, method):
         pairs = list(zip(row["text"].split(), row["text"].split()[1:], strict=False))
         return len(pairs) - len(set(pairs))
 
-    assert repeats() > 0
+    assert repeats(no_repeat_words=0) > 0
     assert repeats(no_repeat_words=2) == 0
 
 
