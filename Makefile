@@ -1,22 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
 # Quoted as a YAML list, so that the path may hold spaces or a colon.
 DEMO_CORPUS := $(if $(CORPUS),--set 'corpus=["$(CORPUS)"]')
 
 .PHONY: demo test test-fast lint format install
 
-demo: $(INSTALLED)
+demo: .venv/.with-demo
 	$(BIN)/keystitch run demo --out runs/demo $(DEMO_CORPUS)
 
-test: $(INSTALLED)
+test: .venv/.with-dev
 	$(BIN)/pytest
 
-test-fast: $(INSTALLED)
+test-fast: .venv/.with-dev
 	$(BIN)/pytest -m "not engines and not hub"
 
 # mypy and import-linter cannot follow setuptools' package-dir, so they read a folder of links that has its shape.
-lint: $(INSTALLED)
+lint: .venv/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf .cache/lint && mkdir -p .cache/lint/keystitch
@@ -24,14 +23,14 @@ lint: $(INSTALLED)
 	cd .cache/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy keystitch ../../benchmarks
 	cd .cache/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
-format: $(INSTALLED)
+format: .venv/.with-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-install: $(INSTALLED)
+install: .venv/.with-dev .venv/.with-benchmarks
 
-$(INSTALLED): pyproject.toml constraints.txt
+.venv/.with-%: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "keystitch needs Python 3.11 or later. Name one with PYTHON=.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,benchmarks]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@

@@ -21,9 +21,11 @@ from judging import Row, judge, read_requests
 from peers import StagedPeers
 from timing import Contestant, race, report, timed
 
-#: Transformers has no counterpart of these, so the comparison on the same weights goes without them.
-PLAIN: dict[str, Any] = {"no_repeat_words": 0, "repetition_penalty": 0, "shortfall_penalty": 0}
-_BULK_ROWS_PER_CORE, _BULK_SHARD_ROWS = 400, 200
+#: The peers have no shortfall penalty. The paper's length penalty is their best way to texts of full length.
+_AS_PEER: dict[str, Any] = {"length_penalty": 2, "shortfall_penalty": 0}
+#: Peers bar repeated tokens within a segment, and we bar words across them, so the race on equal terms has neither.
+_PLAIN = _AS_PEER | {"no_repeat_words": 0}
+_BULK_ROWS_PER_CORE, _BULK_SHARD_ROWS = 200, 100
 
 Texts = list[str | None]
 
@@ -34,7 +36,7 @@ def _in_process(options: argparse.Namespace, requests: Sequence[dict[str, Any]],
         generator.generate(requests[:2])
         return timed(lambda: [row["text"] for row in generator.generate(requests)])
 
-    plain, tuned = (trained.decoding(options, "staged", changes) for changes in (PLAIN, {}))
+    plain, tuned = (trained.decoding(options, "staged", changes) for changes in (_PLAIN, _AS_PEER))
     single_pass, fastest = (trained.decoding(options, "single-pass", changes) for changes in ({}, trained.FASTEST))
     k2s = trained.decoding(options, "k2s", {})
     torch.set_num_threads(options.threads)
@@ -83,7 +85,7 @@ def _is_as_good(ours: Row, peer: Row, references: Row) -> bool:
 def main() -> None:
     parser = trained.parser(__doc__)
     parser.add_argument("--requests", default=trained.REQUESTS)
-    parser.add_argument("--rows", type=int, default=96, help="how many of the requests")
+    parser.add_argument("--rows", type=int, default=64, help="how many of the requests")
     parser.add_argument("--threads", type=int, default=1, help="for every contestant; a bulk job has an actor per core")
     options = parser.parse_args()
     everything = read_requests(options.requests)

@@ -14,8 +14,8 @@ from keystitch import bundle, networks, pairs
 from keystitch.settings import DecodeSettings
 from keystitch.vocabulary import Vocabulary
 
-#: The fastest of 8, 16, 32 and 64 for each.
-_TRANSFORMERS_BATCH, _CTRANSLATE2_BATCH = 16, 32
+#: On a CPU, Transformers is faster at 8 than at 32, since finished rows stay in its batch. CTranslate2 drops them.
+_TRANSFORMERS_BATCH, _CTRANSLATE2_BATCH = 8, 64
 _MAX_SEGMENT_TOKENS = 64
 
 #: Prompts to segments, each with the token that ended it.

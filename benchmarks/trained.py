@@ -14,7 +14,7 @@ from keystitch.training.job import train
 _ROOT = Path(__file__).resolve().parents[1]
 DATA = _ROOT.parent / "shared/data"
 REQUESTS = str(DATA / "benchmarks/obw-test.jsonl")
-FASTEST: dict[str, Any] = {"precision": "int8", "shortlist": 8192, "beam_margin": 4}
+FASTEST: dict[str, Any] = {"precision": "int8", "shortlist": 8192, "beam_margin": 1.5}
 
 
 def parser(description: str | None, *, caches: bool = True, races: bool = True) -> argparse.ArgumentParser:

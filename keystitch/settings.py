@@ -202,7 +202,7 @@ class DecodeSettings(Settings):
     """Nats by which `single-pass` and `infill` favour an unfinished text for each keyword that it has placed, so that
     a beam does not put hard keywords off. Scores do not include it."""
     words_per_keyword: PositiveFloat | None = None
-    """Aim at this many words per keyword, and a third as many from the fifth on. Needs `length_hint_share` in training."""
+    """Aim at this many words per keyword, a third as many from the fifth on. Needs training with length hints."""
     shortfall_penalty: NonNegativeFloat = 0.0
     """Nats charged for each word by which a text falls short of that aim."""
     max_tokens: Annotated[int, Field(ge=4, le=2048)] = 96

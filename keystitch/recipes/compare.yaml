@@ -22,6 +22,11 @@ train:
   max_cpu_minutes: 20
   validate_every_steps: 250
   validation_pairs: 200
+decode:
+  no_repeat_words: 3
+  words_per_keyword: 7
+  shortfall_penalty: 0.3
+  keyword_credit: 1
 by_method:
   staged:
     # A batch holds segments of like length, so one batch alone would pull the model towards that length.

@@ -23,3 +23,13 @@ train:
   validate_every_steps: 200
   validation_pairs: 100
   checkpoint_every_steps: 50
+decode:
+  whole_sentences: true
+  words_per_keyword: 6.5
+  shortfall_penalty: 0.5
+  length_penalty: 0.6
+  keyword_credit: 2.5
+  no_repeat_words: 3
+  repetition_penalty: 2
+  max_tokens: 64
+  beam_margin: 6
