@@ -122,4 +122,7 @@ def divide(workers: int | None, device: str, *, most: float = math.inf, may_shar
     each = max(cpus, 1) / workers
     each = max(1, smallest // per_node) if each >= 1 else math.floor(100 * smallest / per_node) / 100
     gpu = (1 / math.ceil(workers / gpus) if may_share_gpus and gpus else 1) if on_gpus else 0
-    return Share(workers, min(each, 1) if on_gpus else each, math.floor(100 * gpu) / 100, max(1, int(each)))
+    # Threads that share cores with other work spin for each other, and run many times slower than one would.
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    threads = max(1, int(min(each, int(limit)) if limit.isdecimal() else each))
+    return Share(workers, min(each, 1) if on_gpus else each, math.floor(100 * gpu) / 100, threads)
