@@ -4,11 +4,13 @@ import contextlib
 import logging
 import math
 import os
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keystitch import console, machine
 from keystitch.errors import UsageError, first_line
@@ -48,6 +50,16 @@ def _private_home() -> Iterator[str]:
         yield folder
 
 
+def _init(**options: Any) -> None:
+    """`ray.init`, without its handler for SIGTERM, which aborts the process before anything is cleaned up."""
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.WARNING, **options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
 def _start_embedded(cleanup: contextlib.ExitStack) -> None:
     cleanup.enter_context(machine.environment(**_EMBEDDED_ENVIRONMENT))
     import ray
@@ -61,12 +73,11 @@ def _start_embedded(cleanup: contextlib.ExitStack) -> None:
     cleanup.callback(ray.shutdown)
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     with machine.environment(HOME=home, XDG_CACHE_HOME=cache):
-        ray.init(
+        _init(
             address="local",
             num_cpus=machine.cores(),
             include_dashboard=False,
             object_store_memory=200_000_000,  # data goes through files
-            logging_level=logging.WARNING,
         )
 
 
@@ -81,7 +92,7 @@ def connect(address: str | None) -> None:
     import ray
 
     try:
-        ray.init(address=address, logging_level=logging.WARNING)
+        _init(address=address)
     except (ConnectionError, ValueError) as error:
         raise UsageError(f"{address}: no Ray cluster answers there ({first_line(error)})") from error
     _sessions[0].callback(ray.shutdown)

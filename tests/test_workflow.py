@@ -96,16 +96,30 @@ def test_a_comparison_has_sibling_runs(cli, tmp_path):
     assert (plain["decode.beam"], forced["decode.beam"]) == ("2", "3")
 
 
-def test_ctrl_c_leaves_no_process(program, tmp_path):
-    train = {"engine": "ray", "max_steps": 100_000, "epochs": 1e6, "checkpoint_every_steps": 5}
-    write_recipe(tmp_path, train=train, tracking={"enabled": False})
-    process = program("run", "tiny.yaml", "--out", "run")
-    while not list(tmp_path.glob("run/model/checkpoints/step-*/state.json")):
+def stop_once_there_is(pattern, folder, process, send):
+    """Stops `process` in mid-work, and checks that it says so and takes its children with it."""
+    while not list(folder.glob(pattern)):
         assert process.poll() is None, process.communicate()
         time.sleep(0.2)
     started = psutil.Process(process.pid).children(recursive=True)
-    os.killpg(process.pid, signal.SIGINT)
+    send()
     _, err = process.communicate(timeout=120)
     assert process.returncode == 130 and "The same command resumes" in err and "Traceback" not in err
     _, alive = psutil.wait_procs(started, timeout=10)
     assert len(started) > 3 and not [left for left in alive if left.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_ctrl_c_in_training_leaves_no_process(program, tmp_path):
+    train = {"engine": "ray", "max_steps": 100_000, "epochs": 1e6, "checkpoint_every_steps": 5}
+    write_recipe(tmp_path, train=train, tracking={"enabled": False})
+    process = program("run", "tiny.yaml", "--out", "run")
+    checkpoint = "run/model/checkpoints/step-*/state.json"
+    stop_once_there_is(checkpoint, tmp_path, process, lambda: os.killpg(process.pid, signal.SIGINT))
+
+
+def test_a_schedulers_stop_in_generating_leaves_no_process(program, tmp_path, random_model):
+    requests = write_lines(tmp_path / "requests.txt", ["storm ferry"] * 20_000)
+    process = program(
+        "generate", requests, "--out", "out", "--model", random_model(), "--actors", 1, "--shard-rows", 100
+    )
+    stop_once_there_is("out/part-*.parquet", tmp_path, process, process.terminate)

@@ -91,6 +91,7 @@ def train(
             tokenizer = models.train_tokenizer(data, recipe.model.scratch.vocabulary_size)
             storage.write_bytes(assignment.tokenizer_path, tokenizer.encode())
         follower = _Follower(advance, on_point)
+        storage.remove(assignment.progress_path)  # an interrupted run's is ahead of its last checkpoint
         with console.in_background(lambda: follower.poll(assignment.progress_path)):
             if recipe.train.engine == "local":
                 assignment.work(Team(networks.choose_device(recipe.train.device)))

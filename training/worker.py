@@ -9,8 +9,6 @@ from keystitch.training import batches, loop, models
 from keystitch.training.checkpoints import FOLDER, Checkpoints, State
 from keystitch.training.team import Team
 
-_RECENT_POINTS = 50
-
 
 @dataclass(frozen=True)
 class Assignment:
@@ -34,7 +32,7 @@ class Assignment:
 
     def _report(self, state: State) -> None:
         done = loop.share_done(state, self.recipe.train)
-        storage.write_json(self.progress_path, {"done": done, "points": state.history[-_RECENT_POINTS:]})
+        storage.write_json(self.progress_path, {"done": done, "points": state.history})
 
     def work(self, team: Team) -> None:
         recipe = self.recipe

@@ -12,7 +12,8 @@ model:
   dropout: 0
   scratch: {vocabulary_size: 4000, layers: 2, width: 128, heads: 4, feed_forward_width: 512}
 train:
-  batch_tokens: 2048
+  batch_tokens: 512
+  accumulation: 4  # a batch holds segments of like length, so a step needs several
   learning_rate: 2e-3
   warmup_steps: 100
   max_steps: 1000
