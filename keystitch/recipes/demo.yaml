@@ -9,8 +9,8 @@ prepare:
   train: 2000
 train:
   warmup_steps: 5
-  max_steps: 40
-  validate_every_steps: 20
+  max_steps: 30
+  validate_every_steps: 15
 generate:
   engine: ray
   shard_rows: 24
