@@ -20,6 +20,7 @@ _LONGEST_MARK = 24
 _LAST_WORD = regex.compile(r"(?r)(?<![\p{L}\p{M}])[\p{L}\p{M}]{4,}$")
 #: Words that agree this far count as one, or else a model writes `Australian` and then needs `Australia` too.
 _STEM_LETTERS = 6
+_LONG_SENTENCE_WORDS = 40
 CHARS_PER_WORD = 6.2
 
 
@@ -61,6 +62,7 @@ class Constraints:
         self.avoid_reach = 3 * max(map(len, request.avoid), default=0) + 1  # case folding may triple a length
         self.no_figures = settings.no_figures
         self.whole_sentences = styled and settings.whole_sentences
+        self.one_sentence = styled and settings.one_sentence and self.min_words <= _LONG_SENTENCE_WORDS
         self.no_repeat_words, self.keywords_may_repeat = settings.no_repeat_words, not styled
         self.repetition_penalty = settings.repetition_penalty
         words = (word for choices in request.keywords for word in " ".join(choices).lower().split())
@@ -126,6 +128,8 @@ class Constraints:
         if self.no_repeat_words and not is_exempt and self._repeats(text):
             return False
         if self.whole_sentences and not old and text and not sentences.starts_sentence(text):
+            return False
+        if self.one_sentence and sentences.starts_another(text, old):
             return False
         # An avoided word is barred as soon as it is spelt, even though more letters might have made it another.
         if self.avoid and guarantee.outside_keywords(self.avoid, text, after.spans, max(0, old - self.avoid_reach)):

@@ -109,7 +109,8 @@ class Attempt:
         return Search(prompt, first, state, writing, self.selector, settings.length_penalty, margin, debt)
 
     def listed(self) -> tuple[Piece, ...]:
-        keywords = [" / ".join(choices[:3]) for choices in usable_keywords(self.request)]
+        """Only the first of alternatives is shown. No model is trained on lists of them, and it would copy the list."""
+        keywords = [choices[0] for choices in usable_keywords(self.request)]
         ordered = self.request.ordered or not self.context.trained_with.get("free_order")
         return pairs.listed_source(keywords, ordered=ordered)
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from keystitch import pairs, sentences
+from keystitch import guarantee, pairs, sentences
 from keystitch.inference.drafts import Constraints, Draft
 from keystitch.inference.selection import Move, Outcome
 from keystitch.settings import DecodeSettings
@@ -156,6 +156,8 @@ class Writing:
         penalty = self._hurry(state) if adds_word else 0.0
         if claimed := None if spelt[1] else self._claim(draft):
             return Outcome(Cursor(claimed, state.written + 1), -self.credit)
+        if self.settings.figure_penalty:
+            penalty += self.settings.figure_penalty * len(guarantee.FIGURE.findall(spelt[0]))
         if constraints.repetition_penalty:
             penalty += constraints.repetition_cost(draft)
         return Outcome(Cursor(draft, state.written + 1, spelt[1]), penalty)

@@ -4,6 +4,8 @@ import regex
 
 _START = regex.compile(r"""[\p{Lu}\p{Lt}\p{Lo}\p{N}\p{Pi}"'¿¡„]""")
 _END = regex.compile(r"""[.!?…。！？؟।] ?["'”’»)\]]*$""")
+# Not after a short capitalised word or a single letter, which may be an abbreviation: Sen. or U.S.
+_SECOND = regex.compile(r"""(?<=(?:\p{Ll}{4}|\d\d|\b[a-z]{2,3}|[)%])(?:\.["”]?|[!?])) """)
 _CLOSERS = {"(": ")", "[": "]", "“": "”", '"': '"'}
 _PAIRED = regex.compile('[()\\[\\]“”"]')
 
@@ -14,6 +16,11 @@ def starts_sentence(text: str) -> bool:
 
 def ends_sentence(text: str) -> bool:
     return _END.search(text[-8:]) is not None
+
+
+def starts_another(text: str, start: int) -> bool:
+    """Whether a second sentence starts with a space at `start`."""
+    return _SECOND.match(text, start) is not None
 
 
 def unclosed(text: str, before: str = "") -> str | None:

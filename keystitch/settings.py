@@ -214,6 +214,10 @@ class DecodeSettings(Settings):
     whole_sentences: bool = False
     """Start with a capital, digit or quote, close quotes and brackets, and end in sentence punctuation, wherever the
     request leaves room for that."""
+    one_sentence: bool = False
+    """Start no second sentence, unless `min_words` is above 40 or the keywords leave no other way."""
+    figure_penalty: NonNegativeFloat = 0.0
+    """Nats charged for each digit or currency sign outside the keywords. Made-up dates are a beam's cheapest filler."""
     avoid: tuple[Phrase, ...] = ()
     """Added to every request's `avoid`."""
     no_figures: bool = False

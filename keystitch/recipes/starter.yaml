@@ -25,11 +25,13 @@ train:
   checkpoint_every_steps: 50
 decode:
   whole_sentences: true
-  words_per_keyword: 6.5
+  one_sentence: true
+  figure_penalty: 1
+  words_per_keyword: 7
   shortfall_penalty: 0.5
   length_penalty: 0.6
-  keyword_credit: 2.5
+  keyword_credit: 2
   no_repeat_words: 3
-  repetition_penalty: 2
+  repetition_penalty: 1
   max_tokens: 64
-  beam_margin: 6
+  beam_margin: 3.5

@@ -172,3 +172,12 @@ def test_ten_keywords_in_free_order_take_one_search(load, monkeypatch):
     check(request, row)
     assert row["spans"] != sorted(row["spans"])
     assert len(admitted) == 1
+
+
+def test_credit_steers_the_beam_but_is_no_part_of_the_score(load):
+    requests = [["storm", "ferry", "mayor"]]
+    [eager], [patient] = (load("t5", keyword_credit=credit).generate(requests) for credit in (30, 0))
+    assert eager["spans"][-1] < patient["spans"][-1]
+    only_text = [{"keywords": ["storm"], "max_words": 1, "max_chars": 5}]
+    scores = [load("t5", keyword_credit=credit).generate(only_text)[0]["score"] for credit in (30, 0)]
+    assert scores[0] == pytest.approx(scores[1])
