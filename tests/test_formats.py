@@ -1,0 +1,48 @@
+"""What a release has stored must open in every later one. `stored/v1` is never regenerated; add a folder instead."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from keystitch import Generator
+from keystitch.dataset import Dataset
+from keystitch.evaluation.systems import read_system
+from keystitch.recipe import load_recipe
+from keystitch.training.job import train
+from support.checker import check
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1")
+
+
+def test_a_model_generates(stored):
+    check({"keywords": ["storm", "ferry"]}, Generator.load(stored / "model").generate([["storm", "ferry"]])[0])
+
+
+def test_a_checkpoint_resumes_on_its_data_set(stored):
+    expected = {
+        name: weight.clone() for name, weight in load_file(stored / "model/generator/model.safetensors").items()
+    }
+    (stored / "model/keystitch.json").unlink()
+    shutil.rmtree(stored / "model/generator")
+    recipe, data = load_recipe(str(stored / "recipe.yaml")), Dataset.open(str(stored / "data"))
+    assert train(recipe, data, str(stored / "model"))["training"]["steps"] == 2
+    torch.testing.assert_close(load_file(stored / "model/generator/model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_a_data_set_trains_a_new_model(stored):
+    recipe = load_recipe(str(stored / "recipe.yaml"), ["train.max_steps=null"])
+    result = train(recipe, Dataset.open(str(stored / "data")), str(stored / "new"))["training"]
+    assert result["pairs"] == json.loads((stored / "data/manifest.json").read_text())["splits"]["train"]["pairs"]
+
+
+def test_an_output_reads_back(stored):
+    system = read_system(str(stored / "output"))
+    assert len(system.answers) == system.summary["rows"] == 2
+    assert [answer.problem for answer in system.answers] == [None, None]
