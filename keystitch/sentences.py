@@ -5,7 +5,7 @@ import regex
 _START = regex.compile(r"""[\p{Lu}\p{Lt}\p{Lo}\p{N}\p{Pi}"'¿¡„]""")
 _END = regex.compile(r"""[.!?…。！？؟।] ?["'”’»)\]]*$""")
 # Not after a short capitalised word or a single letter, which may be an abbreviation: Sen. or U.S.
-_SECOND = regex.compile(r"""(?<=(?:\p{Ll}{4}|\d\d|\b[a-z]{2,3}|[)%])(?:\.["”]?|[!?])) """)
+_SECOND = regex.compile(r"""(?<=(?:\p{Ll}{4}|\d\d|\b[a-z]{2,3}|[)%])(?:\.["”]?|[!?]))[ \p{Lu}]""")
 _CLOSERS = {"(": ")", "[": "]", "“": "”", '"': '"'}
 _PAIRED = regex.compile('[()\\[\\]“”"]')
 
@@ -19,7 +19,7 @@ def ends_sentence(text: str) -> bool:
 
 
 def starts_another(text: str, start: int) -> bool:
-    """Whether a second sentence starts with a space at `start`."""
+    """Whether a second sentence starts at `start`, with its space or without."""
     return _SECOND.match(text, start) is not None
 
 

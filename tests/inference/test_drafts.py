@@ -52,6 +52,7 @@ def test_whole_sentences():
 def test_one_sentence_spares_abbreviations():
     one = {"one_sentence": True}
     assert written(0, " sank.", " It", settings=one) is None
+    assert written(0, " sank.", "It", settings=one) is None
     assert written(" In 2007.", 0, keywords=["Oslo"], settings=one) is None
     assert written(" Sen.", " Lee", " of the U.S.", " Navy", 0, settings=one) is not None
     assert written(0, " sank.", " It", min_words=50, settings=one) is not None
