@@ -25,7 +25,7 @@ CHANGES: dict[str, dict[str, Any]] = {
 def main() -> None:
     parser = trained.parser(__doc__, races=False)
     parser.add_argument("--requests", default=trained.REQUESTS)
-    parser.add_argument("--rows", type=int, default=120, help="how many of the requests")
+    parser.add_argument("--rows", type=int, default=64, help="how many of the requests")
     options = parser.parse_args()
     requests, rows = read_requests(options.requests)[: options.rows], {}
     exact: list[str] = []
