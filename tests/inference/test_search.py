@@ -105,7 +105,7 @@ def test_running_out_of_memory_halves_the_batch(random_model, monkeypatch):
     step = decoder.step
 
     def cramped(feed):
-        if len(feed.slots) > 14:
+        if decoder.used > 5:
             raise torch.OutOfMemoryError
         return step(feed)
 
