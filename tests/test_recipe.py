@@ -26,7 +26,7 @@ def test_extending_and_overriding(tmp_path):
     (tmp_path / "mine.yaml").write_text("extends: base.yaml\ncorpus: a.txt\n")
     recipe = load_recipe(str(tmp_path / "mine.yaml"), ["train.learning_rate=1e-4"])
     assert (recipe.method, recipe.corpus, recipe.prepare.language) == ("staged", ("a.txt",), "no")
-    assert (recipe.train.max_steps, recipe.train.learning_rate, recipe.train.batch_tokens) == (7, 1e-4, 2048)
+    assert (recipe.train.max_steps, recipe.train.learning_rate, recipe.train.batch_tokens) == (7, 1e-4, 512)
 
 
 def test_changes_by_method():
