@@ -3,16 +3,19 @@ BIN := .venv/bin
 # Quoted as a YAML list, so that the path may hold spaces or a colon.
 DEMO_CORPUS := $(if $(CORPUS),--set 'corpus=["$(CORPUS)"]')
 
-.PHONY: demo test test-fast lint format install
+.PHONY: demo test test-fast test-slow lint format install
 
 demo: .venv/.with-demo
 	$(BIN)/keystitch run demo --out runs/demo $(DEMO_CORPUS)
 
 test: .venv/.with-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+test-slow: .venv/.with-dev
+	$(BIN)/pytest -m slow
 
 test-fast: .venv/.with-dev
-	$(BIN)/pytest -m "not engines and not hub"
+	$(BIN)/pytest -m "not engines and not hub and not slow"
 
 # mypy and import-linter cannot follow setuptools' package-dir, so they read a folder of links that has its shape.
 lint: .venv/.with-dev

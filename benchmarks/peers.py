@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from keystitch import bundle, networks, pairs
+from keystitch.inference.methods import length_hint
 from keystitch.settings import DecodeSettings
 from keystitch.vocabulary import Vocabulary
 
@@ -32,8 +33,7 @@ class StagedPeers:
         self.ends = [self.vocabulary.tags[tag.kind] for tag in (pairs.EOS, pairs.GLUE)]
 
     def _prompt(self, text: str, keywords: Sequence[str], stage: int) -> list[int]:
-        per_keyword = self.settings.words_per_keyword
-        hint = pairs.preamble(None, round(per_keyword * len(keywords)) if per_keyword else None)
+        hint = pairs.preamble(None, length_hint(len(keywords), self.settings.words_per_keyword))
         return self.layout.frame(self.layout.ids((*hint, *pairs.staged_source(text, keywords[stage:]))))[0]
 
     def generate(self, translate: Translate, requests: Sequence[Sequence[str]]) -> list[str]:

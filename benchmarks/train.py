@@ -8,7 +8,7 @@ import torch
 
 from keystitch.commands.options import logged
 from keystitch.settings import Method
-from keystitch.training import batches, loop, models
+from keystitch.training import loop, models, streams
 from keystitch.training.checkpoints import Checkpoints, State
 from keystitch.training.job import for_data
 from keystitch.training.team import Team
@@ -24,20 +24,20 @@ class Trial:
         self.data = trained.data(options, method)
         recipe = for_data(trained.recipe(options, method), self.data)
         self.settings = recipe.train.model_copy(update={"max_steps": options.steps, "validation_pairs": 1})
-        self.trainee = models.build_trainee(recipe, method, None)
+        self.course = models.build_trainee(recipe, method, None).course(self.data, self.settings.label_smoothing)
 
     def real_loop(self) -> State:
         """From reading the first shard to writing the last checkpoint."""
         with tempfile.TemporaryDirectory() as out:
-            return loop.fit(self.trainee, self.data, self.settings, 0, Checkpoints(out), _ALONE, lambda state: None)
+            return loop.fit(self.course, self.settings, 0, Checkpoints(out), _ALONE, lambda state: None)
 
     def bare_steps(self) -> Contestant[None]:
-        draws = batches.stream(self.data, self.trainee.layout, self.settings, 0, batches.Position(), _ALONE)
+        draws = streams.stream(self.course.reader, self.settings, 0, streams.Position(), _ALONE)
         steps = [
             [draw.batch for draw in itertools.islice(draws, self.settings.accumulation)]
             for _ in range(self.settings.max_steps or 0)
         ]
-        stepper = loop.Stepper(self.trainee, self.settings, 0, _ALONE)
+        stepper = loop.Stepper(self.course, self.settings, 0, _ALONE)
 
         def run() -> None:
             for number, step in enumerate(steps):

@@ -5,13 +5,17 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import IO, Any
 
-from keystitch import claims, console, storage
+import pyarrow as pa
+
+from keystitch import claims, console, credentials, storage
 from keystitch.decoding import Decoding
 from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
 from keystitch.files.requests import Columns, find_requests
+from keystitch.inference import retries
 from keystitch.inference.shards import WORK, Shards
 from keystitch.inference.staging import Survey, survey
 from keystitch.settings import GenerateSettings
@@ -33,7 +37,7 @@ def _claim(out: str, job: dict[str, Any], *, overwrite: bool) -> None:
         elif summary:
             is_stale = summary["digest"] != storage.file_digest(out)
         else:
-            is_stale = not claims.is_same(folder, job)
+            is_stale = bool(claims.differences(folder, job))
         if is_stale and storage.exists(out) and not overwrite:
             raise UsageError(f"{out}: exists, and is not as this job left it. Add --overwrite to replace it.")
         if is_stale:
@@ -41,16 +45,38 @@ def _claim(out: str, job: dict[str, Any], *, overwrite: bool) -> None:
     claims.claim(folder, job, overwrite=overwrite, owned=_OWNED, shown=out)
 
 
-def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None) -> int:
+def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, decoding: Decoding) -> int:
     """Write the requests as shards, and count those. A resumed job keeps the cut that it has."""
-    plan = storage.join(shards.folder, WORK, "plan.json")
+    plan = shards.plan_path
     if not storage.exists(plan):
         size = shard_rows or min(max(math.ceil(rows / _SHARDS_WANTED), _SMALLEST_SHARD), _LARGEST_SHARD)
         lines.seek(0)
         for shard in range(math.ceil(rows / size)):
             storage.write_bytes(shards.requests_path(shard), b"".join(itertools.islice(lines, size)))
-        storage.write_json(plan, {"shards": math.ceil(rows / size)})
+        storage.write_json(
+            plan,
+            {
+                "shards": math.ceil(rows / size),
+                "size": size,
+                "rows": rows,
+                "columns": str(shards.passed),
+                "model": decoding.bundle.reference,
+            },
+        )
     return int(storage.read_json(plan)["shards"])
+
+
+def pinned(model: str | None, out: str) -> str | None:
+    """An alias is resolved once: an unfinished job goes on with its version, although the alias may have moved."""
+    out = storage.absolute(out)
+    plan = Shards(outputs.job_folder(out), False, pa.schema([])).plan_path
+    if not model or not model.startswith("models:/") or "@" not in model or outputs.read_summary(out):
+        return model
+    version = str(storage.read_json(plan).get("model", "")) if storage.exists(plan) else ""
+    if version.rpartition("/")[0] != model.partition("@")[0]:
+        return model
+    console.say(f"{out}: goes on with {version}, which it was started with")
+    return version
 
 
 def _run(
@@ -60,7 +86,9 @@ def _run(
     if not todo:
         return
     with console.progress("generate") as advance:
-        if settings.engine == "ray" or (settings.engine == "auto" and (settings.actors or rows >= RAY_FROM_ROWS)):
+        if settings.engine == "ray" or (
+            settings.engine == "auto" and (settings.actors or settings.gpus or rows >= RAY_FROM_ROWS)
+        ):
             from keystitch.inference.ray_driver import run_on_ray
 
             for done in run_on_ray(shards, todo, decoding, settings, ray):
@@ -82,6 +110,7 @@ def _run(
 def _join(shards: Shards, count: int, out: str, found: Survey, decoding: Decoding) -> None:
     several = ["candidates"] if decoding.settings.outputs > 1 else []
     written = ["text", "spans", "score", "error", "error_code", *several, "method", "model"]
+    written += outputs.RELATION_FIELDS if decoding.identifying else ()
     rows = (row for shard in range(count) for row in spool.read(shards.rows_path(shard)))
     with storage.writing(out) as file:
         suffix = "." + out.lower().rpartition(".")[2]
@@ -113,6 +142,7 @@ def generate(
     columns: Columns | None = None,
     ray_address: str | None = None,
     overwrite: bool = False,
+    retry_failed: bool = False,
 ) -> dict[str, Any]:
     """Answer every request in `inputs`, going on from the shards that are finished. Returns the job's summary."""
     out, paths = storage.absolute(out), find_requests(inputs)
@@ -120,24 +150,24 @@ def generate(
         raise UsageError(f"{inside[0]}: is an input, and the output would replace it")
     is_file = outputs.is_single_file(out)
     with tempfile.TemporaryFile() as lines:
-        found = survey(paths, columns or Columns(), lines)
-        job = {
-            "stage": "generate",
-            "requests": found.fingerprint,
-            "model": decoding.bundle.fingerprint,
-            "method": decoding.method,
-            "decode": decoding.settings.model_dump(mode="json"),
-        }
-        _claim(out, job, overwrite=overwrite)
+        found = survey(paths, replace(columns or Columns(), task=decoding.bundle.task), lines)
+        job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
+        shards, open_rows = Shards(outputs.job_folder(out), not is_file, found.passed), found.rows
+        if retry_failed:
+            open_rows = retries.reopen(shards, lines, found, job, out) or open_rows
+        else:
+            _claim(out, job, overwrite=overwrite)
         if summary := outputs.read_summary(out):
             console.skipped("generate")
             return summary
-        shards = Shards(outputs.job_folder(out), not is_file, found.passed)
-        count = _cut(shards, lines, found.rows, settings.shard_rows)
+        count = _cut(shards, lines, found.rows, settings.shard_rows, decoding)
+    job = claims.recorded(shards.folder) or job  # after a retry, it names the earlier settings too
     try:
-        _run(shards, count, found.rows, decoding, settings, ray_address)
+        _run(shards, count, open_rows, decoding, settings, ray_address)
     except UsageError:
-        if not shards.finished():  # the user must change something, and should not need --overwrite for that
+        if (
+            not shards.finished() and "earlier" not in job
+        ):  # the user must change something, and should not need --overwrite for that
             storage.remove(storage.join(shards.folder, WORK))
         raise
     if is_file:
@@ -145,7 +175,8 @@ def generate(
     summary = {
         "format_version": outputs.FORMAT_VERSION,
         "fingerprint": storage.fingerprint(job),
-        "model": decoding.bundle.reference,
+        "model": credentials.hidden(decoding.bundle.reference),
+        "task": decoding.bundle.task,
         "data_fingerprint": decoding.bundle.description.get("data_fingerprint"),
         "job": job,
         "rows": found.rows,
@@ -153,5 +184,7 @@ def generate(
         "digest": storage.file_digest(out) if is_file else None,
     }
     storage.write_json(storage.join(shards.folder, outputs.SUMMARY), summary)
-    storage.remove(storage.join(shards.folder, WORK))
+    storage.sweep(shards.folder)
+    if not summary["failed"]:  # otherwise a retry needs it
+        storage.remove(storage.join(shards.folder, WORK))
     return summary

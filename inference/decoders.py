@@ -224,8 +224,8 @@ class TransformersDecoder:
         if self.cache is not None:
             self.cache.reorder_cache(rows)
         if self.model.config.is_encoder_decoder:
-            self.encoded = self.encoded[rows]
-            inputs = {"encoder_outputs": (self.encoded,), "decoder_input_ids": tokens}
+            self.prompts, self.encoded = self.prompts[rows], self.encoded[rows]  # a model may copy from the prompt
+            inputs = {"input_ids": self.prompts, "encoder_outputs": (self.encoded,), "decoder_input_ids": tokens}
         else:
             tokens = tokens if self.cache is not None else torch.cat((self.prompts[rows], tokens), 1)
             self.mask = functional.pad(self.mask, (0, 1), value=1)

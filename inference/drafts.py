@@ -81,7 +81,10 @@ class Constraints:
             raise RowError("unsatisfiable", f"the text needs {chars} characters, and max_chars is {self.max_chars}")
 
     def placeable(self, draft: Draft) -> tuple[int, ...]:
-        return draft.remaining[:1] if self.request.ordered else draft.remaining
+        request = self.request
+        if request.ordered and request.relation_words:
+            return (*draft.remaining[:1], *(index for index in draft.remaining[1:] if index >= request.own_keywords))
+        return draft.remaining[:1] if request.ordered else draft.remaining
 
     def missing_words(self, draft: Draft) -> int:
         return max(0, self.min_words - draft.words - draft.needed_words)

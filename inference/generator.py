@@ -1,5 +1,6 @@
 """The public generator."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,16 +11,19 @@ from tokenizers import Tokenizer
 from keystitch import networks
 from keystitch.decoding import Decoding
 from keystitch.errors import RowError, UsageError
+from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.requests import Columns, Row
 from keystitch.inference.architectures import read_network
 from keystitch.inference.decoders import CachedDecoder, TransformersDecoder
 from keystitch.inference.kernels import linear_maker
 from keystitch.inference.methods import Candidate, Context, PlainPrompt, answer
+from keystitch.inference.relating import load_relating
 from keystitch.inference.rules import Spelling
 from keystitch.inference.scores import Head
 from keystitch.inference.search import Job, Scheduler
 from keystitch.networks import Layout
 from keystitch.pairs import END, EOS
+from keystitch.relations import RelationIdentifier
 from keystitch.storage import Location
 from keystitch.vocabulary import Vocabulary
 
@@ -52,7 +56,13 @@ class Generator:
     """A loaded model. Not for use from several threads at once."""
 
     @torch.no_grad()
-    def __init__(self, decoding: Decoding, device: str = "auto", batch_size: int | None = None) -> None:
+    def __init__(
+        self,
+        decoding: Decoding,
+        device: str = "auto",
+        batch_size: int | None = None,
+        identifier: RelationIdentifier | None = None,
+    ) -> None:
         """Internal; use `load`."""
         bundle, settings, place = decoding.bundle, decoding.settings, networks.choose_device(device)
         make = linear_maker(settings.precision, place)
@@ -74,13 +84,16 @@ class Generator:
             place,
             batch_size or max(1, _HYPOTHESES[place.type] // max(width, 2)),
         )
+        layout = Layout.of(model.config, vocabulary)
+        self._source_suffices = bundle.task == "summarization"
         self._context = Context(
             decoding.method,
-            Layout.of(model.config, vocabulary),
+            layout,
             Spelling(vocabulary),
             settings,
             bundle.description.get("trained_with", {}),
             None if bundle.method else _plain_prompt(model, tokenizer_json),
+            load_relating(decoding, model, layout, identifier),
         )
         self._origin = {"method": decoding.method, "model": decoding.model_name}
 
@@ -92,15 +105,23 @@ class Generator:
         method: str | None = None,
         device: str = "auto",
         batch_size: int | None = None,
+        identifier: Location | RelationIdentifier | None = None,
         **settings: Any,
     ) -> "Generator":
         """Load a folder, a hub name, a URI or `models:/name@alias`; without one, the starter model.
 
+        `identifier` is a model whose relation identifier is to be used, or an object of your own that is one.
         `settings` are those of a recipe's `decode` section, such as `beam=1`.
         """
         if device not in ("auto", "cpu", "cuda") or (batch_size is not None and batch_size < 1):
             raise UsageError("device is one of auto, cpu and cuda, and batch_size is 1 or more")
-        return cls(Decoding.choose(model, method, settings), device, batch_size)
+        if isinstance(identifier, str | os.PathLike):
+            identifier, settings = None, settings | {"identifier": os.fspath(identifier)}
+        elif identifier is not None:
+            if not hasattr(identifier, "labels") or not hasattr(identifier, "score"):
+                raise UsageError("an identifier is a model's name, or an object with `labels` and `score`")
+            method = method or "reseal"
+        return cls(Decoding.choose(model, method, settings), device, batch_size, identifier)
 
     def generate(self, requests: Iterable[Mapping[str, Any] | Sequence[Any]]) -> list[dict[str, Any]]:
         """One output row per request, in order. A request is a mapping of fields, or just its list of keywords.
@@ -114,7 +135,7 @@ class Generator:
         return self._generate_rows(rows)
 
     def _job(self, row: Row) -> Job[list[Candidate]]:
-        return (yield from answer(self._context, row.request()))
+        return (yield from answer(self._context, row.request(source_suffices=self._source_suffices)))
 
     def _generate_rows(self, rows: Sequence[Row], on_row: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
         outputs: list[dict[str, Any]] = [{} for _ in rows]
@@ -127,9 +148,12 @@ class Generator:
         several = self._context.settings.outputs > 1
         if isinstance(result, RowError):
             failure = {"text": None, "spans": None, "score": None, "error": str(result), "error_code": result.code}
+            failure |= dict.fromkeys(RELATION_FIELDS if self._context.relating else ())
             return failure | ({"candidates": None} if several else {})
         found = [
             {"text": text, "spans": [span and list(span) for span in spans], "score": score}
-            for text, spans, score in result
+            for text, spans, score, _ in result
         ]
-        return {**found[0], "error": None, "error_code": None} | ({"candidates": found} if several else {})
+        return {**found[0], "error": None, "error_code": None, **(result[0].relations or {})} | (
+            {"candidates": found} if several else {}
+        )

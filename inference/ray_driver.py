@@ -6,7 +6,7 @@ from typing import Any
 
 from keystitch import cluster
 from keystitch.decoding import Decoding
-from keystitch.errors import UsageError
+from keystitch.errors import KeystitchError, UsageError, message
 from keystitch.inference.shards import Shards
 from keystitch.settings import GenerateSettings
 
@@ -29,9 +29,13 @@ class _Actor:
             self.problem = str(error)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
-        for shard in [] if self.problem else batch["shard"]:
-            self.shards.generate(int(shard), self.generator)
-        return {"problem": [self.problem] * len(batch["shard"])}
+        failure = ""
+        try:
+            for shard in [] if self.problem else batch["shard"]:
+                self.shards.generate(int(shard), self.generator)
+        except (KeystitchError, OSError) as error:
+            failure = message(error)
+        return {"problem": [self.problem] * len(batch["shard"]), "failure": [failure] * len(batch["shard"])}
 
 
 def run_on_ray(
@@ -40,9 +44,12 @@ def run_on_ray(
     """Yields the number of shards that are done, as it grows."""
     with cluster.session():
         cluster.connect(address)
+        cluster.check_shared(address, shards.folder)
         import ray.data
 
-        share = cluster.divide(settings.actors, settings.device, most=len(todo), may_share_gpus=True)
+        share = cluster.divide(
+            settings.actors, settings.device, most=len(todo), may_share_gpus=True, gpus_wanted=settings.gpus
+        )
         model = {
             "reference": decoding.bundle.reference,
             "fingerprint": decoding.bundle.fingerprint,
@@ -65,4 +72,6 @@ def run_on_ray(
         for done, batch in enumerate(work.iter_batches(batch_size=None, prefetch_batches=0), 1):
             if problem := batch["problem"][0]:
                 raise UsageError(problem)
+            if failure := batch["failure"][0]:
+                raise KeystitchError(failure)
             yield done

@@ -38,6 +38,8 @@ class Cursor(NamedTuple):
     queue: tuple[int, ...] = ()
     """Tokens that must be fed before anything is chosen again."""
     scores_queue: bool = False
+    met: int = 0
+    """In RESEAL, a bit for each relation that holds."""
 
 
 class Placement(NamedTuple):
@@ -102,6 +104,9 @@ class Writing:
         if state.queue or state.written >= self.budget + OVERTIME_TOKENS or self.constraints.is_full(state.draft):
             return math.inf
         return _OVERTIME_COST if state.written >= self.budget else 0.0
+
+    def lift(self, state: Cursor, watched: Sequence[float]) -> float:
+        return 0.0
 
     def watched(self, state: Cursor) -> Sequence[int]:
         if state.queue:

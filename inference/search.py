@@ -110,11 +110,10 @@ class Scheduler:
         scores = self.head(features[scored or [0]], watched or [()], min(widest + 3, 24))
         remaining = iter(offers)
         for slot in slots:
-            moves = slot.search.rules.moves
-            options = [
-                Options(hypothesis, moves(hypothesis.state, scores.watched[row]), toll, row)
-                for hypothesis, (toll, row) in zip(slot.alive, remaining, strict=False)
-            ]
+            rules, options = slot.search.rules, []
+            for hypothesis, (toll, row) in zip(slot.alive, remaining, strict=False):
+                state, values = hypothesis.state, scores.watched[row]
+                options.append(Options(hypothesis, rules.moves(state, values), toll - rules.lift(state, values), row))
             slot.advance(options, scores)
 
     @torch.inference_mode()

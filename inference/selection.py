@@ -38,7 +38,10 @@ class Rules(Protocol):
         """What any freely chosen token costs beyond its probability; infinite where none may be chosen."""
 
     def watched(self, state: Any) -> Sequence[int]:
-        """The distinct tokens whose log-probabilities `moves` needs."""
+        """The distinct tokens whose log-probabilities `moves` needs. It is asked of a whole batch before `moves` is."""
+
+    def lift(self, state: Any, watched: Sequence[float]) -> float:
+        """What any freely chosen token gains, because the rules take probability from the watched ones."""
 
     def moves(self, state: Any, watched: Sequence[float]) -> Sequence[Move]: ...
 

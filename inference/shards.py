@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from keystitch import storage
 from keystitch.files import outputs, spool
@@ -25,6 +26,10 @@ class Shards:
     """Whether the shards are the output itself, or parts to be joined into one file."""
     passed: pa.Schema
 
+    @property
+    def plan_path(self) -> str:
+        return storage.join(self.folder, WORK, "plan.json")
+
     def requests_path(self, shard: int) -> str:
         return storage.join(self.folder, WORK, f"requests-{shard:06}.jsonl")
 
@@ -39,13 +44,22 @@ class Shards:
         names = storage.children(storage.join(self.folder, WORK, "receipts"))
         return {int(name.removesuffix(".json")) for name in names if name.endswith(".json")}
 
+    def answered(self, shard: int) -> dict[int, dict[str, Any]]:
+        """The rows that an earlier try at a shard has a text for, by position."""
+        if not storage.exists(path := self.rows_path(shard)):
+            return {}
+        with storage.reading(path) as file:
+            rows = pq.ParquetFile(file).read().to_pylist() if self.as_parquet else list(map(spool.parse, file))
+        return {row["row"]: row for row in rows if not row["error"]}
+
     def generate(self, shard: int, generator: "Generator", on_row: Callable[[], None] = lambda: None) -> None:
         if storage.exists(self.receipt_path(shard)):
             return
         started, cpu_started = time.time(), time.process_time()
         requests = [Row(**content) for content in spool.read(self.requests_path(shard))]
-        results = generator._generate_rows(requests, on_row)
-        rows = [{"row": request.position, **result} for request, result in zip(requests, results, strict=True)]
+        kept = self.answered(shard)
+        results = iter(generator._generate_rows([one for one in requests if one.position not in kept], on_row))
+        rows = [kept.get(one.position) or {"row": one.position, **next(results)} for one in requests]
         with storage.writing(self.rows_path(shard)) as file:
             if self.as_parquet:
                 outputs.write_rows(file, ".parquet", rows, (), self.passed)

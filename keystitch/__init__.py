@@ -9,9 +9,10 @@ from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
     from keystitch.inference.generator import Generator
+    from keystitch.relations import RelationIdentifier, RelationQuery
 
 __version__ = "0.1.0"
-__all__ = ["Generator", "KeystitchError", "UsageError", "__version__"]
+__all__ = ["Generator", "KeystitchError", "RelationIdentifier", "RelationQuery", "UsageError", "__version__"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> Any:
         from keystitch.inference.generator import Generator
 
         return Generator
+    if name in ("RelationIdentifier", "RelationQuery"):
+        from keystitch import relations
+
+        return getattr(relations, name)
     raise AttributeError(f"module 'keystitch' has no attribute {name!r}")

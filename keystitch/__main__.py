@@ -5,11 +5,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from keystitch.errors import KeystitchError, UsageError
+from keystitch import credentials
+from keystitch.errors import KeystitchError, UsageError, message
 
 
-def _fail(message: str, status: int) -> int:
-    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+def _fail(cause: str, status: int) -> int:
+    print("error:", credentials.hidden(" ".join(cause.splitlines())), file=sys.stderr)
     return status
 
 
@@ -19,7 +20,7 @@ def run(arguments: Sequence[str]) -> int:
     from keystitch.commands.app import app
 
     own, passed = list(arguments), []
-    if "--" in own and own[0] in ("prepare", "run"):
+    if "--" in own and own[0] in ("prepare", "run", "retrain", "submit"):
         own, passed = own[: own.index("--")], own[own.index("--") + 1 :]
     try:
         status = app(own or ["--help"], prog_name="keystitch", standalone_mode=False, obj=passed) or 0
@@ -29,7 +30,7 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(str(error), 2 if isinstance(error, UsageError) else 1)
     except OSError as error:
         is_misplaced = isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError)
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2 if is_misplaced else 1)
+        return _fail(message(error), 2 if is_misplaced else 1)
     except Exception as error:
         if not hasattr(error, "format_message"):  # how the option parser's own errors are known
             raise

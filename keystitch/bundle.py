@@ -41,6 +41,10 @@ class Bundle:
     def method(self) -> str | None:
         return self.description.get("method")
 
+    @property
+    def task(self) -> str:
+        return str(self.description.get("task", "keywords"))
+
     def part(self, name: str) -> Path | None:
         if not self.description:
             return self.folder if name == "generator" else None
@@ -110,6 +114,8 @@ def caching(folder: Path) -> Iterator[Path | None]:
 
 def _download_from_storage(uri: str) -> Path:
     marker = next((name for name in (FILE, "config.json") if storage.exists(storage.join(uri, name))), None)
+    if marker is None and storage.exists(storage.join(uri, "model", FILE)):  # the output of `keystitch run`
+        return _download_from_storage(storage.join(uri, "model"))
     if marker is None:
         raise UsageError(f"{uri}: no {FILE} or config.json, so it is not a model")
     if marker == FILE:

@@ -1,7 +1,7 @@
 """Resuming safely: an output folder records the job that owns it, so that two jobs never mix."""
 
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from keystitch import storage
@@ -26,12 +26,25 @@ def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
         yield f"{key} was {old}, is now {new}"
 
 
-def is_same(folder: str, job: dict[str, Any]) -> bool:
-    previous = recorded(folder)
-    return previous is not None and not any(_differences(previous, job))
+def differences(folder: str, job: dict[str, Any]) -> list[str]:
+    return list(_differences(recorded(folder), job))
 
 
-def claim(folder: str, job: dict[str, Any], *, overwrite: bool, owned: Iterable[str], shown: str = "") -> None:
+def record(folder: str, job: dict[str, Any]) -> None:
+    storage.write_json(storage.join(folder, FILE), {"format_version": FORMAT_VERSION, "job": job})
+
+
+def _owned(folder: str, patterns: Iterable[str]) -> list[str]:
+    names = storage.children(folder)
+    return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+
+
+def clear(folder: str, owned: Iterable[str]) -> None:
+    for name in _owned(folder, owned):
+        storage.remove(storage.join(folder, name))
+
+
+def claim(folder: str, job: dict[str, Any], *, overwrite: bool, owned: Sequence[str], shown: str = "") -> None:
     """Make `folder` this job's. Work of the same job stays; another's goes only with `overwrite`.
 
     `owned` are glob patterns for the names that the job writes, completion marker first. Nothing else is removed.
@@ -44,8 +57,7 @@ def claim(folder: str, job: dict[str, Any], *, overwrite: bool, owned: Iterable[
         return
     if storage.exists(folder) and not storage.is_folder(folder):
         raise UsageError(f"{folder}: is a file, and this command writes a folder")
-    names = storage.children(folder)
-    stale = [name for pattern in owned for name in fnmatch.filter(names, pattern)]
+    stale = _owned(folder, owned)
     if previous is None and stale:
         raise UsageError(f"{folder}: holds {stale[0]}, which is no part of this job. Choose another folder.")
     if previous is not None and stale and not overwrite:
@@ -53,6 +65,5 @@ def claim(folder: str, job: dict[str, Any], *, overwrite: bool, owned: Iterable[
             f"{shown or folder}: was made with other inputs or settings ({'; '.join(changes[:3])}). "
             "Add --overwrite to replace it."
         )
-    for name in stale:
-        storage.remove(storage.join(folder, name))
-    storage.write_json(storage.join(folder, FILE), {"format_version": FORMAT_VERSION, "job": job})
+    clear(folder, owned)
+    record(folder, job)

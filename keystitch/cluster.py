@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keystitch import console, machine
+from keystitch import claims, console, machine, storage
 from keystitch.errors import UsageError, first_line
 
 _EMBEDDED_ENVIRONMENT = {
@@ -23,7 +24,10 @@ _EMBEDDED_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _sessions: list[contextlib.ExitStack] = []
-_homes: list[str] = []
+_embedded = threading.Event()
+_ANSWER_SECONDS = 10
+#: A node may first have to install the job's dependencies.
+_NODE_SECONDS = 120
 
 
 @contextlib.contextmanager
@@ -67,8 +71,8 @@ def _start_embedded(cleanup: contextlib.ExitStack) -> None:
     if ray._private.ray_constants.ENABLE_RAY_CLUSTER:  # imported before the variable was set
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     home = cleanup.enter_context(_private_home())
-    _homes.append(home)
-    cleanup.callback(_homes.clear)
+    _embedded.set()
+    cleanup.callback(_embedded.clear)
     cleanup.enter_context(machine.no_children_left())
     cleanup.callback(ray.shutdown)
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
@@ -92,14 +96,46 @@ def connect(address: str | None) -> None:
     import ray
 
     try:
+        host, _, port = str(address).rpartition("/")[2].rpartition(":")
+        if host and port.isdecimal():  # Ray would go on trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS).close()
         _init(address=address)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise UsageError(f"{address}: no Ray cluster answers there ({first_line(error)})") from error
     _sessions[0].callback(ray.shutdown)
 
 
 def is_embedded() -> bool:
-    return bool(_homes)
+    return _embedded.is_set()
+
+
+def _problem_with(path: str) -> str | None:
+    try:
+        return None if storage.exists(path) else "does not see it"
+    except (UsageError, OSError) as error:
+        return f"cannot use it ({first_line(error)})"
+
+
+def check_shared(address: str | None, folder: str) -> None:
+    """Inside a `session`: that every node of the user's cluster, if any, sees a folder that has been claimed."""
+    if (address or os.environ.get("RAY_ADDRESS")) in (None, "local") or is_embedded():
+        return
+    connect(address)
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+    look, path = ray.remote(num_cpus=0, max_calls=1)(_problem_with), storage.join(folder, claims.FILE)
+    nodes = {
+        look.options(scheduling_strategy=OnNode(node["NodeID"], soft=False)).remote(path): node["NodeManagerAddress"]
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+    for answer in ray.wait(list(nodes), num_returns=len(nodes), timeout=_NODE_SECONDS)[0]:
+        with contextlib.suppress(
+            ray.exceptions.TaskUnschedulableError, ray.exceptions.WorkerCrashedError
+        ):  # it has left
+            if problem := ray.get(answer):
+                raise UsageError(f"{folder}: node {nodes[answer]} {problem}. Every node needs the same storage.")
 
 
 def tracking_environment() -> dict[str, str]:
@@ -116,18 +152,27 @@ class Share(NamedTuple):
     threads: int
 
 
-def divide(workers: int | None, device: str, *, most: float = math.inf, may_share_gpus: bool = False) -> Share:
+def divide(
+    workers: int | None,
+    device: str,
+    *,
+    most: float = math.inf,
+    may_share_gpus: bool = False,
+    gpus_wanted: int | None = None,
+) -> Share:
     """Divide the cluster among `workers`: by default one per GPU, or else one per core, up to `most`."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
-    on_gpus = device == "cuda" or (device == "auto" and gpus > 0)
-    workers = int(min(workers or max(gpus if on_gpus else cpus, 1), most))
-    if on_gpus and (not gpus or (gpus < workers and not may_share_gpus)):
+    on_gpus = bool(gpus_wanted) or device == "cuda" or (device == "auto" and gpus > 0)
+    workers = int(min(workers or gpus_wanted or max(gpus if on_gpus else cpus, 1), most))
+    needed = gpus_wanted or (1 if may_share_gpus else workers)
+    if on_gpus and gpus < needed:
         if is_embedded():
-            raise UsageError(f"{workers} GPU workers are asked for, and this machine has {gpus:g} GPUs")
-        console.warn(f"{workers} GPUs are needed and the cluster has {gpus:g}; waiting for it to grow")
+            raise UsageError(f"{gpus_wanted or workers} GPU workers are asked for, and this machine has {gpus:g} GPUs")
+        console.warn(f"{gpus_wanted or workers} GPUs are needed and the cluster has {gpus:g}; waiting for it to grow")
+    gpus = gpus_wanted or gpus
     smallest = min((node["CPU"] for node in nodes if node.get("CPU")), default=1)
     per_node = math.ceil(workers / max(1, sum(bool(node.get("CPU")) for node in nodes)))
     each = max(cpus, 1) / workers

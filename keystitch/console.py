@@ -13,6 +13,8 @@ from typing import IO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from keystitch import credentials
+
 #: Takes the share of the work that is done, and a few words on it.
 Advance = Callable[[float, str], None]
 
@@ -37,7 +39,7 @@ _bars: list[Progress] = []
 
 
 def say(message: str, style: str = "") -> None:
-    (_bars[-1].console if _bars else _console(2)).print(message, style=style, soft_wrap=True)
+    (_bars[-1].console if _bars else _console(2)).print(credentials.hidden(message), style=style, soft_wrap=True)
 
 
 def warn(message: str) -> None:
@@ -57,7 +59,9 @@ def chatter_to(log: Path) -> Iterator[None]:
             stream.flush()
             _streams[descriptor] = os.fdopen(os.dup(descriptor), "w", 1, encoding="utf-8", errors="backslashreplace")
             os.dup2(file.fileno(), descriptor)
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(credentials.Formatter("%(asctime)s %(name)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     try:
         yield
     finally:
@@ -98,8 +102,8 @@ def progress(stage: str) -> Iterator[Advance]:
 
 
 @contextlib.contextmanager
-def in_background(poll: Callable[[], None], seconds: float = 1.0) -> Iterator[None]:
-    """Call `poll` now and then while the block runs, and once more when it is done."""
+def in_background(poll: Callable[[], None], seconds: float = 1.0, *, at_end: bool = True) -> Iterator[None]:
+    """Call `poll` now and then while the block runs, and with `at_end` once more when it is done."""
     stop = threading.Event()
 
     def repeat() -> None:
@@ -107,7 +111,7 @@ def in_background(poll: Callable[[], None], seconds: float = 1.0) -> Iterator[No
             try:
                 poll()
             except Exception:  # watching a job must not end it
-                logging.getLogger(__name__).exception("progress could not be read")
+                logging.getLogger(__name__).exception("a background call failed")
 
     thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
@@ -116,4 +120,5 @@ def in_background(poll: Callable[[], None], seconds: float = 1.0) -> Iterator[No
     finally:
         stop.set()
         thread.join(timeout=30)
-    poll()
+    if at_end:
+        poll()

@@ -6,20 +6,45 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from keystitch import storage
-from keystitch.errors import UsageError
+from keystitch.errors import UsageError, first_line
 from keystitch.pairs import Pair, Piece
+from keystitch.relations import Arc, Graph
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+GRAPHS = "graphs"
 HELD_OUT = ("test", "validation")
 SPLITS = (*HELD_OUT, "train")
 #: Pairs in a row group, the unit in which training reads and shuffles.
 GROUP_PAIRS = 2048
 
+#: A row group's file and index.
+Group = tuple[str, int]
+
 _PIECES = pa.list_(pa.struct([("kind", pa.string()), ("text", pa.string())]))
 SCHEMA = pa.schema([("source", _PIECES), ("target", _PIECES)])
+_SPAN = pa.list_(pa.int32(), 2)
+_ARCS = pa.list_(pa.struct([("head", _SPAN), ("label", pa.string()), ("dependent", _SPAN)]))
+GRAPH_SCHEMA = pa.schema([("text", pa.string()), ("arcs", _ARCS), ("is_prefix", pa.bool_())])
+
+
+def split_name(split: str, task: str) -> str:
+    """The relation tasks' corpora call their validation split `dev`, and so do their data sets."""
+    return "dev" if split == "validation" and task != "keywords" else split
+
+
+def graphs_to_table(graphs: Sequence[Graph]) -> pa.Table:
+    return pa.table(list(map(list, zip(*graphs, strict=True))), schema=GRAPH_SCHEMA)
+
+
+def table_to_graphs(table: pa.Table) -> list[Graph]:
+    return [
+        Graph(text, tuple(Arc(tuple(arc["head"]), arc["label"], tuple(arc["dependent"])) for arc in arcs), is_prefix)
+        for text, arcs, is_prefix in zip(*table.to_pydict().values(), strict=True)
+    ]
 
 
 def pairs_to_table(pairs: Sequence[Pair]) -> pa.Table:
@@ -34,6 +59,22 @@ def table_to_pairs(table: pa.Table) -> list[Pair]:
         return [tuple(pieces[start:end]) for start, end in itertools.pairwise(offsets)]
 
     return list(map(Pair, sequences("source"), sequences("target")))
+
+
+def _read(group: Group) -> pa.Table:
+    try:
+        with storage.reading(group[0]) as file:
+            return pq.ParquetFile(file).read_row_group(group[1], use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise UsageError(f"{group[0]}: the shard is damaged ({first_line(error)}). Prepare the data again.") from error
+
+
+def read_pairs(group: Group) -> list[Pair]:
+    return table_to_pairs(_read(group))
+
+
+def read_graphs(group: Group) -> list[Graph]:
+    return table_to_graphs(_read(group))
 
 
 def requests_path(folder: str, split: str) -> str:
@@ -53,13 +94,17 @@ class Dataset:
             raise UsageError(f"{folder}: no {MANIFEST}, so it is not a finished data set. Run `keystitch prepare`.")
         return cls(folder, storage.read_versioned(path, FORMAT_VERSION))
 
-    def pairs(self, split: str) -> int:
-        return int(self.manifest["splits"][split]["pairs"])
+    @property
+    def task(self) -> str:
+        return str(self.manifest["settings"]["task"])
 
-    def row_groups(self, split: str) -> list[tuple[str, int]]:
-        """Each row group's file and index, known without opening a shard."""
+    def requests(self, split: str) -> str:
+        return requests_path(self.folder, split_name(split, self.task))
+
+    def row_groups(self, split: str, kind: str = "shards") -> list[Group]:
+        """The row groups of pairs, or of `graph_shards`. They are known without opening a shard."""
         return [
             (storage.join(self.folder, shard["path"]), group)
-            for shard in self.manifest["shards"][split]
+            for shard in self.manifest[kind][split_name(split, self.task)]
             for group in range(shard["row_groups"])
         ]

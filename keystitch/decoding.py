@@ -8,17 +8,16 @@ from keystitch import bundle as bundles
 from keystitch.bundle import Bundle
 from keystitch.errors import UsageError, suggestion
 from keystitch.recipe import merge, validate
-from keystitch.settings import DecodeSettings, Method
+from keystitch.settings import BANKED, UNCONSTRAINED, DecodeSettings, Method
 from keystitch.storage import Location
 
 #: The methods that can decode a model, by the one that it was trained for.
 _DECODES = {
     "staged": ("staged",),
     "infill": ("infill",),
-    "single-pass": ("single-pass", "dba", "k2s"),
-    "k2s": ("k2s", "dba"),
-    "dba": ("dba", "k2s"),
-    None: ("dba",),
+    "single-pass": ("single-pass", *BANKED, *UNCONSTRAINED),
+    **{method: tuple(dict.fromkeys([method, *BANKED, *UNCONSTRAINED])) for method in (*BANKED, *UNCONSTRAINED)},
+    None: BANKED,
 }
 
 
@@ -27,6 +26,8 @@ class Decoding:
     bundle: Bundle
     method: Method
     settings: DecodeSettings
+    lender: Bundle | None = None
+    """The model that `settings.identifier` names."""
 
     @classmethod
     def choose(
@@ -39,6 +40,7 @@ class Decoding:
         if bundle.method not in _DECODES:
             raise UsageError(f"{bundle.reference}: this release has no method {bundle.method!r}. Upgrade keystitch.")
         usable = _DECODES[bundle.method]
+        method = method or ("reseal" if changes.get("identifier") else None)
         if method is not None and method not in usable:
             trained = f"trained for {bundle.method}" if bundle.method else "not trained by keystitch"
             raise UsageError(f"{bundle.reference}: was {trained}, so its methods are: {', '.join(usable)}")
@@ -51,11 +53,28 @@ class Decoding:
         settings = validate(DecodeSettings, merge(self.settings.model_dump(), changes), "decode settings")
         if settings.top_p < 1 and not settings.temperature:
             raise UsageError("top_p applies to sampling, so give a temperature too")
-        if self.method == "dba" and settings.temperature:
-            raise UsageError("dba is a beam search, so it cannot sample. Set the temperature to 0.")
+        if self.method in BANKED and settings.temperature:
+            raise UsageError(f"{self.method} is a beam search, so it cannot sample. Set the temperature to 0.")
         if settings.words_per_keyword and not self.bundle.description.get("trained_with", {}).get("length_hints"):
             raise UsageError(f"{self.bundle.reference}: words_per_keyword needs a model trained with length hints")
-        return replace(self, settings=settings)
+        lender = self.lender if settings.identifier == self.settings.identifier else None
+        if settings.identifier:
+            lender = lender or bundles.resolve(settings.identifier)
+            if not lender.part("identifier"):
+                raise UsageError(f"{lender.reference}: has no relation identifier")
+            settings = settings.model_copy(update={"identifier": lender.reference})
+        return replace(self, settings=settings, lender=lender)
+
+    @property
+    def identifying(self) -> Bundle | None:
+        """The model that has the relation identifier."""
+        return self.lender or (self.bundle if self.bundle.part("identifier") else None)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that decides the text."""
+        decode = self.settings.model_dump(mode="json") | {"identifier": self.lender and self.lender.fingerprint}
+        return {"model": self.bundle.fingerprint, "method": self.method, "decode": decode}
 
     @property
     def model_name(self) -> str:

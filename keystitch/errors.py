@@ -34,3 +34,8 @@ def first_line(error: BaseException) -> str:
     """A library's message, cut to what fits in one of ours."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip(" *")]
     return lines[0] if lines else type(error).__name__
+
+
+def message(error: BaseException) -> str:
+    """Of one of our errors, or of the operating system's."""
+    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)

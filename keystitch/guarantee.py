@@ -44,7 +44,9 @@ def overlaps(span: Span, others: Sequence[Span | None]) -> bool:
     return any(other and span[0] < other[1] and other[0] < span[1] for other in others)
 
 
-def locate(text: str, keywords: Sequence[Sequence[str]], *, ordered: bool) -> list[Span | None]:
+def locate(
+    text: str, keywords: Sequence[Sequence[str]], *, ordered: bool, taken: Sequence[Span | None] = ()
+) -> list[Span | None]:
     """A span of its own for each keyword that `text` has, and None for the others."""
     found = [[span for word in choices for span in occurrences(text, word)] for choices in keywords]
     if ordered:
@@ -60,8 +62,13 @@ def locate(text: str, keywords: Sequence[Sequence[str]], *, ordered: bool) -> li
         return [best.get(index) for index in range(len(keywords))]
     spans: list[Span | None] = [None] * len(keywords)
     for index in sorted(range(len(keywords)), key=lambda index: -max(map(len, keywords[index]))):  # phrases first
-        spans[index] = next((span for span in found[index] if not overlaps(span, spans)), None)
+        spans[index] = next((span for span in found[index] if not overlaps(span, [*spans, *taken])), None)
     return spans
+
+
+def locate_request(request: Request, text: str) -> list[Span | None]:
+    own = locate(text, request.keywords[: request.own_keywords], ordered=request.ordered)
+    return own + locate(text, request.keywords[request.own_keywords :], ordered=False, taken=own)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -96,7 +103,11 @@ def _keyword_violation(request: Request, text: str, spans: Sequence[Span | None]
             return f"keyword {choices[0]!r} is not a whole word"
         if overlaps(span, spans[:index]):
             return f"keyword {choices[0]!r} shares its span"
-        if request.ordered and any(earlier and earlier > span for earlier in spans[:index]):
+        if (
+            request.ordered
+            and index < request.own_keywords
+            and any(earlier and earlier > span for earlier in spans[:index])
+        ):
             return f"keyword {choices[0]!r} is out of order"
     return None
 

@@ -11,7 +11,7 @@ import transformers
 from keystitch import bundle as bundles
 from keystitch.bundle import Bundle
 from keystitch.errors import UsageError, first_line
-from keystitch.pairs import EOS, KEYWORD, START, TEXT, Piece
+from keystitch.pairs import EOS, KEPT, KEYWORD, START, TEXT, Piece
 from keystitch.vocabulary import Vocabulary
 
 _HIDDEN_DROPOUTS = ("dropout", "dropout_rate", "resid_pdrop", "embd_pdrop", "attn_pdrop")
@@ -45,7 +45,8 @@ class Layout:
 
     def ids(self, pieces: Sequence[Piece]) -> list[int]:
         tags, encode = self.vocabulary.tags, self.vocabulary.encode
-        return [token for kind, text in pieces for token in (encode(text) if kind in (TEXT, KEYWORD) else [tags[kind]])]
+        texts = (TEXT, KEYWORD, KEPT)
+        return [token for kind, text in pieces for token in (encode(text) if kind in texts else [tags[kind]])]
 
     def frame(self, source: list[int]) -> tuple[list[int], int]:
         """What is read before decoding starts, and the token from which the target's first is predicted."""
@@ -73,6 +74,9 @@ def weights_folder(bundle: Bundle) -> Path:
 
 
 def read_config(folder: Path) -> Any:
+    from keystitch import editor
+
+    editor.register()
     try:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -128,3 +132,15 @@ def end_token(config: Any) -> int:
     if token is None:
         raise UsageError(f"{config.name_or_path}: the model has no end token, so it cannot finish a text")
     return int(token[0] if isinstance(token, list) else token)
+
+
+def new_tagger(model: Any, start: Bundle | None) -> torch.nn.Module:
+    """From the encoder's state at an entity to whether the text keeps it. It has the weights of `start`, if any."""
+    from safetensors.torch import load_file
+
+    tagger = torch.nn.Sequential(
+        torch.nn.LayerNorm(width := model.config.hidden_size, elementwise_affine=False), torch.nn.Linear(width, 1)
+    )
+    if start and (path := start.part("tagger")):
+        tagger.load_state_dict(load_file(path))
+    return tagger

@@ -5,7 +5,7 @@ never of marked-up strings: text that looks like a tag stays text.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from keystitch.settings import MAX_KEYWORDS, Method, trained_as
 TEXT = "text"
 #: In a target: a keyword, in front of which the model predicts the end-of-segment mark.
 KEYWORD = "keyword"
+#: In a source: an entity that the target has too, which the tagger learns to tell.
+KEPT = "kept"
 
 
 class Piece(NamedTuple):
@@ -34,13 +36,16 @@ KEY, FREE = Piece("key"), Piece("free")
 WORDS, SOURCE = Piece("words"), Piece("source")
 START = Piece("start")
 """Ends the prompt of a decoder-only model."""
+HEAD, RELATION, TAIL = Piece("head"), Piece("relation"), Piece("tail")
+"""Stand before the three parts of a triple."""
 SLOTS = tuple(Piece(f"slot{index}") for index in range(MAX_KEYWORDS + 1))
 
 
-def tag_names(method: str) -> list[str]:
+def tag_names(method: str, task: str = "keywords") -> list[str]:
     """The tags, beside `eos`, that a model of `method` needs tokens for."""
     common = (PRED, BLANK, END, GLUE, KEY, FREE, WORDS, SOURCE, START)
-    return [tag.kind for tag in ((*SLOTS, *common) if method == "infill" else common)]
+    triples = (HEAD, RELATION, TAIL) if task != "keywords" else ()
+    return [tag.kind for tag in (*(SLOTS if method == "infill" else ()), *common, *triples)]
 
 
 class Pair(NamedTuple):
@@ -50,7 +55,7 @@ class Pair(NamedTuple):
 
 def show(pieces: Sequence[Piece]) -> str:
     """Pieces as the paper prints them."""
-    prefixes = {TEXT: "", KEYWORD: " [end]"}
+    prefixes = {TEXT: "", KEPT: "", KEYWORD: " [end]"}
     return "".join(prefixes.get(kind, f" [{kind}]") + text for kind, text in pieces).strip()
 
 
@@ -111,6 +116,18 @@ def infill_source(keywords: Sequence[str]) -> tuple[Piece, ...]:
     return (SLOTS[0], *(piece for keyword, slot in slotted for piece in (*_text(f" {keyword}"), slot)))
 
 
+def triples_source(triples: Sequence[Sequence[str]], kept: Container[str] = ()) -> tuple[Piece, ...]:
+    def entity(name: str) -> Piece:
+        return Piece(KEPT if name in kept else TEXT, f" {name}")
+
+    parts = ((HEAD, entity(head), RELATION, *_text(f" {label}"), TAIL, entity(tail)) for head, label, tail in triples)
+    return tuple(itertools.chain.from_iterable(parts))
+
+
+def plain_target(text: str) -> tuple[Piece, ...]:
+    return (*_text(f" {text}"), EOS)
+
+
 def _is_glued(keyword: str) -> bool:
     return bool(keyword) and not keyword.startswith(" ")
 
@@ -136,7 +153,7 @@ def _single_pass_pairs(example: Example, hints: Hints) -> Iterator[Pair]:
 
 
 def _k2s_pairs(example: Example, hints: Hints) -> Iterator[Pair]:
-    yield Pair(_listed(example, hints), (*_text(f" {example.text}"), EOS))
+    yield Pair(_listed(example, hints), plain_target(example.text))
 
 
 def _infill_pairs(example: Example, hints: Hints) -> Iterator[Pair]:

@@ -10,10 +10,10 @@ from pydantic import BaseModel, ValidationError
 
 from keystitch import storage
 from keystitch.errors import UsageError, first_line, suggestion
-from keystitch.settings import Recipe
+from keystitch.settings import Gate, Recipe
 
 SHIPPED = Path(__file__).parent / "recipes"
-_LISTS = {"corpus", "compare", "requests", "avoid"}
+_LISTS = {"corpus", "compare", "requests", "avoid", "test_files", "beam_options"}
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -90,6 +90,10 @@ def validate(kind: type[Model], content: Mapping[str, Any], place: str) -> Model
     section: Any = kind
     keys: list[str] = []
     for key in map(str, error["loc"]):
+        if key.isdecimal() and keys == ["retrain", "gates"]:
+            keys.append(key)
+            section = Gate
+            continue
         if get_origin(section) is dict:
             keys.append(key)
             section = get_args(section)[1]

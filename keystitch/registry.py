@@ -1,24 +1,41 @@
 """MLflow's model registry: putting a bundle in, and getting one out."""
 
+import contextlib
 import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from keystitch import __version__, bundle, storage
+from keystitch import __version__, bundle, machine, storage
 from keystitch.errors import UsageError, first_line
 
-_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"}
+_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 _DATA = "bundle"
 
 
 def client(uri: str) -> Any:
-    for name, value in _QUIET.items():
+    for name, value in (_QUIET | _IMPATIENT).items():
         os.environ.setdefault(name, value)
     import mlflow
 
     return mlflow.MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+
+
+def using(uri: str | None) -> contextlib.AbstractContextManager[None]:
+    """Inside the block, `models:/` references are looked up in this store, by workers too."""
+    return machine.environment(**({"MLFLOW_TRACKING_URI": uri} if uri else {}))
+
+
+def aliased(store: Any, name: str, alias: str) -> Any:
+    """The version that has the alias, if one does."""
+    found = store.search_registered_models(f"name = '{name}'")
+    return (
+        store.get_model_version_by_alias(name, alias)
+        if found and alias in store.get_registered_model(name).aliases
+        else None
+    )
 
 
 def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: str) -> str:

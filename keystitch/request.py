@@ -32,6 +32,17 @@ class Request:
     relations: tuple[tuple[str, ...], ...] = ()
     source: str | None = None
     references: tuple[str, ...] = ()
+    relation_words: int = 0
+    """How many of the keywords, at their end, come from relations. These may stand anywhere in the text."""
+
+    @property
+    def own_keywords(self) -> int:
+        return len(self.keywords) - self.relation_words
+
+    def describe(self, separator: str = " · ") -> str:
+        keywords = (" / ".join(choices) for choices in self.keywords[: self.own_keywords])
+        source = [self.source] if self.source and not self.own_keywords else []
+        return separator.join([*keywords, *map(" | ".join, self.relations), *source])
 
 
 def _invalid(message: str) -> RowError:
@@ -139,11 +150,11 @@ def misspelt_field(name: str) -> str | None:
     return nearest[0] if nearest and abs(len(nearest[0]) - len(name)) <= 2 else None
 
 
-def parse_request(row: Mapping[str, Any], position: int) -> Request:
+def parse_request(row: Mapping[str, Any], position: int, *, source_suffices: bool = False) -> Request:
     """The request in `row`, whose other keys are ignored."""
     fields = {field: read_field(row, field) for field in FIELDS}
-    if not fields["keywords"] and not fields["relations"]:
-        raise _invalid("the request has no keywords")
+    if not fields["keywords"] and not fields["relations"] and not (source_suffices and fields["source"]):
+        raise _invalid(f"the request has no {'source' if source_suffices else 'keywords'}")
     return Request(
         id=fields["id"] or str(position),
         keywords=fields["keywords"] or (),

@@ -16,10 +16,11 @@ from pydantic import (
 )
 from pydantic import model_validator as validator
 
-Method = Literal["single-pass", "staged", "k2s", "infill", "dba"]
-Task = Literal["keywords"]
+Method = Literal["single-pass", "staged", "k2s", "infill", "dba", "reseal", "rerank", "base"]
+Task = Literal["keywords", "dependency-placement", "data-to-text", "fact-editing", "summarization"]
 Device = Literal["auto", "cpu", "cuda"]
 Share = Annotated[float, Field(ge=0, le=1)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
 SplitSize = NonNegativeInt | Annotated[float, Field(gt=0, lt=1)]
 Phrase = Annotated[
     str,
@@ -28,6 +29,10 @@ Phrase = Annotated[
 ]
 
 MAX_KEYWORDS = 32
+#: Plain beam search, under the names that the two papers give it. It guarantees no word.
+UNCONSTRAINED = ("k2s", "base")
+#: The methods that share the beam among banks.
+BANKED = ("dba", "reseal", "rerank")
 
 
 class Settings(BaseModel):
@@ -92,6 +97,15 @@ class PrepareSettings(Settings):
     """Sentences held out for validation: a count, or a share below 1."""
     train: SplitSize | None = None
     """Most sentences to train on, as a seeded sample. Unset, all the rest."""
+    test_files: tuple[str, ...] = ()
+    """Patterns for the names of corpus files that are the test split. The relation tasks also go by `train`, `dev` and
+    `test` in a name. Of a split that has files, only a count takes fewer than all."""
+    parallel_names: tuple[Phrase, Phrase] = ("source", "target")
+    """In parallel text files: the part of a name that marks the inputs, and what replaces it for the references."""
+    arc_share: Annotated[float, Field(gt=0, le=1)] = 0.4
+    """Share of a sentence's eligible arcs that `dependency-placement` takes as triples."""
+    prefix_share: Share = 0.3
+    """Share of a treebank's training sentences of which the parser is also shown a prefix."""
     length_hint_share: Share = 0.0
     """Share of sentences whose length the model is told, so that it learns to aim at one."""
     free_order_share: Share = 0.0
@@ -123,15 +137,27 @@ class ScratchSettings(Settings):
         return self
 
 
+class EditorSettings(Settings):
+    embedding_width: PositiveInt = 300
+    """Size of a token's embedding."""
+    width: Annotated[int, Field(ge=2, multiple_of=2)] = 300
+    """State of the table encoder and of the text encoder. The decoder's is twice this."""
+    teacher_forcing: Share = 1.0
+    """Share of the decoder's inputs that are the reference's tokens; the others are its own predictions."""
+
+
 class ModelSettings(Settings):
     pretrained: str | None = "google-t5/t5-small"
     """Where training starts: a hub name, a Transformers folder or a keystitch model such as `starter`. `null` trains
     the paper's Transformer from scratch."""
     lora_rank: PositiveInt | None = None
     """Train a LoRA adapter of this rank. Unset, every weight is trained, or the adapter that `pretrained` has."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    dropout: Dropout = 0.1
     """Dropout of the hidden states."""
+    architecture: Literal["transformer", "editor"] = "transformer"
+    """Of a model from scratch. `editor` is the LSTM with attention and copying, for `fact-editing`."""
     scratch: ScratchSettings = ScratchSettings()
+    editor: EditorSettings = EditorSettings()
 
 
 class TrainSettings(Settings):
@@ -188,6 +214,47 @@ class TrainSettings(Settings):
             raise ValueError("several workers need engine: ray")
         return self
 
+    def changed(self, changes: Self) -> Self:
+        """These settings, under those that `changes` states."""
+        return self.model_copy(update={name: getattr(changes, name) for name in changes.model_fields_set})
+
+
+class EncoderSettings(Settings):
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """A pretrained BERT-family model: a hub name or a folder."""
+    width: PositiveInt = 256
+    """Size of the layers above the encoder."""
+    dropout: Dropout = 0.1
+    """Dropout in those layers."""
+    rate_factor: PositiveFloat = 8.0
+    """Those layers learn at this many times `learning_rate`."""
+    train: TrainSettings = TrainSettings()
+    """Changes to `train` for this part."""
+
+
+class LstmSettings(Settings):
+    width: PositiveInt = 300
+    """Size of the embeddings and of the LSTM's state."""
+    layers: PositiveInt = 1
+    """Of the LSTM."""
+    hidden_width: PositiveInt = 512
+    """Hidden layer of the two MLPs, for heads and for tails."""
+    arc_width: PositiveInt = 300
+    """Their output, which the biaffine classifier reads."""
+    dropout: Dropout = 0.5
+    """Dropout of the embeddings and the states."""
+    train: TrainSettings = TrainSettings()
+    """Changes to `train` for this part."""
+
+
+class IdentifierSettings(Settings):
+    trained: str | None = None
+    """A keystitch model whose identifier is taken as it is. `summarization` needs one, for its parser."""
+    guide: bool = True
+    """Beside a parser, also train the LSTM, as a faster guide for the search."""
+    parser: EncoderSettings = EncoderSettings()
+    lstm: LstmSettings = LstmSettings()
+
 
 class DecodeSettings(Settings):
     """All that decides the text of an output."""
@@ -236,6 +303,18 @@ class DecodeSettings(Settings):
     """Drop a hypothesis that is this many nats behind the best."""
     shortlist: Annotated[int, Field(ge=256)] | None = None
     """Write only this many of the commonest tokens of the training data. Keywords are not affected."""
+    identifier: str | None = None
+    """A keystitch model whose relation identifier is used. Unset, the generator's own."""
+    gate_strength: NonNegativeFloat = 7.0
+    """RESEAL's λ: a word's probability is multiplied by exp(−λ(1−p)) for each relation that falls short."""
+    gate_threshold: Share = 0.5
+    """RESEAL's ρ: from this probability on, a relation is met."""
+    use_guide: bool = True
+    """Where the identifier has a guide, that steers the search, and the parser reads only finished texts."""
+    prefer_met: bool = True
+    """`reseal` ranks finished texts by the relations that they meet, and only then by score."""
+    keep_threshold: Share = 0.6
+    """An entity or a dependency of the source becomes a constraint above this probability of being kept."""
 
 
 class GenerateSettings(Settings):
@@ -247,6 +326,8 @@ class GenerateSettings(Settings):
     """`auto` stays in-process for small inputs."""
     actors: PositiveInt | None = None
     """Ray actors, each with a copy of the model. Unset, one per GPU, or else one per core."""
+    gpus: PositiveInt | None = None
+    """GPUs that the actors share. Unset, all that the cluster has."""
     device: Device = "auto"
     """`auto` takes GPUs where there are any."""
     batch_size: PositiveInt | None = None
@@ -256,12 +337,25 @@ class GenerateSettings(Settings):
     max_error_rate: Share = 0.0
     """Share of failed rows above which the exit status is 3."""
 
+    @validator(mode="after")
+    def _check(self) -> Self:
+        if self.gpus and (self.device == "cpu" or self.engine == "local"):
+            raise ValueError("gpus is for Ray actors on GPUs, so neither device: cpu nor engine: local")
+        return self
+
 
 class EvaluateSettings(Settings):
     language_model: str | None = "openai-community/gpt2"
     """The model that perplexity is measured under; `null` skips it."""
     bootstrap_samples: PositiveInt = 1000
     """Resamples behind the intervals, when several outputs are compared."""
+    judge: str | None = None
+    """The parser behind UC and LC: a spaCy folder, or `stanza:LANGUAGE`. Unset, `keystitch run` trains spaCy's on the
+    treebank."""
+    judge_epochs: PositiveInt = 6
+    """Passes over the treebank for that."""
+    rouge_bytes: PositiveInt | None = None
+    """ROUGE reads only this many bytes of each text. DUC's limit is 75."""
 
 
 class TrackingSettings(Settings):
@@ -273,6 +367,39 @@ class TrackingSettings(Settings):
     """MLflow experiment."""
     alias: str = "latest-run"
     """Alias given to each model version that is registered."""
+    wait_minutes: NonNegativeFloat = 3.0
+    """How long a finished command waits for an MLflow that is down, to deliver what is queued."""
+
+
+class Gate(Settings):
+    metric: str
+    held_out: Literal["frozen", "new", "both"] = "both"
+    at_least: float | None = None
+    at_most: float | None = None
+    min_change: float | None = None
+    """Of the challenger's score less the champion's."""
+    max_change: float | None = None
+
+    @validator(mode="after")
+    def _check(self) -> Self:
+        if {self.at_least, self.at_most, self.min_change, self.max_change} == {None}:
+            raise ValueError("a gate needs at_least, at_most, min_change or max_change")
+        return self
+
+
+class RetrainSettings(Settings):
+    folder: str | None = None
+    """Holds the data and every round. Unset, `runs/NAME-retrain`."""
+    start: Literal["champion", "afresh"] = "champion"
+    """Where a challenger starts. `afresh` is `model.pretrained`, and the only way to unlearn deleted text."""
+    held_out_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.02
+    """Share of sentences held out for the gates, and again for validation. It replaces the split sizes of `prepare`."""
+    held_out_rows: PositiveInt = 500
+    """Most requests in the frozen set, and in the new one."""
+    gates: tuple[Gate, ...] | None = None
+    """What a challenger must [pass](retraining.md#gates). Unset, no fewer rows satisfied, and at most 0.5 BLEU lost."""
+    lease_seconds: Annotated[float, Field(ge=1)] = 60.0
+    """A call that has been silent for this long counts as crashed."""
 
 
 class MethodChanges(Settings):
@@ -285,8 +412,8 @@ def _stated(settings: Settings) -> dict[str, Any]:
 
 
 def trained_as(method: Method) -> Method:
-    """The method whose pairs `method` is trained on. `dba` is a way of decoding a `k2s` model."""
-    return "k2s" if method == "dba" else method
+    """The method whose pairs `method` is trained on. Several are only ways of decoding a `k2s` model."""
+    return "k2s" if method in (*BANKED, *UNCONSTRAINED) else method
 
 
 class Recipe(Settings):
@@ -295,29 +422,50 @@ class Recipe(Settings):
     corpus: tuple[str, ...] = ()
     """Files, folders or globs; `package:NAME/PATH` reads from an installed package."""
     task: Task = "keywords"
-    """What is learnt. `keywords` is keywords to sentence."""
+    """What is learnt: `keywords` (to sentence), or one of the [relation tasks](relations.md)."""
     method: Method = "single-pass"
-    """How it is learnt and decoded."""
+    """How it is learnt and decoded. For a relation task, the default is `reseal`."""
     compare: tuple[Method, ...] = ()
     """Further methods that `keystitch run` takes through the same stages, on the same sentences and budget."""
     seed: NonNegativeInt = 0
     """Fixes the splits, the initial weights and the order of the data."""
     ray_address: str | None = None
     """A running Ray cluster. Unset, `RAY_ADDRESS`, or else an embedded one."""
+    beam_options: tuple[str, ...] = ()
+    """Options for Beam, such as its runner. Those after `--` on the command line are added."""
     prepare: PrepareSettings = PrepareSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+    identifier: IdentifierSettings = IdentifierSettings()
+    predictor: EncoderSettings = EncoderSettings()
     decode: DecodeSettings = DecodeSettings()
     by_method: dict[Method, MethodChanges] = {}
     """Changes to `train` and `decode` for one method, so that each is compared at its best."""
     generate: GenerateSettings = GenerateSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     tracking: TrackingSettings = TrackingSettings()
+    retrain: RetrainSettings = RetrainSettings()
+
+    @validator(mode="before")
+    @classmethod
+    def _default_method(cls, content: Any) -> Any:
+        has_relations = isinstance(content, dict) and content.get("task", "keywords") != "keywords"
+        return {"method": "reseal", **content} if has_relations else content
+
+    @validator(mode="after")
+    def _check(self) -> Self:
+        for method in (self.method, *self.compare) if self.task != "keywords" else ():
+            if trained_as(method) != "k2s":
+                raise ValueError(
+                    f"{method} is for keywords. The methods of {self.task} are reseal, rerank, dba and base"
+                )
+        if self.model.architecture == "editor" and (self.task != "fact-editing" or self.model.pretrained):
+            raise ValueError("model.architecture: editor needs task: fact-editing and model.pretrained: null")
+        return self
 
     def decode_changes(self, method: Method) -> dict[str, Any]:
         """The decode settings that this recipe states. The others are the model's."""
         return _stated(self.decode) | _stated(self.by_method.get(method, MethodChanges()).decode)
 
     def train_settings(self, method: Method) -> TrainSettings:
-        own = self.by_method.get(trained_as(method), MethodChanges()).train
-        return self.train.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
+        return self.train.changed(self.by_method.get(trained_as(method), MethodChanges()).train)

@@ -5,7 +5,6 @@ import glob
 import hashlib
 import json
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -16,9 +15,13 @@ from typing import IO, Any
 import fsspec
 from fsspec import AbstractFileSystem
 
+from keystitch import machine
 from keystitch.errors import UsageError, first_line
 
 Location = str | os.PathLike[str]
+
+_ANSWER_SECONDS = 20
+_reached: set[tuple[str, ...]] = set()
 
 
 def is_local(path: str) -> bool:
@@ -39,41 +42,53 @@ def name(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
 
 
-def without_password(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+def _first_contact(store: AbstractFileSystem, path: str) -> None:
+    """So that a wrong address or key fails in seconds, and with its cause."""
+    if (bucket := tuple(path.split("/")[:3])) in _reached:
+        return
+    try:
+        machine.within(_ANSWER_SECONDS, lambda: store.info(path))
+    except FileNotFoundError:
+        pass
+    except Exception as error:  # each store's client raises its own
+        raise UsageError(f"{path}: the store cannot be used ({first_line(error)})") from error
+    _reached.add(bucket)
 
 
-def _filesystem(path: str) -> AbstractFileSystem:
+def filesystem(path: str) -> AbstractFileSystem:
     protocol = "file" if is_local(path) else path.partition("://")[0]
     try:
         # Other processes write beside us, so a remembered listing would be stale.
-        return fsspec.filesystem(protocol, use_listings_cache=False)
+        store = fsspec.filesystem(protocol, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise UsageError(f"{path}: {first_line(error)}") from error
+    if protocol != "file":
+        _first_contact(store, path)
+    return store
 
 
 def exists(path: str) -> bool:
-    return bool(_filesystem(path).exists(path))
+    return bool(filesystem(path).exists(path))
 
 
 def is_folder(path: str) -> bool:
-    return bool(_filesystem(path).isdir(path))
+    return bool(filesystem(path).isdir(path))
 
 
 def size(path: str) -> int:
-    return int(_filesystem(path).size(path))
+    return int(filesystem(path).size(path))
 
 
 def children(folder: str) -> list[str]:
     """The names directly inside `folder`, sorted; none if it is missing."""
     if not is_folder(folder):
         return []
-    return sorted(name(path) for path in _filesystem(folder).ls(folder, detail=False))
+    return sorted(name(path) for path in filesystem(folder).ls(folder, detail=False))
 
 
 def remove(path: str) -> None:
     if exists(path):
-        _filesystem(path).rm(path, recursive=True)
+        filesystem(path).rm(path, recursive=True)
 
 
 def _files_below(folder: str) -> Iterator[str]:
@@ -90,8 +105,8 @@ def expand(patterns: Iterable[str]) -> list[str]:
         path = absolute(pattern)
         matches = [path] if exists(path) else []
         if not matches and glob.has_magic(path):
-            filesystem = _filesystem(path)
-            matches = sorted(absolute(filesystem.unstrip_protocol(match)) for match in filesystem.glob(path))
+            store = filesystem(path)
+            matches = sorted(absolute(store.unstrip_protocol(match)) for match in store.glob(path))
         files = [file for match in matches for file in (_files_below(match) if is_folder(match) else [match])]
         if not files:
             raise UsageError(f"{pattern}: {'the folder holds no files' if matches else 'no such file or folder'}")
@@ -101,19 +116,23 @@ def expand(patterns: Iterable[str]) -> list[str]:
 
 def reading(path: str) -> IO[bytes]:
     try:
-        return open(path, "rb") if is_local(path) else _filesystem(path).open(path, "rb")
+        return open(path, "rb") if is_local(path) else filesystem(path).open(path, "rb")
     except OSError as error:
         raise UsageError(f"{path}: cannot be read ({error.strerror or type(error).__name__})") from error
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[IO[bytes]]:
-    """A file that appears at `path` whole, or not at all."""
+def writing(path: str, *, exclusive: bool = False) -> Iterator[IO[bytes]]:
+    """A file that appears at `path` whole, or not at all. An `exclusive` one replaces none: `FileExistsError`."""
     if not is_local(path):
         with tempfile.NamedTemporaryFile() as upload:
             yield upload
             upload.flush()
-            _filesystem(path).put_file(upload.name, path)
+            try:
+                filesystem(path).put_file(upload.name, path, mode="create" if exclusive else "overwrite")
+            except OSError as error:
+                error.filename, error.strerror = path, error.strerror or first_line(Exception(*error.args))
+                raise
         return
     target = Path(path)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
@@ -123,7 +142,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        (os.link if exclusive else os.replace)(partial, target)
     except OSError as error:
         if error.filename in (None, str(partial)):  # a full disk names no file, and ours is a temporary one
             error.filename = path
@@ -145,6 +164,25 @@ def read_bytes(path: str) -> bytes:
 
 def write_json(path: str, content: Any) -> None:
     write_bytes(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def create_json(path: str, content: Any) -> bool:
+    """A conditional write: of several processes that try, one succeeds."""
+    try:
+        with writing(path, exclusive=True) as file:
+            file.write(json.dumps(content).encode())
+    except OSError as error:
+        if isinstance(error, FileExistsError) or exists(path):
+            return False
+        raise
+    return True
+
+
+def sweep(folder: str) -> None:
+    """Remove the unfinished files that killed writers have left."""
+    for child in children(folder) if is_local(folder) else ():
+        if child.startswith(".") and child.endswith(".partial"):
+            Path(folder, child).unlink(missing_ok=True)
 
 
 def read_json(path: str) -> Any:
@@ -180,7 +218,7 @@ def copy(source: str, target: str) -> None:
 def file_digest(path: str) -> str:
     """Changes when the content does. An object store's own checksum saves downloading the file."""
     if not is_local(path):
-        details = _filesystem(path).info(path)
+        details = filesystem(path).info(path)
         if checksum := details.get("ETag") or details.get("crc32c"):
             return fingerprint([checksum, details["size"]])
     digest = hashlib.sha256()

@@ -5,17 +5,20 @@ import logging
 import os
 import shlex
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from keystitch import __version__, bundle, console, registry, storage
-from keystitch.errors import UsageError, first_line
+from keystitch import __version__, bundle, console, credentials, machine, registry, storage
+from keystitch.errors import KeystitchError, UsageError, first_line
 from keystitch.settings import TrackingSettings
 
-_RETRY_SECONDS = 60
+_RETRY_SECONDS = 30
+_ANSWER_SECONDS = 15
+_PAUSE_SECONDS = 3
 
 
 def flatten(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -36,7 +39,7 @@ class Tracker:
         """`folder` gets the SQLite store, unless a URI is configured. With neither, nothing is tracked."""
         self.settings, self.uri = settings, configured_uri(settings) if settings.enabled else None
         self._waiting: deque[Callable[[], object]] = deque()
-        self._retry_at = 0.0
+        self._retry_at, self._sending = 0.0, threading.Lock()
         artifacts = None
         if settings.enabled and not self.uri and folder:
             # SQLite cannot live on an object store.
@@ -47,17 +50,27 @@ class Tracker:
             return
         try:
             self.store = registry.client(self.uri)
-            found = self.store.get_experiment_by_name(settings.experiment)
-            self.experiment = (
-                found.experiment_id if found else self.store.create_experiment(settings.experiment, artifacts)
-            )
+            if self.uri.startswith("http"):
+                machine.within(_ANSWER_SECONDS, lambda: self.store.get_experiment_by_name(settings.experiment))
+            self.experiment = self._experiment(artifacts)
         except Exception as error:  # each kind of store raises its own
-            cause = first_line(error).replace(self.uri, self.shown_uri)
+            cause = credentials.hidden(first_line(error))[:300]
             raise UsageError(f"{self.shown_uri}: MLflow cannot be used there ({cause})") from error
+
+    def _experiment(self, artifacts: str | None) -> str:
+        name = self.settings.experiment
+        if found := self.store.get_experiment_by_name(name):
+            return str(found.experiment_id)
+        try:
+            return str(self.store.create_experiment(name, artifacts))
+        except Exception:
+            if found := self.store.get_experiment_by_name(name):  # another job was first
+                return str(found.experiment_id)
+            raise
 
     @property
     def shown_uri(self) -> str:
-        return storage.without_password(self.uri or "")
+        return credentials.hidden(self.uri or "")
 
     def viewer_command(self) -> str:
         if self.shown_uri.startswith("http"):
@@ -75,17 +88,32 @@ class Tracker:
 
     def _flush(self) -> None:
         try:
-            while self._waiting:
-                self._waiting[0]()
-                self._waiting.popleft()
+            with self._sending:
+                while self._waiting:
+                    self._waiting[0]()
+                    self._waiting.popleft()
         except Exception as error:
             logging.getLogger(__name__).warning("MLflow call failed", exc_info=True)
             if not self._retry_at:
-                console.warn(f"MLflow failed ({storage.without_password(first_line(error))}); the work goes on")
+                console.warn(f"MLflow failed ({credentials.hidden(first_line(error))[:200]}); the work goes on")
             self._retry_at = time.monotonic() + _RETRY_SECONDS
 
-    def close(self) -> None:
+    def catch_up(self) -> None:
+        """For what cannot go on without the store."""
         self._flush()
+        if self._waiting:
+            raise KeystitchError(f"{self.shown_uri}: MLflow is down. The same command goes on from here.")
+
+    def close(self, *, patiently: bool) -> None:
+        self._flush()
+        if self._waiting and patiently and self.settings.wait_minutes:
+            console.say(
+                f"the work is done; waiting up to {self.settings.wait_minutes:g} minutes for MLflow to take its record"
+            )
+            deadline = time.monotonic() + 60 * self.settings.wait_minutes
+            while self._waiting and time.monotonic() < deadline:
+                time.sleep(_PAUSE_SECONDS)
+                self._flush()
         if self._waiting:
             console.warn("MLflow did not get everything. The same command logs it again, and skips finished work.")
 
@@ -115,7 +143,7 @@ class Run:
             from mlflow.entities import Param
 
             flat = flatten(settings).items()
-            params = [Param(key, storage.without_password(str(value))[:500]) for key, value in flat]
+            params = [Param(key, credentials.hidden(str(value))[:500]) for key, value in flat]
             self.tracker.store.log_batch(self.id, params=params)
 
         self.tracker.send(log)
@@ -149,5 +177,8 @@ class Run:
 @contextlib.contextmanager
 def parent_run(settings: TrackingSettings, name: str, folder: str | None) -> Iterator[Run]:
     tracker = Tracker(settings, folder)
-    with contextlib.closing(tracker), Run(tracker, name) as run:
-        yield run
+    try:
+        with Run(tracker, name) as run:
+            yield run
+    finally:
+        tracker.close(patiently=sys.exception() is None)

@@ -7,7 +7,7 @@ corpus in memory on the local runner.
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -19,18 +19,17 @@ from keystitch.pipelines.corpus import Sentence
 HASHES = 1 << 62
 BLOCK_SENTENCES = 200_000
 _GROUP_SENTENCES = 1024
-_SCHEMA = pa.schema(
-    [("hash", pa.int64()), ("text", pa.string()), ("keywords", pa.list_(pa.string())), ("source", pa.string())]
-)
+_TEXT = pa.string()
+_SCHEMA = pa.schema({"hash": pa.int64(), "text": _TEXT, "keywords": pa.list_(_TEXT), "source": _TEXT, "notes": _TEXT})
 
 
 def sentence_hash(text: str, seed: int) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8, salt=seed.to_bytes(16)).digest()) % HASHES
 
 
-def write_blocks(sentences: Iterable[Sentence], seed: int, prefix: str) -> list[str]:
+def write_blocks(sentences: Iterable[Sentence], key: Callable[[Sentence], str], seed: int, prefix: str) -> list[str]:
     paths: list[str] = []
-    hashed = ((sentence_hash(sentence.text, seed), *sentence) for sentence in sentences)
+    hashed = ((sentence_hash(key(sentence), seed), *sentence) for sentence in sentences)
     while rows := list(itertools.islice(hashed, BLOCK_SENTENCES)):
         table = pa.table(list(map(list, zip(*rows, strict=True))), schema=_SCHEMA).sort_by("hash")
         paths.append(f"{prefix}-{len(paths):05}.parquet")
@@ -55,10 +54,14 @@ def _tables(blocks: Sequence[str], low: int, high: int, columns: list[str]) -> I
 def read_range(blocks: Sequence[str], low: int, high: int) -> list[tuple[int, Sentence]]:
     """The sentences with `low` <= hash < `high`, in hash order."""
     return sorted(
-        (number, Sentence(text, tuple(keywords), source))
+        (number, Sentence(text, tuple(keywords), *rest))
         for table in _tables(blocks, low, high, _SCHEMA.names)
-        for number, text, keywords, source in zip(*table.to_pydict().values(), strict=True)
+        for number, text, keywords, *rest in zip(*table.to_pydict().values(), strict=True)
     )
+
+
+def hashes_in(blocks: Sequence[str], low: int, high: int) -> set[int]:
+    return {number for table in _tables(blocks, low, high, ["hash"]) for number in table["hash"].to_pylist()}
 
 
 def end_of_next(blocks: Sequence[str], low: int, count: int, total: int) -> int:

@@ -5,18 +5,19 @@ import json
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keystitch import dataset, storage
 from keystitch.errors import UsageError
-from keystitch.pairs import Example, Hints, Pair, build_pairs
 from keystitch.pipelines import blocks
-from keystitch.pipelines.corpus import CorpusReader, Sentence, Tally
-from keystitch.pipelines.keywords import extract_spans, given_spans
+from keystitch.pipelines.corpus import Tally
+from keystitch.pipelines.tasks import TASKS
+from keystitch.pipelines.tasks.base import Built, Task
 from keystitch.settings import Method, PrepareSettings
 
 WORK = "_work"
@@ -37,6 +38,8 @@ class Stripe(NamedTuple):
     path: str
     offset: int
     stride: int
+    split: str | None = None
+    """The held-out split that the whole file belongs to."""
 
 
 class Shard(NamedTuple):
@@ -46,22 +49,36 @@ class Shard(NamedTuple):
     high: int
 
 
-def plan_stripes(paths: Sequence[str], sizes: Sequence[int]) -> list[Stripe]:
+def plan_stripes(paths: Sequence[str], sizes: Sequence[int], splits: Mapping[str, str]) -> list[Stripe]:
     stripe_bytes = max(sum(sizes) / _STRIPES_WANTED, _SMALLEST_STRIPE_BYTES)
     counts = [max(1, round(size / stripe_bytes)) for size in sizes]
     return [
-        Stripe(f"read-{number:06}-{offset}-of-{count}", path, offset, count)
+        Stripe(f"read-{number:06}-{offset}-of-{count}", path, offset, count, splits.get(path))
         for number, (path, count) in enumerate(zip(paths, counts, strict=True))
         for offset in range(count)
     ]
+
+
+def _pool(receipts: Sequence[Receipt], split: str | None) -> tuple[list[str], int]:
+    """The blocks of the files that are named for `split`, or for none, and the sentences in them."""
+    own = [receipt for receipt in receipts if receipt.get("split") == split]
+    total = sum(receipt["read"] - sum(receipt["dropped"].values()) for receipt in own)
+    return sorted(path for receipt in own for path in receipt["blocks"]), total
 
 
 @dataclass(frozen=True)
 class Steps:
     out: str
     settings: PrepareSettings
+    task_name: str
     method: Method
     seed: int
+    exact_shares: bool = False
+    """Whether a split may be left empty, so that no sentence's split depends on the rest of the corpus."""
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.task_name](self.settings, self.method)
 
     def work(self, *names: str) -> str:
         return storage.join(self.out, WORK, *names)
@@ -78,94 +95,94 @@ class Steps:
         """Clean and filter a stripe's sentences, and spill them. A file that cannot be read is reported as data."""
         if receipt := self.receipt(stripe.name):
             return receipt
-        reader, tally = CorpusReader(self.settings), Tally()
+        task, tally = self.task, Tally()
         try:
-            records = itertools.islice(reader.records(stripe.path), stripe.offset, None, stripe.stride)
-            sentences = reader.sentences(stripe.path, records, tally)
-            paths = blocks.write_blocks(sentences, self.seed, self.work("blocks", stripe.name))
+            records = itertools.islice(task.records(stripe.path), stripe.offset, None, stripe.stride)
+            sentences = task.sentences(stripe.path, records, tally)
+            paths = blocks.write_blocks(sentences, task.key, self.seed, self.work("blocks", stripe.name))
         except UsageError as error:
             storage.write_json(self.work("error.json"), str(error))
             return {"error": str(error)}
-        return self._finish(stripe.name, {**vars(tally), "blocks": paths})
+        return self._finish(stripe.name, {**vars(tally), "blocks": paths, "split": stripe.split})
+
+    def _end(self, paths: list[str], total: int, low: int, size: float | None) -> int:
+        if size is None:
+            return blocks.HASHES
+        if isinstance(size, int):
+            return blocks.end_of_next(paths, low, size, total)
+        # A share is never so small that a small corpus gets an empty split.
+        least = low if self.exact_shares else blocks.end_of_next(paths, low, total > 2, total)
+        return min(max(low + int(size * blocks.HASHES), least), blocks.HASHES)
 
     def plan(self, receipts: Sequence[Receipt]) -> list[Shard]:
-        """Cut the hash order into splits, and those into shards."""
+        """Cut the hash order into splits, and those into shards. A split with files of its own has its own order."""
         if any("error" in receipt for receipt in receipts):
             return []
-        paths = sorted(path for receipt in receipts for path in receipt["blocks"])
-        total = sum(receipt["read"] - sum(receipt["dropped"].values()) for receipt in receipts)
-        shards, low = [], 0
+        common = _pool(receipts, None)
+        named = {split: pool for split in dataset.HELD_OUT if (pool := _pool(receipts, split))[0]}
+        shards, taken = [], 0
         for split in dataset.SPLITS:
-            size = getattr(self.settings, split)
-            if size is None:
-                high = blocks.HASHES
-            elif isinstance(size, int):
-                high = blocks.end_of_next(paths, low, size, total)
-            else:  # a share, but never so small that a small corpus gets an empty split
-                high = max(low + int(size * blocks.HASHES), blocks.end_of_next(paths, low, total > 2, total))
-                high = min(high, blocks.HASHES)
+            (paths, total), size = named.get(split, common), getattr(self.settings, split)
+            if split in named:
+                low, high = 0, self._end(paths, total, 0, size if isinstance(size, int) else None)
+            else:
+                low, high = taken, (taken := self._end(paths, total, taken, size))
             expected = total * (high - low) / blocks.HASHES
             count = math.ceil(max(expected / SHARD_SENTENCES, min(_SHARDS_WANTED, expected / _SMALLEST_SHARD)))
             edges = [low + (high - low) * index // count for index in range(count + 1)] if count else []
-            shards += [Shard(f"{split}-{i:05}", split, *pair) for i, pair in enumerate(itertools.pairwise(edges))]
-            low = high
-        storage.write_json(self.work("plan.json"), {"blocks": paths, "shards": shards})
+            name = dataset.split_name(split, self.task_name)
+            shards += [Shard(f"{name}-{i:05}", split, *pair) for i, pair in enumerate(itertools.pairwise(edges))]
+        own = {split: paths for split, (paths, _) in named.items()}
+        storage.write_json(self.work("plan.json"), {"blocks": common[0], "named": own, "shards": shards})
         return shards
 
-    def _examples(self, rows: Sequence[tuple[int, Sentence]], dropped: Counter[str]) -> Iterator[Example]:
-        settings = self.settings
+    def _examples(self, shard: Shard, draws: random.Random) -> list[Built]:
+        plan, task = storage.read_json(self.work("plan.json")), self.task
+        named = plan.get("named", {})
+        rows = blocks.read_range(named.get(shard.split, plan["blocks"]), shard.low, shard.high)
+        others = [] if shard.split in named else [path for paths in named.values() for path in paths]
+        held_out = blocks.hashes_in(others, shard.low, shard.high)
+        examples = []
         for index, (number, sentence) in enumerate(rows):
-            if settings.deduplicate and index and rows[index - 1][1] == sentence:
-                dropped["duplicate"] += 1
-                continue
-            if sentence.keywords:
-                spans = given_spans(sentence.text, sentence.keywords)
+            if number in held_out:
+                examples.append(Built(dropped="held_out"))
+            elif self.settings.deduplicate and index and rows[index - 1][1] == sentence:
+                examples.append(Built(dropped="duplicate"))
             else:
-                spans = extract_spans(sentence.text, settings.keywords, settings.language, random.Random(number))
-            if spans:
-                yield Example.from_spans(sentence.text, spans, sentence.source)
-            else:
-                dropped["keyword_not_found" if sentence.keywords else "no_keywords"] += 1
+                examples.append(task.build(sentence, shard.split, random.Random(number), draws))
+        return examples
 
-    def _hints(self, example: Example, draws: random.Random) -> Hints:
-        told_length = draws.random() < self.settings.length_hint_share
-        shuffled = draws.random() < self.settings.free_order_share
-        return Hints(
-            words=len(example.text.split()) if told_length else None,
-            shuffled=tuple(draws.sample(example.keywords, len(example.keywords))) if shuffled else None,
-        )
+    def _write(self, path: str, rows: list[Any], to_table: Callable[[Any], pa.Table], draws: random.Random) -> None:
+        if rows:
+            draws.shuffle(rows)
+            with storage.writing(storage.join(self.out, path)) as file:
+                pq.write_table(to_table(rows), file, dataset.GROUP_PAIRS, compression="zstd")
 
     def build(self, shard: Shard) -> Receipt:
-        """Extract a shard's keywords, and write its pairs shuffled across sentences (IPS, section 3.4)."""
+        """Build a shard's pairs, and write them shuffled across sentences (IPS, section 3.4)."""
         if receipt := self.receipt(shard.name):
             return receipt
-        rows = blocks.read_range(storage.read_json(self.work("plan.json"))["blocks"], shard.low, shard.high)
-        dropped: Counter[str] = Counter()
-        examples = list(self._examples(rows, dropped))
         draws = random.Random(shard.low)
-        pairs: list[Pair] = [
-            pair for example in examples for pair in build_pairs(self.method, example, self._hints(example, draws))
-        ]
-        draws.shuffle(pairs)
-        path = f"{shard.split}/{shard.name}.parquet"
-        if pairs:
-            with storage.writing(storage.join(self.out, path)) as file:
-                pq.write_table(dataset.pairs_to_table(pairs), file, dataset.GROUP_PAIRS, compression="zstd")
+        examples = self._examples(shard, draws)
+        pairs = [pair for example in examples for pair in example.pairs]
+        graphs = [graph for example in examples for graph in example.graphs]
+        requests = [example.request for example in examples if example.request]
+        path = f"{dataset.split_name(shard.split, self.task_name)}/{shard.name}.parquet"
+        self._write(path, pairs, dataset.pairs_to_table, draws)
+        self._write(f"{dataset.GRAPHS}/{path}", graphs, dataset.graphs_to_table, draws)
         if shard.split in dataset.HELD_OUT:
-            lines = [_request_line(f"{shard.name}-{index}", example) for index, example in enumerate(examples)]
-            storage.write_bytes(self.work("requests", shard.name), "".join(lines).encode())
+            rows = ({"id": f"{shard.name}-{index}", **row} for index, row in enumerate(self.task.merge(requests)))
+            lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            storage.write_bytes(self.work("requests", shard.name), lines.encode())
         receipt = {
-            "read": len(rows),
-            "dropped": dropped,
-            "examples": len(examples),
-            "with_source": sum(bool(example.source) for example in examples),
+            "read": len(examples),
+            "dropped": Counter(example.dropped for example in examples if example.dropped),
+            "examples": len(requests),
+            "with_source": sum("source" in request for request in requests),
             "pairs": len(pairs),
+            "graphs": len(graphs),
+            "labels": sorted({arc.label for graph in graphs for arc in graph.arcs if arc.label}),
+            "categories": sorted({request["category"] for request in requests if "category" in request}),
             "path": path,
         }
         return self._finish(shard.name, receipt)
-
-
-def _request_line(identity: str, example: Example) -> str:
-    source = {"source": example.source} if example.source else {}
-    request = {"id": identity, "keywords": example.keywords, **source, "reference": example.text}
-    return json.dumps(request, ensure_ascii=False) + "\n"

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 
 # Set before any library reads them. The tests must not call out, nor use a developer's own cluster or store.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", RAY_USAGE_STATS_ENABLED="0")
-os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", OMP_NUM_THREADS="1")
-for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "AWS_PROFILE"):
     os.environ.pop(name, None)
 
 pytest.register_assert_rewrite("support.checker")
@@ -82,3 +82,35 @@ def program(tmp_path):
     for process in started:
         process.terminate()
         process.communicate()
+
+
+@pytest.fixture(scope="session")
+def companions(tmp_path_factory):
+    from support import tasks
+
+    return tasks.settings(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def placement_model(tmp_path_factory, companions):
+    """The folder of a dependency-placement model, whose parser and guide have learnt the made-up treebank."""
+    from keystitch.pipelines.job import prepare
+    from keystitch.training.job import train
+    from support import corpora, tasks
+
+    folder = tmp_path_factory.mktemp("placement")
+    recipe = corpora.tiny_recipe(
+        task="dependency-placement", corpus=tasks.write_treebank(folder / "corpus"), **companions
+    )
+    train(recipe, prepare(recipe, str(folder / "data")), str(folder / "model"))
+    return str(folder / "model")
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """`s3://bucket` leads to a server on loopback. Gives the variables that say so."""
+    from keystitch import machine
+    from support import servers
+
+    with servers.s3(tmp_path_factory.mktemp("s3")) as variables, machine.environment(**variables):
+        yield variables

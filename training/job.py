@@ -1,36 +1,51 @@
 """The training job: checks the settings, claims the output, starts the workers and follows them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from keystitch import bundle, claims, console, storage
+from keystitch import bundle, claims, cluster, console, storage
 from keystitch.dataset import Dataset
 from keystitch.errors import UsageError
-from keystitch.settings import Recipe, trained_as
+from keystitch.settings import EncoderSettings, Recipe, trained_as
+from keystitch.training import parts
+from keystitch.training.parts import GENERATOR, Part
 
 #: These decide where and how safely a run goes, not what it learns, so they may change on resuming.
 _PLACEMENT = {"engine", "workers", "accumulation", "device", "max_failures", "checkpoint_every_steps"}
 _OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", bundle.HISTORY)
+_OWNED_WITH_COMPANIONS = (*_OWNED, "tagger.safetensors", "identifier", "guide", "predictor")
 
 Point = dict[str, float]
 
 
 def for_data(recipe: Recipe, data: Dataset) -> Recipe:
-    """The recipe as it applies to the method that `data` was prepared for."""
+    """The recipe as it applies to the task and the method that `data` was prepared for."""
     prepared = data.manifest["settings"]["method"]
     method = recipe.method if trained_as(recipe.method) == prepared else prepared
-    return recipe.model_copy(update={"method": method, "train": recipe.train_settings(method)})
+    if data.task != "keywords" and recipe.task == "keywords":
+        method = "reseal"
+    if recipe.model.architecture == "editor" and data.task != "fact-editing":
+        raise UsageError(f"{data.folder}: was prepared for {data.task}, and the editor is for fact-editing")
+    return recipe.model_copy(update={"task": data.task, "method": method, "train": recipe.train_settings(method)})
 
 
-def _identity(recipe: Recipe, data: Dataset, start: bundle.Bundle | None) -> dict[str, Any]:
+def _identity(
+    recipe: Recipe, data: Dataset, part: Part, start: bundle.Bundle | None, lender: bundle.Bundle | None
+) -> dict[str, Any]:
+    model = recipe.model.model_dump(mode="json", exclude={"scratch", "editor"} if start else {"lora_rank"})
+    model |= {"pretrained": start and start.fingerprint}
+    if part != GENERATOR:
+        vocabulary = model["pretrained"] or recipe.model.scratch.vocabulary_size
+        basis = {"lstm": vocabulary, "predictor": lender and lender.fingerprint}.get(part.kind)
+        model = part.settings(recipe).model_dump(mode="json", exclude={"train"}) | {"basis": basis}
+    settings = part.train_settings(recipe)
     return {
         "stage": "train",
         "data": data.manifest["fingerprint"],
         "seed": recipe.seed,
-        "model": recipe.model.model_dump(mode="json", exclude={"scratch"} if start else {"lora_rank"})
-        | {"pretrained": start and start.fingerprint},
-        "train": recipe.train.model_dump(mode="json", exclude=_PLACEMENT)
-        | {"workers x accumulation": recipe.train.workers * recipe.train.accumulation},
+        "model": model,
+        "train": settings.model_dump(mode="json", exclude=_PLACEMENT)
+        | {"workers x accumulation": settings.workers * settings.accumulation},
     }
 
 
@@ -54,6 +69,68 @@ class _Follower:
             self.take(**storage.read_json(path))
 
 
+def _claim(
+    out: str, identity: dict[str, Any], owned: Sequence[str], start: bundle.Bundle | None, overwrite: bool
+) -> None:
+    if start and start.reference == out:
+        raise UsageError(f"{out}: training cannot replace the model that it starts from. Choose another folder.")
+    claims.claim(out, identity, overwrite=overwrite, owned=owned)
+
+
+def _run(recipe: Recipe, data: Dataset, out: str, part: Part, on_point: Callable[[Point], None]) -> None:
+    """Train one network into `out`, which has been claimed for it."""
+    stage, marker = "train" if part == GENERATOR else part.name, storage.join(out, part.marker)
+    if storage.exists(marker):
+        console.skipped(stage)
+        for point in bundle.read_history(out):
+            on_point(point)
+        return
+    with console.progress(stage) as advance:
+        from keystitch import networks
+        from keystitch.training import models
+        from keystitch.training.team import Team
+        from keystitch.training.worker import Assignment
+
+        assignment = Assignment(recipe.model_copy(update={"train": part.train_settings(recipe)}), data, out, part)
+        needs_tokenizer = not recipe.model.pretrained and part.kind in ("generator", "lstm")
+        if needs_tokenizer and not storage.exists(assignment.tokenizer_path):
+            tokenizer = models.train_tokenizer(data, recipe.model.scratch.vocabulary_size)
+            storage.write_bytes(assignment.tokenizer_path, tokenizer.encode())
+        follower = _Follower(advance, on_point)
+        storage.remove(assignment.progress_path)  # an interrupted run's is ahead of its last checkpoint
+        with console.in_background(lambda: follower.poll(assignment.progress_path)):
+            if assignment.recipe.train.engine == "local":
+                assignment.work(Team(networks.choose_device(assignment.recipe.train.device)))
+            else:
+                from keystitch.training.ray_driver import run_on_ray
+
+                run_on_ray(assignment)
+        follower.take(bundle.read_history(out), 1)
+    storage.remove(assignment.progress_path)
+    if too_long := storage.read_json(marker)["training"]["pairs_too_long"]:
+        console.warn(f"{too_long} pairs were above train.max_pair_tokens or the model's limit, and were left out")
+
+
+def _resolved(recipe: Recipe, start: bundle.Bundle | None, lender: bundle.Bundle | None) -> Recipe:
+    """Workers have another working directory, and an alias may move."""
+
+    def located(settings: EncoderSettings) -> EncoderSettings:
+        is_folder = storage.exists(settings.encoder)
+        return settings.model_copy(update={"encoder": storage.absolute(settings.encoder)}) if is_folder else settings
+
+    identifier = {"trained": lender and lender.reference, "parser": located(recipe.identifier.parser)}
+    changes = {
+        "model": recipe.model.model_copy(update={"pretrained": start and start.reference}),
+        "identifier": recipe.identifier.model_copy(update=identifier),
+        "predictor": located(recipe.predictor),
+    }
+    return recipe.model_copy(update=changes)
+
+
+def _named(prefix: str, on_point: Callable[[Point], None]) -> Callable[[Point], None]:
+    return lambda point: on_point({key if key == "step" else f"{prefix}.{key}": point[key] for key in point})
+
+
 def train(
     recipe: Recipe,
     data: Dataset,
@@ -64,44 +141,27 @@ def train(
 ) -> dict[str, Any]:
     """Train a model into `out`, going on from its last checkpoint. Returns the model's description."""
     out, recipe = storage.absolute(out), for_data(recipe, data)
-    start = bundle.resolve(recipe.model.pretrained) if recipe.model.pretrained else None
+    start, lender = bundle.resolve(recipe.model.pretrained) if recipe.model.pretrained else None, parts.borrowed(recipe)
     if start is None and recipe.model.lora_rank:
         raise UsageError("model.lora_rank: an adapter needs model.pretrained")
-    if start and start.reference == out:
-        raise UsageError(f"{out}: training cannot replace the model that it starts from. Choose another folder.")
-    claims.claim(out, _identity(recipe, data, start), overwrite=overwrite, owned=_OWNED)
-    if storage.exists(storage.join(out, bundle.FILE)):
-        console.skipped("train")
-        for point in bundle.read_history(out):
-            on_point(point)
+    others = parts.companions(recipe, data)
+    identities = {part: _identity(recipe, data, part, start, lender) for part in (*others, GENERATOR)}
+    recipe = _resolved(recipe, start, lender)
+    if recipe.task == "keywords":
+        _claim(out, identities[GENERATOR], _OWNED, start, overwrite)
+        _run(recipe, data, out, GENERATOR, on_point)
         return storage.read_versioned(storage.join(out, bundle.FILE), bundle.FORMAT_VERSION)
-
-    with console.progress("train") as advance:
-        from keystitch import networks
-        from keystitch.training import models
-        from keystitch.training.team import Team
-        from keystitch.training.worker import Assignment
-
-        if start:  # workers have another working directory, and an alias may move
-            recipe = recipe.model_copy(
-                update={"model": recipe.model.model_copy(update={"pretrained": start.reference})}
-            )
-        assignment = Assignment(recipe, data, out)
-        if not start and not storage.exists(assignment.tokenizer_path):
-            tokenizer = models.train_tokenizer(data, recipe.model.scratch.vocabulary_size)
-            storage.write_bytes(assignment.tokenizer_path, tokenizer.encode())
-        follower = _Follower(advance, on_point)
-        storage.remove(assignment.progress_path)  # an interrupted run's is ahead of its last checkpoint
-        with console.in_background(lambda: follower.poll(assignment.progress_path)):
-            if recipe.train.engine == "local":
-                assignment.work(Team(networks.choose_device(recipe.train.device)))
-            else:
-                from keystitch.training.ray_driver import run_on_ray
-
-                run_on_ray(assignment)
-        follower.take(bundle.read_history(out), 1)
-    storage.remove(assignment.progress_path)
-    description = storage.read_json(storage.join(out, bundle.FILE))
-    if too_long := description["training"]["pairs_too_long"]:
-        console.warn(f"{too_long} pairs were above train.max_pair_tokens or the model's limit, and were left out")
-    return description
+    # Each network has a folder of its own, so that a change to one leaves the others as they are.
+    whole = identities[GENERATOR] | {part.name: identities[part] for part in others}
+    whole |= {"companions": [part.name for part in others], "borrowed": lender and lender.fingerprint}
+    _claim(out, whole, _OWNED_WITH_COMPANIONS, lender if lender and lender.reference == out else start, overwrite)
+    if storage.exists(storage.join(out, bundle.FILE)) and not storage.exists(storage.join(out, parts.FOLDER)):
+        identities = {}  # the user has cleared the checkpoints away
+    with cluster.session():
+        for part, identity in identities.items():
+            folder = storage.join(out, parts.FOLDER, part.name)
+            claims.claim(folder, identity, overwrite=True, owned=(parts.RESULT, *_OWNED_WITH_COMPANIONS, parts.WEIGHTS))
+            _run(recipe, data, folder, part, on_point if part == GENERATOR else _named(part.name, on_point))
+    if not storage.exists(storage.join(out, bundle.FILE)):
+        parts.assemble(out, others, lender)
+    return storage.read_versioned(storage.join(out, bundle.FILE), bundle.FORMAT_VERSION)

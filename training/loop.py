@@ -4,25 +4,34 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from keystitch.dataset import Dataset
 from keystitch.errors import KeystitchError, UsageError
-from keystitch.pairs import END
 from keystitch.settings import TrainSettings
-from keystitch.training import batches
-from keystitch.training.batches import Batch, Draw, Position
+from keystitch.training import streams
 from keystitch.training.checkpoints import Checkpoints, State
-from keystitch.training.models import Trainee
-from keystitch.training.objective import Objective
+from keystitch.training.streams import Batch, Draw, Position, Reader
 from keystitch.training.team import Team
 
 _POINT_SECONDS = 2
 _POINTS_PER_DOUBLING = 200
+
+
+@dataclass(frozen=True)
+class Course:
+    """What one network is to learn, and from what."""
+
+    objective: torch.nn.Module
+    """From a batch to its summed loss."""
+    weights: dict[str, torch.nn.Parameter]
+    reader: Reader
+    rate_factors: Mapping[str, float] = field(default_factory=dict)
+    """The weights that learn at a multiple of the rate."""
 
 
 def share_done(state: State, settings: TrainSettings) -> float:
@@ -53,15 +62,16 @@ def _mixed_type(settings: TrainSettings, device: torch.device) -> torch.dtype | 
 class Stepper:
     """The model with its optimiser: takes steps, and measures loss."""
 
-    def __init__(self, trainee: Trainee, settings: TrainSettings, seed: int, team: Team) -> None:
+    def __init__(self, course: Course, settings: TrainSettings, seed: int, team: Team) -> None:
         self.settings, self.seed, self.team = settings, seed, team
-        end_mark = trainee.layout.vocabulary.tags[END.kind]
-        self.objective = Objective(trainee.model, end_mark, settings.label_smoothing).to(team.device)
+        self.objective = course.objective.to(team.device)
         self.replica = DistributedDataParallel(self.objective, forward_sync_buffers=False) if team.size > 1 else None
-        self.weights = trainee.weights()
-        self.optimizer = torch.optim.AdamW(
-            self.weights.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
-        )
+        self.weights = course.weights
+        runs = itertools.groupby(
+            self.weights, lambda name: course.rate_factors.get(name, 1.0)
+        )  # checkpoints keep the order
+        groups = [{"params": [self.weights[name] for name in names], "factor": factor} for factor, names in runs]
+        self.optimizer = torch.optim.AdamW(groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
         mixed = _mixed_type(settings, team.device)
         self.autocast = torch.autocast(team.device.type, mixed, enabled=mixed is not None)
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=mixed == torch.float16)
@@ -83,7 +93,8 @@ class Stepper:
             total += loss.detach()
         self.scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self.weights.values(), self.settings.clip_norm)
-        self.optimizer.param_groups[0]["lr"] = rate
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["factor"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -148,8 +159,7 @@ class _Curve:
 
 
 def fit(
-    trainee: Trainee,
-    data: Dataset,
+    course: Course,
     settings: TrainSettings,
     seed: int,
     checkpoints: Checkpoints,
@@ -157,11 +167,11 @@ def fit(
     report: Callable[[State], None],
 ) -> State:
     """Train from the last checkpoint to the end, and leave the best weights in the model."""
-    stepper = Stepper(trainee, settings, seed, team)
+    stepper = Stepper(course, settings, seed, team)
     state = checkpoints.restore(stepper.weights, stepper.optimizer)
     if state.loss_scaler:
         stepper.scaler.load_state_dict(state.loss_scaler)
-    held_out = batches.validation_batches(data, trainee.layout, settings)
+    held_out = streams.validation_batches(course.reader, settings)
     if held_out and not state.step:
         state.history.append({"step": 0, "validation_loss": stepper.mean_loss(held_out)})
 
@@ -176,7 +186,7 @@ def fit(
         if state.best_loss is None or loss < state.best_loss:
             state.best_loss, state.best_step, state.validations_since_best = loss, state.step, 0
 
-    source = batches.stream(data, trainee.layout, settings, seed, Position(*state.position), team)
+    source = streams.stream(course.reader, settings, seed, Position(*state.position), team)
     curve = _Curve(state)
     while not is_over():
         started, cpu_started, epoch = time.perf_counter(), time.process_time(), int(state.epochs)

@@ -13,12 +13,14 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from keystitch import __version__, bundle, networks, storage
+from keystitch import __version__, bundle, dataset, networks, storage
 from keystitch.dataset import Dataset
 from keystitch.networks import Layout
-from keystitch.pairs import EOS, SLOTS, tag_names
+from keystitch.pairs import EOS, SLOTS, SOURCE, tag_names
 from keystitch.settings import ModelSettings, Recipe
-from keystitch.training.batches import read_group
+from keystitch.training.batches import PairReader
+from keystitch.training.loop import Course
+from keystitch.training.objective import Objective
 from keystitch.vocabulary import Vocabulary
 
 #: Row groups that the BPE is learnt from. Shards are in random order, so the first are a fair sample.
@@ -34,9 +36,13 @@ class Trainee:
     tokenizer_json: str
     base: dict[str, str] | None = None
     """The hub model under an adapter. Any other base might move or change, so it is merged with its adapter."""
+    tagger: torch.nn.Module | None = None
 
-    def weights(self) -> dict[str, torch.nn.Parameter]:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+    def course(self, data: Dataset, label_smoothing: float) -> Course:
+        objective = Objective(self.model, self.layout.vocabulary.tags, label_smoothing, self.tagger)
+        named = [*self.model.named_parameters(), *(self.tagger.named_parameters("tagger") if self.tagger else ())]
+        weights = {name: weight for name, weight in named if weight.requires_grad}
+        return Course(objective, weights, PairReader(data, self.layout))
 
 
 def train_tokenizer(data: Dataset, size: int) -> str:
@@ -44,7 +50,9 @@ def train_tokenizer(data: Dataset, size: int) -> str:
 
     def texts() -> Iterator[str]:
         for group in data.row_groups("train")[:_TOKENIZER_GROUPS]:
-            yield from ("".join(piece.text for piece in pair.source + pair.target) for pair in read_group(group))
+            yield from (
+                "".join(piece.text for piece in pair.source + pair.target) for pair in dataset.read_pairs(group)
+            )
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -57,20 +65,36 @@ def train_tokenizer(data: Dataset, size: int) -> str:
     return str(tokenizer.to_str())
 
 
-def _assign_tags(tokenizer_json: str, method: str, known: dict[str, int]) -> dict[str, int]:
+def _assign_tags(tokenizer_json: str, names: list[str], known: dict[str, int]) -> dict[str, int]:
     """A token for each tag: T5's sentinels, which it was pretrained to fill in, or else ids past the tokenizer's."""
     tokenizer = Tokenizer.from_str(tokenizer_json)
     sentinels = (tokenizer.token_to_id(f"<extra_id_{index}>") for index in range(2 * len(SLOTS)))
     spare = itertools.chain(filter(None, sentinels), itertools.count(max(tokenizer.get_vocab().values()) + 1))
     unused = (token for token in spare if token not in known.values())
-    return known | {name: next(unused) for name in tag_names(method) if name not in known}
+    return known | {name: next(unused) for name in names if name not in known}
 
 
-def _from_scratch(settings: ModelSettings, method: str, tokenizer_json: str) -> Trainee:
+def _editor(settings: ModelSettings, names: list[str], tokenizer_json: str) -> Trainee:
+    from keystitch.editor import Editor, EditorConfig
+
+    eos = Tokenizer.from_str(tokenizer_json).get_vocab()[_EOS]
+    tags = _assign_tags(tokenizer_json, names, {EOS.kind: eos})
+    config = EditorConfig(
+        **settings.editor.model_dump(),
+        vocab_size=max(tags.values()) + 1,
+        dropout=settings.dropout,
+        table_token_id=tags[SOURCE.kind],
+        eos_token_id=eos,
+        decoder_start_token_id=eos,
+    )
+    return Trainee(Editor(config), Layout.of(config, Vocabulary(tokenizer_json, tags)), tokenizer_json)
+
+
+def _from_scratch(settings: ModelSettings, names: list[str], tokenizer_json: str) -> Trainee:
     """Marian is Transformers' name for the original Transformer: sinusoidal positions, and norms after each block."""
     tokenizer, size = Tokenizer.from_str(tokenizer_json), settings.scratch
     pad, eos = (tokenizer.get_vocab()[name] for name in (_PAD, _EOS))
-    tags = _assign_tags(tokenizer_json, method, {EOS.kind: eos})
+    tags = _assign_tags(tokenizer_json, names, {EOS.kind: eos})
     stack = {"layers": size.layers, "attention_heads": size.heads, "ffn_dim": size.feed_forward_width}
     config = transformers.MarianConfig(
         **{f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in stack.items()},
@@ -101,12 +125,12 @@ def _start_new_rows(model: Any, rows: list[int], ordinary: int) -> None:
         table[rows] = known.mean(0) + 0.5 * known.std(0) * torch.randn(len(rows), table.shape[1])
 
 
-def _from_pretrained(settings: ModelSettings, method: str) -> Trainee:
+def _from_pretrained(settings: ModelSettings, names: list[str]) -> Trainee:
     start = bundle.resolve(settings.pretrained)
     folder = networks.weights_folder(start)
     tokenizer_json = networks.tokenizer_json(folder)
     known = start.description.get("tags") or {EOS.kind: networks.end_token(networks.read_config(folder))}
-    tags = _assign_tags(tokenizer_json, method, known)
+    tags = _assign_tags(tokenizer_json, names, known)
     adapter = start.part("adapter")
     rank = json.loads((adapter / "adapter_config.json").read_text())["r"] if adapter else None
     continues_adapter = rank is not None and tags == known and settings.lora_rank in (None, rank)
@@ -116,6 +140,8 @@ def _from_pretrained(settings: ModelSettings, method: str) -> Trainee:
         return Trainee(model, layout, tokenizer_json, start.description["base"])
 
     ordinary = Tokenizer.from_str(tokenizer_json).get_vocab_size()
+    if model.get_output_embeddings() is None:  # the editor has all its tags, and takes no adapter
+        return Trainee(model, layout, tokenizer_json)
     networks.make_room(model, tags)
     _start_new_rows(model, [token for name, token in tags.items() if name not in known and token >= ordinary], ordinary)
     model.requires_grad_(True)
@@ -136,9 +162,16 @@ def _from_pretrained(settings: ModelSettings, method: str) -> Trainee:
 
 def build_trainee(recipe: Recipe, method: str, tokenizer_json: str | None) -> Trainee:
     torch.manual_seed(recipe.seed)
+    settings, names = recipe.model, tag_names(method, recipe.task)
     if tokenizer_json:
-        return _from_scratch(recipe.model, method, tokenizer_json)
-    return _from_pretrained(recipe.model, method)
+        trainee = (_editor if settings.architecture == "editor" else _from_scratch)(settings, names, tokenizer_json)
+    else:
+        trainee = _from_pretrained(settings, names)
+    if recipe.task == "data-to-text" and trainee.layout.encoder_decoder:
+        trainee.tagger = networks.new_tagger(
+            trainee.model, bundle.resolve(settings.pretrained) if settings.pretrained else None
+        )
+    return trainee
 
 
 def _save_generator(trainee: Trainee, folder: Path) -> str:
@@ -155,14 +188,17 @@ def _save_generator(trainee: Trainee, folder: Path) -> str:
     return "generator"
 
 
-def export(trainee: Trainee, recipe: Recipe, data: Dataset, counts: torch.Tensor, result: Any, out: str) -> None:
+def export(trainee: Trainee, recipe: Recipe, data: Dataset, result: Any, out: str) -> None:
     """Write the bundle; `keystitch.json` goes last."""
     prepared = data.manifest["settings"]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         weights = _save_generator(trainee, folder)
         parts = {weights: weights, "token_counts": "token_counts.safetensors"}
-        save_file({"counts": counts}, folder / parts["token_counts"])
+        save_file({"counts": PairReader(data, trainee.layout).token_counts()}, folder / parts["token_counts"])
+        if trainee.tagger:
+            parts["tagger"] = "tagger.safetensors"
+            save_file(trainee.tagger.cpu().state_dict(), folder / parts["tagger"])
         description = {
             "format_version": bundle.FORMAT_VERSION,
             "keystitch_version": __version__,

@@ -22,9 +22,20 @@ def _worker(config: dict[str, Any]) -> None:
     torch.set_num_threads(config["threads"])
     os.environ.update(config["environment"])
     try:
-        assignment.work(Team(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size()))
+        node = ray.get_runtime_context().get_node_id()
+        assignment.work(Team(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), node))
     except KeystitchError as error:  # a restart would fail in the same way
         storage.write_json(assignment.failure_path, {"usage": isinstance(error, UsageError), "message": str(error)})
+
+
+def _ray_storage(folder: str) -> dict[str, Any]:
+    """Ray's own client for an object store would have other settings and credentials than ours."""
+    if storage.is_local(folder):
+        return {"storage_path": folder}
+    from pyarrow.fs import FSSpecHandler, PyFileSystem
+
+    store = PyFileSystem(FSSpecHandler(storage.filesystem(folder)))
+    return {"storage_path": folder.partition("://")[2], "storage_filesystem": store}
 
 
 def run_on_ray(assignment: Assignment) -> None:
@@ -34,6 +45,7 @@ def run_on_ray(assignment: Assignment) -> None:
     storage.remove(assignment.failure_path)
     with cluster.session(), tempfile.TemporaryDirectory() as scratch:
         cluster.connect(assignment.recipe.ray_address)
+        cluster.check_shared(assignment.recipe.ray_address, assignment.out)
         from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -53,7 +65,7 @@ def run_on_ray(assignment: Assignment) -> None:
                 num_workers=share.workers, use_gpu=bool(share.gpus), resources_per_worker=resources
             ),
             run_config=RunConfig(
-                name=uuid.uuid4().hex, storage_path=ray_folder, failure_config=FailureConfig(settings.max_failures)
+                name=uuid.uuid4().hex, **_ray_storage(ray_folder), failure_config=FailureConfig(settings.max_failures)
             ),
         )
         try:

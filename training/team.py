@@ -14,6 +14,7 @@ class Team:
     device: torch.device
     rank: int = 0
     size: int = 1
+    node: str = ""
 
     @property
     def leads(self) -> bool:

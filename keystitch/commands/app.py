@@ -5,11 +5,18 @@ from typing import Annotated
 import typer
 
 from keystitch import __version__
-from keystitch.commands import evaluate, generate, stages
+from keystitch.commands import evaluate, generate, jobs, retrain, stages
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (stages.run, stages.prepare, stages.train, generate.generate, evaluate.evaluate, stages.recipes):
     app.command()(command)
+for command in (jobs.submit, retrain.retrain, retrain.rollback, retrain.schedule):
+    app.command()(command)
+
+job = typer.Typer(help="Watch and stop submitted jobs.", rich_markup_mode=None)
+for command in (jobs.status, jobs.logs, jobs.stop):
+    job.command()(command)
+app.add_typer(job, name="job")
 
 ballot = typer.Typer(help="Blind A/B evaluation of two outputs by people.", rich_markup_mode=None)
 ballot.command()(evaluate.export)

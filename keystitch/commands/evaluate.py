@@ -16,10 +16,12 @@ def evaluate(
     as_json: AsJson = False,
     report: Annotated[str | None, typer.Option(metavar="FILE.html", help="Also write a self-contained report.")] = None,
     language_model: Annotated[str | None, typer.Option(help="For perplexity, or none. [default: gpt2]")] = None,
+    task: Annotated[str | None, typer.Option(help="Whose metrics to report. [default: that of the output]")] = None,
+    judge: Annotated[str | None, typer.Option(help="For UC and LC: a spaCy folder, or stanza:LANGUAGE.")] = None,
     recipe: RecipeName = None,
     assignments: Assignments = None,
 ) -> None:
-    """Score outputs: satisfaction, length, BLEU, NIST, METEOR, entropy and perplexity."""
+    """Score outputs: satisfaction, length, BLEU, NIST, METEOR, entropy and perplexity, or a relation task's metrics."""
     if report and not report.lower().endswith((".html", ".htm")):
         raise UsageError(f"--report {report}: the report is an .html file")
     with logged():
@@ -28,11 +30,13 @@ def evaluate(
         from keystitch.evaluation.systems import read_system
         from keystitch.recipe import load_recipe
 
-        judge = {"language_model": None} if language_model == "none" else given(language_model=language_model)
-        settings = load_recipe(recipe, assignments or (), given(evaluate=judge))
+        fluency = {"language_model": None} if language_model == "none" else given(language_model=language_model)
+        settings = load_recipe(recipe, assignments or (), given(task=task, evaluate=fluency | given(judge=judge)))
         systems = [read_system(output) for output in outputs]
         with tracking.parent_run(settings.tracking, settings.name, None) as parent:
-            evaluation = scoring.evaluate(systems, settings.evaluate)
+            evaluation = scoring.evaluate(
+                systems, settings.evaluate, settings.task if "task" in settings.model_fields_set else None
+            )
             if report:
                 from keystitch.evaluation.report import write_report
 

@@ -33,6 +33,8 @@ def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", *, as_
     elif row["text"]:
         for candidate in row.get("candidates") or [row]:
             print(candidate["text"], file=console.stdout())
+        for unmet in row.get("relations_unmet") or ():
+            console.warn(f"not met: {unmet['head']} | {unmet['label']} | {unmet['dependent']} ({unmet['reason']})")
         if missed := [str(keyword) for keyword, span in zip(row["keywords"], row["spans"], strict=True) if not span]:
             console.warn(f"{decoding.method} has no guarantee, and missed: {', '.join(missed)}")
     if row["error"]:
@@ -41,7 +43,7 @@ def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", *, as_
 
 
 def _many(
-    requests: list[str], out: str | None, decoding: "Decoding", recipe: "Recipe", columns: "Columns", *, overwrite: bool
+    requests: list[str], out: str | None, decoding: "Decoding", recipe: "Recipe", columns: "Columns", **how: bool
 ) -> None:
     import shutil
     import tempfile
@@ -50,13 +52,41 @@ def _many(
 
     with tempfile.TemporaryDirectory() as scratch, tracking.parent_run(recipe.tracking, recipe.name, None) as parent:
         target = f"{scratch}/rows.jsonl" if out in (None, "-") else str(out)
-        summary = workflow.generate(parent, recipe, requests, target, decoding, columns=columns, overwrite=overwrite)
+        summary = workflow.generate(parent, recipe, requests, target, decoding, columns=columns, **how)
         if target == out:
             print(f"{out}: {summary['rows']:,} rows, {summary['failed']:,} failed", file=console.stdout())
         else:
             with open(target, encoding="utf-8") as rows:
                 shutil.copyfileobj(rows, console.stdout())
     exit_on_errors(summary, recipe.generate.max_error_rate)
+
+
+def _duration(seconds: float) -> str:
+    size, unit = next(
+        pair
+        for pair in ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
+        if seconds >= 2 * pair[0] or pair[0] == 1
+    )
+    return f"{seconds / size:.{0 if size == 1 else 1}f} {unit}"
+
+
+def _sample(requests: list[str], count: int, decoding: "Decoding", recipe: "Recipe", columns: "Columns") -> None:
+    from keystitch import console, networks
+    from keystitch.files import outputs
+    from keystitch.inference.trial import sample
+
+    trial, settings = sample(requests, count, decoding, recipe.generate, columns), recipe.generate
+    for row in trial.rows:
+        print(outputs.as_json(row), file=console.stdout())
+    on_gpu = networks.choose_device(settings.device).type == "cuda"
+    workers = (settings.gpus or settings.actors) if on_gpu else settings.actors
+    spread = (trial.seconds if on_gpu else trial.cpu_seconds) / (workers or 1)
+    failed = sum(bool(row["error"]) for row in trial.rows)
+    console.say(
+        f"{len(trial.rows):,} rows tried, {failed:,} failed. All {trial.total:,} would take about "
+        f"{_duration(trial.seconds)} in one process here"
+        + (f", or {_duration(spread)} on {workers} {'GPUs' if on_gpu else 'cores'}." if workers else ".")
+    )
 
 
 def generate(
@@ -66,6 +96,9 @@ def generate(
     keywords: Annotated[
         list[str] | None, typer.Option("-k", "--keyword", help="A keyword or phrase; 'swim / swam' is any one of them.")
     ] = None,
+    relations: Annotated[
+        list[str] | None, typer.Option("-r", "--relation", help="A triple: 'chased obj dog', or 'head | label | tail'.")
+    ] = None,
     out: Annotated[
         str | None, typer.Option(help="A .jsonl, .csv, .tsv, .txt or .parquet file, or a folder for Parquet shards.")
     ] = None,
@@ -73,8 +106,10 @@ def generate(
         str | None, typer.Option(help="A folder, hub name, URI or models:/name@alias. [default: the starter model]")
     ] = None,
     method: Annotated[
-        str | None, typer.Option(help="single-pass, staged, k2s, infill or dba. [default: the model's]")
+        str | None,
+        typer.Option(help="single-pass, staged, k2s, infill, dba, reseal, rerank or base. [default: the model's]"),
     ] = None,
+    identifier: Annotated[str | None, typer.Option(help="A model whose relation identifier is used.")] = None,
     order: Annotated[str | None, typer.Option(help="fixed or free, for rows that do not say.")] = None,
     min_words: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
     max_words: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
@@ -99,10 +134,15 @@ def generate(
     encoding: Encoding = None,
     engine: Annotated[str | None, typer.Option(help="auto, local or ray.")] = None,
     actors: Annotated[int | None, typer.Option(help="Ray actors. [default: one per GPU, or per core]")] = None,
+    gpus: Annotated[int | None, typer.Option(help="GPUs that the actors share. [default: all]")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Searches in flight.")] = None,
     shard_rows: Annotated[int | None, typer.Option(help="Rows per shard, the unit of resuming.")] = None,
     max_error_rate: Annotated[float | None, typer.Option(help="Exit with 3 above this share of failed rows.")] = None,
+    sample: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only try N rows, and project the whole job's time.")
+    ] = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Redo only the failed rows of --out.")] = False,
     recipe: RecipeName = None,
     assignments: Assignments = None,
     as_json: AsJson = False,
@@ -110,35 +150,53 @@ def generate(
 ) -> None:
     """Write text that contains the keywords.
 
-    With -k, print one sentence. With request files, write a row per request to --out, or as JSON Lines to standard
-    output. The same command resumes an unfinished output.
+    With -k, -r or only --source, print one text. With request files, write a row per request to --out, or as JSON
+    Lines to standard output. The same command resumes an unfinished output.
     """
-    if bool(keywords) == bool(requests):
-        raise UsageError("give either keywords (-k storm -k ferry) or request files")
-    if keywords and (
-        out or column or keywords_column or separator or encoding or actors or shard_rows or engine == "ray"
-    ):
+    if bool(keywords or relations or (source and not requests)) == bool(requests):
+        raise UsageError("give either keywords (-k storm -k ferry), relations (-r 'chased obj dog') or request files")
+    for_files = (out, column, keywords_column, separator, encoding, actors, gpus, shard_rows, sample, retry_failed)
+    if not requests and (any(for_files) or engine == "ray"):
         raise UsageError("-k prints one sentence; the options for files and clusters need request files")
+    if retry_failed and (overwrite or sample or out in (None, "-")):
+        raise UsageError("--retry-failed needs the --out of an earlier job, and neither --overwrite nor --sample")
     if order not in (None, "fixed", "free"):
         raise UsageError(f"--order {order}: it is fixed or free")
     with logged():
+        from keystitch import registry
         from keystitch.decoding import Decoding
-        from keystitch.files.cells import alternatives
+        from keystitch.files.cells import alternatives, split_triple
         from keystitch.files.requests import Columns
         from keystitch.recipe import load_recipe
 
         decode = given(avoid=avoid or None, no_figures=no_figures or None, outputs=outputs, beam=beam, seed=seed)
         decode |= given(length_penalty=length_penalty, temperature=temperature, top_p=top_p, precision=precision)
+        decode |= given(identifier=identifier)
         running = given(engine=engine, actors=actors, device=device, batch_size=batch_size, shard_rows=shard_rows)
-        running |= given(max_error_rate=max_error_rate)
+        running |= given(max_error_rate=max_error_rate, gpus=gpus)
         settings = load_recipe(recipe, assignments or (), given(decode=decode, generate=running))
         defaults = given(order=order, min_words=min_words, max_words=max_words, max_chars=max_chars, source=source)
         columns = Columns.from_options(
             column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
         )
-        decoding = Decoding.choose(model, method, {})
-        decoding = decoding.changed(settings.decode_changes(decoding.method) | decode)
-        if keywords:
-            _one({"keywords": list(map(alternatives, keywords)), **defaults}, decoding, settings, as_json=as_json)
-        else:
-            _many(requests or [], out, decoding, settings, columns, overwrite=overwrite)
+        if out and not overwrite and not sample:
+            from keystitch.inference.bulk import pinned
+
+            model = pinned(model, out)
+        with registry.using(settings.tracking.uri):
+            decoding = Decoding.choose(model, method, given(identifier=settings.decode.identifier))
+            decoding = decoding.changed(settings.decode_changes(decoding.method) | decode)
+            if not requests:
+                if not keywords and not relations and decoding.bundle.task != "summarization":
+                    raise UsageError(
+                        "give keywords (-k storm -k ferry) or relations too; a source alone is for summaries"
+                    )
+                asked = given(
+                    keywords=list(map(alternatives, keywords or ())),
+                    relations=list(map(split_triple, relations or ())) or None,
+                )
+                _one(asked | defaults, decoding, settings, as_json=as_json)
+            elif sample:
+                _sample(requests, sample, decoding, settings, columns)
+            else:
+                _many(requests, out, decoding, settings, columns, overwrite=overwrite, retry_failed=retry_failed)

@@ -5,15 +5,31 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keystitch.commands.options import Assignments, Encoding, Overwrite, RecipeName, exit_on_errors, given, logged
+from keystitch.commands.options import (
+    Assignments,
+    Encoding,
+    Overwrite,
+    RecipeArgument,
+    RecipeName,
+    exit_on_errors,
+    given,
+    logged,
+)
 
 if TYPE_CHECKING:
     from keystitch.workflow import Outcome
 
 _SAMPLES = 6
+_EXAMPLES = {
+    "keywords": "-k economy -k jobs",
+    "dependency-placement": "-r 'chased nsubj cat' -r 'chased obj dog'",
+    "data-to-text": "-r 'Paella | country | Spain'",
+    "fact-editing": "-r 'Paella | country | Spain' --source 'Paella is from Italy.'",
+    "summarization": "--source 'The old bridge reopened on Monday after two years of repairs, officials said.'",
+}
 
 
-def _show(outcome: "Outcome", out: str) -> None:
+def _show(outcome: "Outcome", out: str, task: str) -> None:
     import pyarrow.parquet as pq
     from rich.text import Text
 
@@ -29,12 +45,14 @@ def _show(outcome: "Outcome", out: str) -> None:
             text = Text(row["text"] or f"({row['error']})")
             for span in filter(None, row["spans"] or []):
                 text.stylize("bold yellow", *span)
-            results.print("  " + ", ".join(" / ".join(choices) for choices in row["keywords"] or []), style="dim")
+            asked = [*map(" / ".join, row["keywords"] or []), *map(" | ".join, row["relations"] or [])]
+            shown = [*asked, *filter(None, [row["source"]])] if task != "keywords" else asked
+            results.print("  " + ("; " if task != "keywords" else ", ").join(shown), style="dim")
             results.print(Text("    ") + text, soft_wrap=True)
     scoring.show(outcome.evaluation)
     lines = {
         "Report": storage.join(out, workflow.REPORT),
-        "Generate": f"keystitch generate -k economy -k jobs --model {shlex.quote(outcome.model)}",
+        "Generate": f"keystitch generate {_EXAMPLES[task]} --model {shlex.quote(outcome.model)}",
         "MLflow": outcome.viewer,
     }
     for label, line in given(**lines).items():
@@ -43,7 +61,7 @@ def _show(outcome: "Outcome", out: str) -> None:
 
 def run(
     context: typer.Context,
-    recipe: Annotated[str, typer.Argument(help="A shipped recipe's name, or a YAML file.")],
+    recipe: RecipeArgument,
     out: Annotated[str, typer.Option(help="Folder for the data, model, output, metrics and MLflow store.")],
     assignments: Assignments = None,
 ) -> None:
@@ -58,7 +76,7 @@ def run(
 
         settings = load_recipe(recipe, assignments or ())
         outcome = workflow.run(settings, out, context.obj)
-        _show(outcome, out)
+        _show(outcome, out, settings.task)
         for summary in outcome.summaries:
             exit_on_errors(summary, settings.generate.max_error_rate)
 
@@ -68,8 +86,10 @@ def prepare(
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Corpus files, folders or globs.")],
     out: Annotated[str, typer.Option(help="Folder for the data set.")],
     recipe: RecipeName = None,
-    task: Annotated[str | None, typer.Option(help="What is learnt: keywords.")] = None,
-    method: Annotated[str | None, typer.Option(help="single-pass, staged, k2s, infill or dba.")] = None,
+    task: Annotated[
+        str | None, typer.Option(help="keywords, dependency-placement, data-to-text, fact-editing or summarization.")
+    ] = None,
+    method: Annotated[str | None, typer.Option(help="For keywords: single-pass, staged, k2s, infill or dba.")] = None,
     encoding: Encoding = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
@@ -107,10 +127,14 @@ def train(
 
         settings, dataset = load_recipe(recipe, assignments or ()), Dataset.open(data)
         with tracking.parent_run(settings.tracking, settings.name, storage.absolute(out)) as parent:
-            result = workflow.train(parent, settings, dataset, out, settings.name, overwrite=overwrite)["training"]
+            description = workflow.train(parent, settings, dataset, out, settings.name, overwrite=overwrite)
+        result = description["training"]
         loss = result["best_validation_loss"]
         best = "" if loss is None else f"; best validation loss {loss:.3f} at step {result['best_step']:,}"
         print(f"{out}: {result['steps']:,} steps over {result['pairs']:,} pairs{best}", file=console.stdout())
+        for name, own in description.get("companions", {}).items():
+            scores = ", ".join(f"{metric} {value:.1f}" for metric, value in own.get("test", {}).items())
+            print(f"  {name}: {scores + ' on the test split' if scores else 'not tested'}", file=console.stdout())
         if parent.tracker.uri:
             print(f"MLflow: {parent.tracker.viewer_command()}", file=console.stdout())
 

@@ -46,7 +46,7 @@ def export(first: System, second: System, sheet: str, count: int, seed: int, *, 
     rows, items = [], {}
     for number, (pair, side) in enumerate(zip(pairs, sides, strict=True), 1):
         assert pair[0].request
-        item, keywords = f"k{stamp}-{number}", "; ".join(" / ".join(words) for words in pair[0].request.keywords)
+        item, keywords = f"k{stamp}-{number}", pair[0].request.describe("; ")
         rows.append({"item": item, "keywords": keywords, "A": pair[side].text, "B": pair[1 - side].text})
         items[item] = {"id": pair[0].id, "first_is": "ab"[side]}
     key = {"format_version": FORMAT_VERSION, "systems": [first.name, second.name], "items": items}

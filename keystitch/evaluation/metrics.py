@@ -17,7 +17,7 @@ Statistics = NDArray[np.float64]
 
 
 class Skipped(Exception):
-    """A metric cannot be computed; the message says why."""
+    """A metric cannot be computed; the message says why. Without one, it does not apply."""
 
 
 class Measure(NamedTuple):
@@ -30,28 +30,28 @@ class Measure(NamedTuple):
         return self.score(self.rows.sum(0))
 
 
-def _ratio(pairs: Sequence[tuple[float, float]], scale: float = 100) -> Measure:
+def ratio(pairs: Sequence[tuple[float, float]], scale: float = 100) -> Measure:
     if not any(whole for _, whole in pairs):
         raise Skipped("no row has a text")
     return Measure(np.array(pairs, np.float64), lambda sums: float(scale * sums[0] / max(sums[1], 1)))
 
 
 def _over_texts(answers: Sequence[Answer], measure: Callable[[str], float], scale: float = 100) -> Measure:
-    return _ratio([(measure(answer.text), 1) if answer.text else (0, 0) for answer in answers], scale)
+    return ratio([(measure(answer.text), 1) if answer.text else (0, 0) for answer in answers], scale)
 
 
-def _ngrams(words: Sequence[str], size: int) -> list[tuple[str, ...]]:
+def ngrams(words: Sequence[str], size: int) -> list[tuple[str, ...]]:
     return [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
 
 
 def satisfaction(answers: Sequence[Answer]) -> Measure:
-    return _ratio([(answer.problem is None, 1) for answer in answers])
+    return ratio([(answer.problem is None, 1) for answer in answers])
 
 
 def keyword_coverage(answers: Sequence[Answer]) -> Measure:
     """The paper's "constraint" column: keywords met, of all keywords."""
     wanted = [len(answer.request.keywords) if answer.request else 1 for answer in answers]
-    return _ratio([(sum(map(bool, answer.spans)), count) for answer, count in zip(answers, wanted, strict=True)])
+    return ratio([(sum(map(bool, answer.spans)), count) for answer, count in zip(answers, wanted, strict=True)])
 
 
 def mean_words(answers: Sequence[Answer]) -> Measure:
@@ -60,7 +60,7 @@ def mean_words(answers: Sequence[Answer]) -> Measure:
 
 def repetition(answers: Sequence[Answer]) -> Measure:
     def repeats(text: str) -> bool:
-        runs = _ngrams(text.lower().split(), 4)
+        runs = ngrams(text.lower().split(), 4)
         return len(set(runs)) < len(runs)
 
     return _over_texts(answers, repeats)
@@ -72,15 +72,15 @@ def well_formed(answers: Sequence[Answer]) -> Measure:
 
 def entropy(answers: Sequence[Answer]) -> float:
     """Of whitespace 4-grams, pooled, in nats."""
-    counts = Counter(run for answer in answers for run in _ngrams((answer.text or "").split(), 4))
+    counts = Counter(run for answer in answers for run in ngrams((answer.text or "").split(), 4))
     total = counts.total()
     return sum(count / total * math.log(total / count) for count in counts.values())
 
 
-def _referenced(answers: Sequence[Answer]) -> list[Answer]:
+def referenced(answers: Sequence[Answer]) -> list[Answer]:
     """Rows that have references. One that failed stays in, as an empty text."""
-    if referenced := [answer for answer in answers if answer.references]:
-        return referenced
+    if chosen := [answer for answer in answers if answer.references]:
+        return chosen
     raise Skipped("no row has a reference")
 
 
@@ -88,13 +88,13 @@ def _tokenized(answers: Sequence[Answer]) -> list[tuple[list[list[str]], list[st
     tokenize = Tokenizer13a()
     return [
         ([tokenize(reference).split() for reference in answer.references], tokenize(answer.text or "").split())
-        for answer in _referenced(answers)
+        for answer in referenced(answers)
     ]
 
 
 def bleu(answers: Sequence[Answer], order: int) -> Measure:
     scorer = BLEU(max_ngram_order=order, effective_order=True)
-    scores = [scorer.sentence_score(answer.text or "", answer.references) for answer in _referenced(answers)]
+    scores = [scorer.sentence_score(answer.text or "", answer.references) for answer in referenced(answers)]
 
     def score(sums: Statistics) -> float:
         counts: list[Any] = sums.astype(int).tolist()
@@ -117,6 +117,6 @@ def meteor(answers: Sequence[Answer]) -> Measure:
     from nltk.translate.meteor_score import meteor_score
 
     try:
-        return _ratio([(meteor_score(references, text), 1) for references, text in _tokenized(answers)])
+        return ratio([(meteor_score(references, text), 1) for references, text in _tokenized(answers)])
     except LookupError:
         raise Skipped("WordNet is missing; `python -m nltk.downloader wordnet` gets it") from None

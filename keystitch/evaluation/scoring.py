@@ -9,7 +9,7 @@ from rich.box import SIMPLE_HEAD
 from rich.table import Table
 
 from keystitch import console
-from keystitch.evaluation import metrics
+from keystitch.evaluation import judges, metrics, relation_metrics
 from keystitch.evaluation.metrics import Measure, Skipped
 from keystitch.evaluation.systems import Answer, System
 from keystitch.settings import EvaluateSettings
@@ -21,11 +21,11 @@ Compute = Callable[[Sequence[Answer]], Measure | float]
 class Metric(NamedTuple):
     label: str
     implementation: str
-    compute: Compute | None
+    compute: Compute
     needs_references: bool = False
 
 
-METRICS = {
+_COMMON = {
     "satisfaction": Metric("Satisfied %", "rows that keep the guarantee", metrics.satisfaction),
     "keyword_coverage": Metric("Keywords %", "keywords met", metrics.keyword_coverage),
     "mean_words": Metric("Mean words", "by whitespace", metrics.mean_words),
@@ -35,26 +35,71 @@ METRICS = {
     "bleu_2": Metric("BLEU-2", "sacreBLEU, 13a", functools.partial(metrics.bleu, order=2), True),
     "bleu_4": Metric("BLEU-4", "sacreBLEU, 13a", functools.partial(metrics.bleu, order=4), True),
     "meteor": Metric("METEOR", "NLTK, 13a tokens", metrics.meteor, True),
-    "perplexity": Metric("Perplexity", "", None),
     "repetition": Metric("Repeats %", "texts with a 4-gram twice", metrics.repetition),
     "well_formed": Metric("Well formed %", "start and end as a sentence", metrics.well_formed),
 }
 
 
-def _perplexity(name: str | None) -> Compute:
-    try:
-        if name is None:
-            raise Skipped("no language model is chosen")
-        from keystitch.evaluation.perplexity import Judge
+_BY_TASK = {
+    "keywords": "keyword_coverage mean_words entropy_4 nist_2 nist_4 bleu_2 bleu_4 meteor perplexity repetition "
+    "well_formed",
+    "dependency-placement": "keyword_coverage uc lc relations_met mean_words bleu_4 meteor perplexity",
+    "data-to-text": "entities_kept relations_met mean_words bleu_4 bleu_seen bleu_unseen meteor",
+    "fact-editing": "entity_precision entity_recall relations_met mean_words bleu_4 sari",
+    "summarization": "keyword_coverage relations_met mean_words rouge_1 rouge_2 rouge_l",
+}
 
-        return Judge(name)
-    except Skipped as error:
-        reason = str(error)
 
-    def skip(answers: Sequence[Answer]) -> float:
-        raise Skipped(reason)
+def _once(load: Callable[[], Any]) -> Callable[[], Any]:
+    """A model that is loaded on first use, and not tried again if it is missing."""
 
-    return skip
+    @functools.cache
+    def attempt() -> Any:
+        try:
+            return load()
+        except Skipped as reason:
+            return reason
+
+    def get() -> Any:
+        if isinstance(attempt(), Skipped):
+            raise attempt()
+        return attempt()
+
+    return get
+
+
+def _language_model(name: str | None) -> Compute:
+    if name is None:
+        raise Skipped("no language model is chosen")
+    from keystitch.evaluation.perplexity import Judge
+
+    return Judge(name)
+
+
+def metrics_of(task: str, settings: EvaluateSettings) -> dict[str, Metric]:
+    partial, own = functools.partial, relation_metrics
+    fluency = _once(lambda: _language_model(settings.language_model))
+    parse = _once(lambda: functools.cache(judges.load(settings.judge)))
+    judge = "Stanza" if (settings.judge or "").startswith("stanza:") else "spaCy"
+    rouge = "rouge-score, F1, stemmed" + (f", {settings.rouge_bytes} bytes" if settings.rouge_bytes else "")
+    known = _COMMON | {
+        "perplexity": Metric("Perplexity", settings.language_model or "", lambda rows: fluency()(rows)),
+        "uc": Metric("UC %", f"{judge}, any label", lambda rows: own.coverage(rows, parse(), labelled=False)),
+        "lc": Metric("LC %", judge, lambda rows: own.coverage(rows, parse(), labelled=True)),
+        "relations_met": Metric("Relations met %", "the model's own identifier", own.relations_met),
+        "entities_kept": Metric("Entities kept %", "in any letter case", own.entities_kept),
+        "bleu_seen": Metric("BLEU-4, seen", "sacreBLEU, 13a", partial(own.bleu_by_category, seen=True), True),
+        "bleu_unseen": Metric("BLEU-4, unseen", "sacreBLEU, 13a", partial(own.bleu_by_category, seen=False), True),
+        "entity_precision": Metric("Entity precision", "", partial(own.entity_agreement, of_reference=False), True),
+        "entity_recall": Metric("Entity recall", "", partial(own.entity_agreement, of_reference=True), True),
+        "sari": Metric("SARI", "13a tokens, lower case", own.sari, True),
+    }
+    for kind in "12L":
+        compute = partial(own.rouge, kind=f"rouge{kind}", limit=settings.rouge_bytes)
+        known[f"rouge_{kind.lower()}"] = Metric(f"ROUGE-{kind}", rouge, compute, True)
+    if task != "keywords":
+        known["keyword_coverage"] = Metric("Words %", "required words met", metrics.keyword_coverage)
+    return {key: known[key] for key in ("satisfaction", *_BY_TASK[task].split())}
 
 
 def resample(measure: Measure, samples: int) -> metrics.Statistics:
@@ -76,10 +121,11 @@ def _speed(system: System) -> dict[str, float]:
     return {"seconds": seconds, "cpu_seconds": system.summary["cpu_seconds"], **rates}
 
 
-def evaluate(systems: Sequence[System], settings: EvaluateSettings) -> dict[str, Any]:
+def evaluate(systems: Sequence[System], settings: EvaluateSettings, task: str | None = None) -> dict[str, Any]:
     """Scores of `systems` and of their references. Several get 95% intervals, and differences from the first."""
-    references = systems[0].references()
-    scored = [*systems, references] if references.answers else list(systems)
+    task = task or systems[0].task
+    chosen, references, trivial = metrics_of(task, settings), systems[0].references(), systems[0].trivial(task)
+    scored = [*systems, *(system for system in (trivial, references) if system and system.answers)]
     ids = [[answer.id for answer in system.answers] for system in systems]
     if unpaired := [system.name for system, own in zip(systems, ids, strict=True) if own != ids[0]]:
         console.warn(f"{unpaired[0]} answers other requests than {systems[0].name}, so no difference is tested")
@@ -94,16 +140,16 @@ def evaluate(systems: Sequence[System], settings: EvaluateSettings) -> dict[str,
         for system in scored
     ]
     with console.progress("evaluate") as advance:
-        for number, (key, metric) in enumerate(METRICS.items()):
-            advance(number / len(METRICS), metric.label)
-            compute, first = metric.compute or _perplexity(settings.language_model), None
+        for number, (key, metric) in enumerate(chosen.items()):
+            advance(number / len(chosen), metric.label)
+            first = None
             for system, result in zip(scored, results, strict=True):
                 if system is references and metric.needs_references:
                     continue
                 try:
-                    measure = compute(system.answers)
+                    measure = metric.compute(system.answers)
                 except Skipped as reason:
-                    result["skipped"][key] = str(reason)
+                    result["skipped"] |= {key: str(reason)} if str(reason) else {}
                     continue
                 result["metrics"][key] = measure.value() if isinstance(measure, Measure) else measure
                 if len(systems) > 1 and isinstance(measure, Measure) and system is not references:
@@ -111,14 +157,15 @@ def evaluate(systems: Sequence[System], settings: EvaluateSettings) -> dict[str,
                     result["intervals"][key] = _interval(samples)
                     if system is systems[0]:
                         first = samples
-                    elif first is not None and system.name not in unpaired:
+                    elif first is not None and [answer.id for answer in system.answers] == ids[0]:
                         result["differences"][key] = _interval(samples - first)
-    implementations = {key: metric.implementation or settings.language_model for key, metric in METRICS.items()}
     return {
         "format_version": FORMAT_VERSION,
         "systems": results[: len(systems)],
+        "trivial": results[len(systems)] if trivial and trivial.answers else None,
         "references": results[-1] if references.answers else None,
-        "implementations": implementations,
+        "task": task,
+        "implementations": {key: metric.implementation or None for key, metric in chosen.items()},
     }
 
 
@@ -131,9 +178,14 @@ def cell(result: dict[str, Any], key: str) -> str:
     return text + (f" ±{(high - low) / 2:.2f}" if high > low else "") + ("*" if least > 0 or most < 0 else "")
 
 
+def _labels(evaluation: dict[str, Any]) -> dict[str, str]:
+    chosen = metrics_of(evaluation.get("task", "keywords"), EvaluateSettings())
+    return {key: metric.label for key, metric in chosen.items()}
+
+
 def notes(evaluation: dict[str, Any]) -> list[str]:
-    systems = evaluation["systems"]
-    lines = [f"{METRICS[key].label} skipped: {why}" for system in systems for key, why in system["skipped"].items()]
+    systems, labels = evaluation["systems"], _labels(evaluation)
+    lines = [f"{labels[key]} skipped: {why}" for system in systems for key, why in system["skipped"].items()]
     if len(systems) > 1:
         lines.append(
             f"± is half a 95% bootstrap interval. * differs from {systems[0]['name']} in the paired bootstrap."
@@ -143,13 +195,12 @@ def notes(evaluation: dict[str, Any]) -> list[str]:
 
 def grid(evaluation: dict[str, Any]) -> list[list[str]]:
     """The paper's tables 2 and 5 as one, with a column per system."""
-    results = [*evaluation["systems"], *filter(None, [evaluation["references"]])]
+    results = [*evaluation["systems"], *filter(None, [evaluation.get("trivial"), evaluation["references"]])]
     rows = [["", *(result["name"] for result in results), "Measured by"]]
     rows.append(["Rows (failed)", *(f"{result['rows']} ({result['failed']})" for result in results), ""])
-    for key, metric in METRICS.items():
-        rows.append(
-            [metric.label, *(cell(result, key) for result in results), evaluation["implementations"][key] or ""]
-        )
+    for key, label in _labels(evaluation).items():
+        if any(cells := [cell(result, key) for result in results]):
+            rows.append([label, *cells, evaluation["implementations"][key] or ""])
     for key, label in (("seconds", "Seconds"), ("cpu_seconds", "CPU seconds"), ("words_per_second", "Words a second")):
         if any(result["speed"] for result in results):
             speeds = (f"{result['speed'][key]:.1f}" if result["speed"] else "" for result in results)

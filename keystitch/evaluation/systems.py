@@ -1,10 +1,13 @@
 """An output, read back for evaluation."""
 
+import contextlib
 import json
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from keystitch import claims, guarantee, storage
+from keystitch import claims, guarantee, relations, storage
 from keystitch.errors import RowError, UsageError
 from keystitch.files import outputs
 from keystitch.files.records import detect_format, read_records
@@ -12,6 +15,9 @@ from keystitch.files.requests import Columns
 from keystitch.files.tables import Record, column_key
 from keystitch.guarantee import Span
 from keystitch.request import FIELDS, Request
+
+#: Columns of a task's requests that metrics read.
+_GIVEN = ("seen", "entities")
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,15 @@ class Answer:
     text: str | None
     spans: list[Span | None]
     error: str | None
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Other columns that a metric reads."""
+
+    def noted(self, name: str) -> list[Any]:
+        """A column of lists, which a table holds as JSON."""
+        value = self.notes.get(name)
+        with contextlib.suppress(ValueError):
+            value = json.loads(value) if isinstance(value, str) else value
+        return value if isinstance(value, list) else []
 
     @property
     def references(self) -> tuple[str, ...]:
@@ -41,12 +56,29 @@ class System:
     answers: list[Answer]
     summary: dict[str, Any] | None = None
 
+    @property
+    def task(self) -> str:
+        return str((self.summary or {}).get("task", "keywords"))
+
+    def _as_if(self, name: str, write: Callable[[Request], str | None]) -> "System":
+        answers = [
+            replace(_answer(answer.id, answer.request, text), notes={key: answer.notes.get(key) for key in _GIVEN})
+            for answer in self.answers
+            if answer.request and (text := write(answer.request))
+        ]
+        return System(name, answers)
+
     def references(self) -> "System":
         """The first references, as if a system had written them."""
-        answers = [
-            _answer(answer.id, answer.request, answer.references[0]) for answer in self.answers if answer.references
-        ]
-        return System("references", answers)
+        return self._as_if("references", lambda request: next(iter(request.references), None))
+
+    def trivial(self, task: str) -> "System | None":
+        """What a task's models must beat: the draft as it is, or the source cut to the references' mean length."""
+        lengths = [len(text.split()) for answer in self.answers for text in answer.references]
+        if task == "summarization" and lengths:
+            words = round(statistics.mean(lengths))
+            return self._as_if(f"first {words} words", lambda request: " ".join((request.source or "").split()[:words]))
+        return self._as_if("draft", lambda request: request.source) if task == "fact-editing" else None
 
 
 class _OutputHeader:
@@ -69,8 +101,16 @@ def _answer(identity: str, request: Request | None, text: str | None, claimed: A
         except (TypeError, ValueError):
             spans = []
         if guarantee.violation(request, text, spans):
-            spans = guarantee.locate(text, request.keywords, ordered=request.ordered)
+            spans = guarantee.locate_request(request, text)
     return Answer(identity, request, text, spans, error)
+
+
+def _with_words(request: Request, answer: Answer) -> Request:
+    """The words of the relations as keywords: those that the row says were required, or else all."""
+    words = [tuple(map(str, choices)) for choices in answer.noted("required_words") if isinstance(choices, list)]
+    if answer.notes.get("required_words") is None:
+        words = [(word,) for word in relations.entities(request.relations) if (word,) not in request.keywords]
+    return replace(request, keywords=(*request.keywords, *words), relation_words=len(words))
 
 
 def _read_answer(record: Record, position: int, place: str, columns: Columns, *, from_cells: bool) -> Answer:
@@ -84,10 +124,13 @@ def _read_answer(record: Record, position: int, place: str, columns: Columns, *,
             values["reference"] = json.loads(values["reference"])
     row = columns.row({name: values[name] for name in (*FIELDS, "references") if name in values}, position)
     text, error = None if values["text"] is None else str(values["text"]), values.get("error")
+    notes = {name: values.get(name) for name in (*_GIVEN, *outputs.RELATION_FIELDS)}
+    unread = Answer(str(row.fields["id"]), None, text, [], error, notes)
     try:
-        return _answer(str(row.fields["id"]), row.request(), text, values.get("spans"), error)
+        request = _with_words(row.request(source_suffices=True), unread)
     except RowError as problem:
-        return Answer(str(row.fields["id"]), None, text, [], error or str(problem))
+        return replace(unread, error=error or str(problem))
+    return replace(_answer(unread.id, request, text, values.get("spans"), error), notes=notes)
 
 
 def read_system(output: str, name: str | None = None) -> System:

@@ -36,3 +36,17 @@ def split_line(line: str, separator: str | None = None) -> list[Any]:
     if separator or "\t" in line:
         return _entries(line.split(separator or "\t"))
     return _entries(_COMMA.split(line) if _COMMA.search(line) else re.split(r"(?<![/\s])\s+(?![/\s])", line))
+
+
+def split_triple(text: str) -> list[str]:
+    """`head | label | dependent`, or just three words."""
+    return [part.strip() for part in text.split("|")] if "|" in text else text.split()
+
+
+def split_triples(cell: str) -> list[Any]:
+    """A JSON list, WebNLG's `<H> head <R> label <T> tail` any number of times, or triples parted by `;` or lines."""
+    if cell.lstrip().startswith("<H>"):
+        return [[part.strip() for part in re.split("<R>|<T>", triple)] for triple in cell.split("<H>")[1:]]
+    if cell.lstrip().startswith("["):
+        return split_cell(cell)
+    return [split_triple(part) for part in re.split("[;\n]", cell) if part.strip()]

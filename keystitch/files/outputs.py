@@ -23,6 +23,12 @@ SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".parquet")
 
 _TEXTS = pa.list_(pa.string())
 _SPANS = pa.list_(pa.list_(pa.int32()))
+_TRIPLE = dict.fromkeys(("head", "label", "dependent"), pa.string())
+RELATION_FIELDS = {
+    "required_words": pa.list_(_TEXTS),
+    "relations_met": pa.list_(pa.struct(_TRIPLE | dict.fromkeys(("p_trans", "p_type"), pa.float64()))),
+    "relations_unmet": pa.list_(pa.struct(_TRIPLE | {"reason": pa.string()})),
+}
 SCHEMA = pa.schema(
     {
         "row": pa.int64(),
@@ -44,6 +50,7 @@ SCHEMA = pa.schema(
         "candidates": pa.list_(pa.struct({"text": pa.string(), "spans": _SPANS, "score": pa.float64()})),
         "method": pa.string(),
         "model": pa.string(),
+        **RELATION_FIELDS,
     },
     metadata={"keystitch_format_version": str(FORMAT_VERSION)},
 )

@@ -11,14 +11,15 @@ from typing import Any
 
 from keystitch import storage
 from keystitch.errors import RowError, UsageError, suggestion
-from keystitch.files.cells import alternatives, split_cell, split_line
+from keystitch.files.cells import alternatives, split_cell, split_line, split_triples
 from keystitch.files.lines import read_lines
+from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.tables import Record, column_key
 from keystitch.request import FIELDS, Request, is_blank, misspelt_field, parse_request
 
 #: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
-WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row")
+WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row", *RELATION_FIELDS)
 
 _NUMBERED_KEYWORD = re.compile(r"(keywords?|kw)_?\d+")
 
@@ -33,11 +34,11 @@ class Row:
     place: str = ""
     problem: str | None = None
 
-    def request(self) -> Request:
+    def request(self, *, source_suffices: bool = False) -> Request:
         try:
             if self.problem:
                 raise RowError("invalid_request", self.problem)
-            return parse_request(self.fields, self.position)
+            return parse_request(self.fields, self.position, source_suffices=source_suffices)
         except RowError as error:
             raise RowError(error.code, f"{self.place}: {error}" if self.place else str(error)) from None
 
@@ -60,6 +61,12 @@ class Columns:
     encoding: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Fields for the rows that leave them blank."""
+    task: str = "keywords"
+    """The model's. It says what a line of plain text is, and whether a source alone is a request."""
+
+    @property
+    def main_field(self) -> str:
+        return {"keywords": "keywords", "summarization": "source"}.get(self.task, "relations")
 
     @classmethod
     def from_options(cls, assignments: Iterable[str], keywords: Iterable[str], **options: Any) -> "Columns":
@@ -105,7 +112,7 @@ class Columns:
         return None
 
     def marks_header(self, name: str) -> bool:
-        return "keywords" in self._meaning(name) or self._meaning(name)[0] == "relations"
+        return "keywords" in self._meaning(name) or self._meaning(name)[0] in ("relations", self.main_field)
 
     def check_header(self, names: list[str], place: str) -> None:
         found = f"(found: {', '.join(name[:40] for name in names[:20])})"
@@ -115,7 +122,8 @@ class Columns:
         if problem := self._misspelling(names):
             raise UsageError(f"{place}: {problem}")
         if not any(map(self.marks_header, names)):
-            raise UsageError(f"{place}: no keywords column {found}. Name one with --keywords-column.")
+            option = "--keywords-column" if self.task == "keywords" else f"--column {self.main_field}=NAME"
+            raise UsageError(f"{place}: no {self.main_field} column {found}. Name one with {option}.")
 
     def row(self, values: Mapping[str, Any], position: int, place: str = "", problem: str | None = None) -> Row:
         fields: dict[str, Any] = {}
@@ -132,9 +140,10 @@ class Columns:
                 problem = problem or f"{name} is given twice"
             elif not is_blank(value):
                 fields[name] = value
-        for name in ("avoid", "relations"):
-            if isinstance(fields.get(name), str):
-                fields[name] = split_cell(fields[name], self.separator)
+        if isinstance(fields.get("avoid"), str):
+            fields["avoid"] = split_cell(fields["avoid"], self.separator)
+        if isinstance(fields.get("relations"), str):
+            fields["relations"] = split_triples(fields["relations"])
         identity = _numbers_as_text(fields.pop("id", position))
         fields = {
             "id": identity,
@@ -163,7 +172,8 @@ def _records(path: str, columns: Columns) -> Iterator[Record]:
         raise UsageError(f"{path}: read as plain text, which has no columns. Name a table .csv or .tsv.")
     for number, text, problem in read_lines(path, columns.encoding):
         if text.strip() or problem:
-            yield Record(f"line {number}", {"keywords": split_line(text, columns.separator)}, problem)
+            value = split_line(text, columns.separator) if columns.task == "keywords" else text
+            yield Record(f"line {number}", {columns.main_field: value}, problem)
 
 
 def _standard_input(columns: Columns) -> Iterator[Record]:

@@ -39,7 +39,10 @@ def line(content: dict[str, Any]) -> bytes:
     return json.dumps(content, default=_tagged).encode() + b"\n"
 
 
+def parse(text: bytes) -> dict[str, Any]:
+    return json.loads(text, object_hook=_restored)
+
+
 def read(path: str) -> Iterator[dict[str, Any]]:
     with storage.reading(path) as file:
-        for text in file:
-            yield json.loads(text, object_hook=_restored)
+        yield from map(parse, file)

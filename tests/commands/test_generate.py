@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from keystitch.evaluation.systems import read_system
 from support.checker import check
-from support.corpora import read_jsonl, write_lines
+from support.corpora import read_jsonl, write_jsonl, write_lines
 
 
 def test_keywords_print_a_sentence_and_nothing_else(cli, random_model):
@@ -69,3 +70,37 @@ def test_no_engine_is_imported_that_is_not_needed(random_model, generates):
         f"import sys, keystitch.__main__ as m; sys.exit(m.run({arguments}) or list({barred} & set(sys.modules)) or 0)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_sample_writes_nothing_and_projects_the_time(cli, tmp_path, random_model):
+    requests = write_lines(tmp_path / "requests.txt", [f"storm {number}" for number in range(100)])
+    status, out, err = cli(
+        "generate", requests, "--model", random_model(), "--out", "out", "--sample", 4, "--actors", 8
+    )
+    assert status == 0 and [json.loads(line)["id"] for line in out.splitlines()] == ["12", "37", "62", "87"]
+    assert "4 rows tried, 0 failed. All 100 would take about" in err and "on 8 cores" in err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("out", ["out", "out.jsonl", "out.csv"])
+def test_a_retry_redoes_only_the_failed_rows(cli, tmp_path, random_model, out):
+    def generate(rows, *options):
+        requests = write_jsonl(tmp_path / "requests.jsonl", rows)
+        return cli("generate", requests, "--model", random_model(), "--out", out, "--shard-rows", 3, *options)
+
+    def texts():
+        return [answer.text for answer in read_system(str(tmp_path / out)).answers]
+
+    rows = [{"keywords": ["storm", f"ferry{number}"], "max_words": 1 if number in (1, 7) else 9} for number in range(8)]
+    assert "no job has written there" in generate(rows, "--retry-failed").err
+    assert generate(rows).status == 3
+    before = texts()
+    assert "same rows" in generate(rows[1:], "--retry-failed").err
+    assert "line 3: has changed" in generate([*rows[:2], {"keywords": ["x"]}, *rows[3:]], "--retry-failed").err
+    assert texts() == before
+    for mended, status in ((1, 3), (7, 0)):
+        rows[mended]["max_words"] = 5
+        assert generate(rows, "--retry-failed", "--temperature", 2).status == status
+    assert [number for number, (old, new) in enumerate(zip(before, texts(), strict=True)) if old != new] == [1, 7]
+    assert all(texts()) and len(read_system(str(tmp_path / out)).summary["job"]["earlier"]) == 2
+    assert "up to date" in generate(rows, "--retry-failed").err

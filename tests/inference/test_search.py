@@ -19,6 +19,9 @@ END = 7
 class Plain:
     """No constraint but an end: any token may follow any other, and END finishes."""
 
+    def lift(self, state, watched):
+        return 0.0
+
     def toll(self, state):
         return 0.0 if len(state) < MAX_TOKENS else math.inf
 

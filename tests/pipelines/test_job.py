@@ -62,7 +62,11 @@ def test_kept_duplicates_stay_in_one_split_and_the_seed_chooses_it(run, tmp_path
 def test_staged_has_a_pair_more_than_keywords(run, tmp_path):
     data = run(write_lines(tmp_path / "a.txt", sentences(40)), method="staged", train=5)
     requests = read_jsonl(f"{data.folder}/test.requests.jsonl")
-    assert len(pairs(data, "test")) == data.pairs("test") == sum(len(row["keywords"]) + 1 for row in requests)
+    assert (
+        len(pairs(data, "test"))
+        == data.manifest["splits"]["test"]["pairs"]
+        == sum(len(row["keywords"]) + 1 for row in requests)
+    )
     assert data.manifest["dropped"] == {"not_sampled": 19}
 
 

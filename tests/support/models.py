@@ -78,3 +78,19 @@ def save_bundle(folder, architecture, method):
         "fingerprint": f"{architecture}-{method}",
     }
     (folder / "keystitch.json").write_text(json.dumps(description))
+
+
+def save_encoder(folder):
+    from tokenizers import processors
+
+    tokenizer = Tokenizer.from_str(tokenizer_json())
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<pad> $A </s>", special_tokens=[("<pad>", PAD), ("</s>", EOS)]
+    )
+    sizes = {"max_position_embeddings": 40, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, **_CAUSAL}
+    torch.manual_seed(0)
+    transformers.BertModel(transformers.BertConfig(vocab_size=tokenizer.get_vocab_size(), **sizes)).save_pretrained(
+        folder
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return str(folder)

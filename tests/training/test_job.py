@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from keystitch import Generator, KeystitchError, UsageError, bundle
-from keystitch.training import batches, loop
+from keystitch.training import loop, streams
 from keystitch.training.job import train
 from support.checker import check
 from support.corpora import tiny_data, tiny_recipe, write_jsonl
@@ -122,7 +122,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(data, tmp_path):
 def test_a_finished_model_is_kept(data, tmp_path, monkeypatch):
     first = train(tiny_recipe(), data, str(tmp_path))
     assert json.loads((tmp_path / "keystitch.json").read_text())["data_fingerprint"] == data.manifest["fingerprint"]
-    monkeypatch.delattr(batches, "stream")
+    monkeypatch.delattr(streams, "stream")
     assert train(tiny_recipe(), data, str(tmp_path)) == first
     with pytest.raises(UsageError, match="max_steps was 6, is now 7"):
         train(tiny_recipe(train={"max_steps": 7}), data, str(tmp_path))

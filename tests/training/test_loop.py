@@ -6,9 +6,10 @@ import torch
 
 from keystitch import dataset
 from keystitch.settings import TrainSettings
-from keystitch.training import batches, loop, models
-from keystitch.training.batches import Batch, Position
+from keystitch.training import loop, models, streams
+from keystitch.training.batches import Batch
 from keystitch.training.checkpoints import State
+from keystitch.training.streams import Position
 from keystitch.training.team import Team
 from support.corpora import sentences, tiny_data, tiny_recipe
 
@@ -22,8 +23,8 @@ def data(tmp_path, monkeypatch):
     return tiny_data(tmp_path, sentences(300), method="staged")
 
 
-def trainee(data):
-    return models.build_trainee(tiny_recipe(), "staged", models.train_tokenizer(data, 420))
+def course(data):
+    return models.build_trainee(tiny_recipe(), "staged", models.train_tokenizer(data, 420)).course(data, 0)
 
 
 def contents(batch):
@@ -31,24 +32,22 @@ def contents(batch):
 
 
 def test_an_epoch_has_each_pair_once_within_the_token_budget(data):
-    layout, settings = trainee(data).layout, TrainSettings(batch_tokens=128)
-    draws = list(
-        itertools.takewhile(lambda d: d.epochs <= 2, batches.stream(data, layout, settings, 0, Position(), ALONE))
-    )
+    reader, settings = course(data).reader, TrainSettings(batch_tokens=128)
+    draws = list(itertools.takewhile(lambda d: d.epochs <= 2, streams.stream(reader, settings, 0, Position(), ALONE)))
     first = [pair for draw in draws if draw.epochs <= 1 for pair in contents(draw.batch)]
     second = [pair for draw in draws if draw.epochs > 1 for pair in contents(draw.batch)]
-    assert len(first) == data.pairs("train")
+    assert len(first) == data.manifest["splits"]["train"]["pairs"]
     assert Counter(first) == Counter(second) and first != second
     assert all(tensor.numel() <= 128 for draw in draws for tensor in draw.batch.tensors(ALONE.device).inputs.values())
     for before, after in list(itertools.pairwise(draws))[::7]:
-        resumed = next(batches.stream(data, layout, settings, 0, before.next_position, ALONE))
+        resumed = next(streams.stream(reader, settings, 0, before.next_position, ALONE))
         assert contents(resumed.batch) == contents(after.batch)
 
 
 def test_a_step_weighs_tokens_alike_however_they_are_batched(data):
     def gradient(cuts):
-        model = trainee(data)
-        pairs = batches.encode_pairs(batches.read_group(data.row_groups("train")[0]), model.layout)
+        model = course(data)
+        pairs = model.reader.encode(data.row_groups("train")[0])
         stepper = loop.Stepper(model, TrainSettings(clip_norm=1e9), 0, ALONE)
         stepper.step(0, [Batch(pairs[start:end], True) for start, end in itertools.pairwise(cuts)], 1e-3)
         return [stepper.optimizer.state[weight]["exp_avg"] for weight in stepper.weights.values()]

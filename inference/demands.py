@@ -1,0 +1,93 @@
+"""What a request with relations asks of the search. Each task derives that in its own way."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from keystitch import pairs, relations
+from keystitch.errors import RowError
+from keystitch.pairs import Piece
+from keystitch.relations import RelationIdentifier, Triple
+from keystitch.request import Request
+from keystitch.settings import MAX_KEYWORDS
+
+#: Why a triple is not among those met.
+NOT_FOUND, UNKNOWN_LABEL, NOT_KEPT = "not_found", "unknown_label", "entity_not_kept"
+
+
+class Link(NamedTuple):
+    """A triple between two of the request's keywords."""
+
+    head: int
+    triple: Triple
+    dependent: int
+
+
+@dataclass(frozen=True)
+class Demand:
+    request: Request
+    """With the triples' words among its keywords."""
+    prompt: tuple[Piece, ...] | None = None
+    """For a generator that was trained on a relation task. Any other is shown the words."""
+    links: tuple[Link, ...] = ()
+    waived: dict[Triple, str] = field(default_factory=dict)
+    """The triples that are no constraint, each with the reason."""
+
+
+@dataclass(frozen=True)
+class Deriver:
+    task: str
+    """The generator's."""
+    identifier: RelationIdentifier
+    of_facts: bool
+    threshold: float
+    tag: Callable[[Sequence[Triple]], dict[str, float]] | None = None
+    """How likely each entity is to be kept."""
+    predict: Callable[[str], list[tuple[float, Triple]]] | None = None
+    """How likely each dependency of a source is to be kept."""
+
+    def _check(self, request: Request) -> None:
+        if self.task == "summarization" and not request.source:
+            raise RowError("invalid_request", "summarization needs a source")
+        if self.task == "fact-editing" and not request.source:
+            raise RowError("invalid_request", "fact-editing needs the draft, as source")
+        if self.task not in ("keywords", "summarization") and not request.relations:
+            raise RowError("invalid_request", f"{self.task} needs relations")
+        labels = self.identifier.labels
+        if not self.of_facts and (unknown := [label for _, label, _ in request.relations if label not in labels]):
+            raise RowError("unsupported", f"no label {unknown[0]!r}. The identifier knows: {', '.join(sorted(labels))}")
+
+    def __call__(self, request: Request) -> Demand:
+        self._check(request)
+        triples = list(dict.fromkeys(map(relations.fact if self.of_facts else tuple, request.relations)))
+        prompt = (
+            None if self.task == "keywords" else pairs.triples_source(triples if self.task != "summarization" else ())
+        )
+        forms: Callable[[str], tuple[str, ...]] = relations.entity_forms if self.of_facts else lambda word: (word,)
+        if self.predict and not triples:
+            rated = sorted(self.predict(request.source or ""), reverse=True)[:MAX_KEYWORDS]
+            triples = list(dict.fromkeys(triple for chance, triple in rated if chance > self.threshold))
+            forms = relations.sentence_forms
+        dropped = {name for name, chance in self.tag(triples).items() if chance <= self.threshold} if self.tag else ()
+        keywords, own = list(request.keywords), len(request.keywords)
+
+        def place(word: str, besides: int | None = None) -> int:
+            """A word is needed once, however many triples have it; but twice if it is related to itself."""
+            for index, choices in enumerate(keywords):
+                if index != besides and (choices == forms(word) or choices == (word,)):
+                    return index
+            keywords.append(forms(word))
+            return len(keywords) - 1
+
+        links, waived = [], {}
+        for triple in triples:
+            head = None if triple[0] in dropped else place(triple[0])
+            dependent = None if triple[2] in dropped else place(triple[2], head)
+            if head is None or dependent is None:
+                waived[triple] = NOT_KEPT
+            elif triple[1] not in self.identifier.labels:
+                waived[triple] = UNKNOWN_LABEL
+            else:
+                links.append(Link(head, triple, dependent))
+        extended = replace(request, keywords=tuple(keywords), relation_words=len(keywords) - own)
+        return Demand(extended, prompt, tuple(links), waived)

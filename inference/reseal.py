@@ -1,0 +1,160 @@
+"""RESEAL (Chen, Yang and Wan, 2022): DBA's rules, with probability surgery and banks by the relations met."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from keystitch import relations
+from keystitch.errors import KeystitchError
+from keystitch.inference.demands import Link
+from keystitch.inference.drafts import Draft
+from keystitch.inference.rules import Allocation, Continuation, Cursor, Placement
+from keystitch.inference.selection import Move, Outcome
+from keystitch.relations import RelationIdentifier, RelationQuery
+
+#: That two words are linked, and that the link has the label.
+Probabilities = tuple[float, float]
+
+
+def log_gate(probability: float, strength: float, threshold: float) -> float:
+    """g(p) is 1 from ρ on, and exp(−λ(1−p)) below it."""
+    return 0.0 if probability >= threshold else -strength * (1 - probability)
+
+
+def log_mass(log_probabilities: Iterable[float], log_gates: Iterable[float]) -> float:
+    """What is left of the distribution when these tokens are gated. Dividing by it renormalises."""
+    pairs = [(math.exp(value), math.exp(gate)) for value, gate in zip(log_probabilities, log_gates, strict=True)]
+    others = max(1 - sum(probability for probability, _ in pairs), 1e-6)  # below that, it is rounding
+    return math.log(others + sum(probability * gate for probability, gate in pairs))
+
+
+class Inquiry:
+    """Gathers the queries of all searches, so that the identifier gets one call for a step of the whole batch."""
+
+    def __init__(self, identifier: RelationIdentifier) -> None:
+        self.identifier = identifier
+        self._open: list[tuple[list[list[RelationQuery]], Callable[[list[Probabilities]], None]]] = []
+
+    def best(self, groups: Sequence[Sequence[RelationQuery]]) -> list[Probabilities]:
+        """Each group's best answer: where a word occurs twice, its better pair counts."""
+        distinct = list(dict.fromkeys(query for group in groups for query in group))
+        answers = [(float(link), float(kind)) for link, kind in self.identifier.score(distinct)] if distinct else []
+        if len(answers) != len(distinct) or not all(0 <= part <= 1 for answer in answers for part in answer):
+            raise KeystitchError("the relation identifier must give two probabilities for each query")
+        known = dict(zip(distinct, answers, strict=True))
+        return [max(map(known.__getitem__, group), key=math.prod, default=(0.0, 0.0)) for group in groups]
+
+    def ask(self, groups: list[list[RelationQuery]], tell: Callable[[list[Probabilities]], None]) -> None:
+        self._open.append((groups, tell))
+
+    def settle(self) -> None:
+        if self._open:
+            asked, self._open = self._open, []
+            answers = iter(self.best([group for groups, _ in asked for group in groups]))
+            for groups, tell in asked:
+                tell([next(answers) for _ in groups])
+
+
+class Verdict(NamedTuple):
+    """Of placing one word after one prefix."""
+
+    log_gate: float = 0.0
+    met: int = 0
+    """A bit for each link."""
+
+
+@dataclass
+class Reseal(Allocation):
+    links: Sequence[Link] = ()
+    inquiry: Any = None
+    _verdicts: dict[tuple[str, int, tuple[int, ...]], Verdict] = field(default_factory=dict)
+    _gates: dict[Hashable, dict[int, float]] = field(default_factory=dict)
+
+    def identity(self, state: Cursor) -> Hashable:
+        return super().identity(state), state.met
+
+    def bank(self, state: Cursor) -> int:
+        return state.met.bit_count()
+
+    @staticmethod
+    def _key(draft: Draft, placement: Placement) -> tuple[str, int, tuple[int, ...]]:
+        gap = " " if draft.text and not placement.glued else ""
+        return draft.text + gap + placement.word, placement.keyword, draft.remaining
+
+    def _ask(self, draft: Draft, placement: Placement) -> None:
+        """About each triple that placing this word would complete, on the prefix and the whole of the word."""
+        key = text, word, remaining = self._key(draft, placement)
+        if key in self._verdicts:
+            return
+        new, bits, groups = [(len(text) - len(placement.word), len(text))], [], []
+        for number, (head, triple, dependent) in enumerate(self.links):
+            partner = dependent if head == word else head if dependent == word else None
+            if partner is not None and partner not in remaining:
+                old = relations.mentions(draft.text, self.constraints.keywords[partner])
+                bits.append(1 << number)
+                groups.append(
+                    relations.queries(text, new if head == word else old, triple[1], old if head == word else new)
+                )
+
+        def tell(answers: list[Probabilities]) -> None:
+            strength, threshold = self.settings.gate_strength, self.settings.gate_threshold
+            self._verdicts[key] = Verdict(
+                sum(log_gate(probability, strength, threshold) for answer in answers for probability in answer),
+                sum(bit for bit, answer in zip(bits, answers, strict=True) if min(answer) >= threshold),
+            )
+
+        if groups:
+            self._verdicts[key] = Verdict()
+            self.inquiry.ask(groups, tell)
+
+    def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
+        draft = state.draft
+        firsts, placements = self._placements(draft)
+        if len(draft.remaining) < len(draft.spans) and not draft.text.endswith(" "):
+            for _, placement in placements:
+                self._ask(draft, placement)
+        self._gates.clear()
+        return firsts
+
+    def _verdict(self, draft: Draft, placement: Placement) -> Verdict:
+        return self._verdicts.get(self._key(draft, placement), Verdict())
+
+    def _token_gates(self, draft: Draft) -> dict[int, float]:
+        """Surgery acts on a word's first token. One that several words start with gets their mildest gate."""
+        if (key := (draft.text, draft.remaining)) not in self._gates:
+            self.inquiry.settle()
+            firsts, placements = self._placements(draft)
+            gates = self._gates[key] = dict.fromkeys(firsts, -math.inf)
+            for first, placement in placements:
+                gates[firsts[first]] = max(gates[firsts[first]], self._verdict(draft, placement).log_gate)
+        return self._gates[key]
+
+    def lift(self, state: Cursor, watched: Sequence[float]) -> float:
+        if state.queue or state.partial or not state.draft.remaining:
+            return 0.0
+        gates = self._token_gates(state.draft).values()
+        return -log_mass(watched[: len(gates)], gates) if any(gates) else 0.0
+
+    def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
+        lift = self.lift(state, watched)
+        return [
+            Move(gain + self._verdict(state.draft, placement).log_gate + lift, token, placement)
+            for gain, token, placement in super()._keyword_moves(state, watched)
+        ]
+
+    def apply(self, state: Cursor, token: int, action: Any) -> Outcome | None:
+        if (outcome := super().apply(state, token, action)) is None:
+            return None
+        after, penalty, done = outcome
+        before, met = state.draft.remaining, state.met
+        if action is None and before and not state.partial:
+            penalty -= self._token_gates(state.draft).get(token, 0.0)
+        if len(after.draft.remaining) < len(before):  # placed, or spelt out by the model itself
+            word = next(index for index in before if index not in after.draft.remaining)
+            met |= self._verdicts.get((after.draft.text, word, before), Verdict()).met
+        return Outcome(after._replace(met=met) if met != after.met else after, penalty, done)
+
+
+class ResealContinuation(Reseal, Continuation):
+    """On a language model that was never taught to stop after one sentence."""

@@ -1,0 +1,81 @@
+"""`retrain`, `rollback` and `schedule`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from keystitch.commands.options import AsJson, Assignments, RecipeArgument, logged
+
+Folder = Annotated[str | None, typer.Option("--out", help="Folder for all rounds. [default: retrain.folder]")]
+
+
+def retrain(
+    context: typer.Context,
+    recipe: RecipeArgument,
+    out: Folder = None,
+    assignments: Assignments = None,
+    force: Annotated[bool, typer.Option("--force", help="Hold a round even if nothing has changed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a challenger if the corpus has changed, and make it champion if it passes the gates.
+
+    Safe to call at any time. Options after -- go to Beam.
+    """
+    with logged():
+        from keystitch import console, retraining
+        from keystitch.lease import Busy
+        from keystitch.recipe import load_recipe
+
+        settings = load_recipe(recipe, assignments or ())
+        try:
+            decision = retraining.retrain(retraining.Series.of(settings, out), context.obj, force=force)
+        except Busy as busy:
+            decision = {"outcome": "busy", "reason": str(busy)}
+        lines = {
+            "busy": "busy: {reason}, so this call does nothing",
+            "unchanged": "unchanged: the corpus and the recipe are those of round {round}",
+            "promoted": "promoted: version {challenger} of {name} is the champion (round {round})",
+            "rejected": "rejected: version {challenger} of {name} did not pass the gates (round {round})",
+        }
+        summary = lines[decision["outcome"]].format(name=settings.name, **decision)
+        reasons = [f"  {'pass' if gate['passed'] else 'FAIL'}: {gate['reason']}" for gate in decision.get("gates", ())]
+        print(json.dumps(decision) if as_json else "\n".join([summary, *reasons]), file=console.stdout())
+
+
+def rollback(
+    recipe: RecipeArgument,
+    out: Folder = None,
+    to: Annotated[str | None, typer.Option(help="A version. [default: the one that the champion replaced]")] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Move the champion alias back."""
+    with logged():
+        from keystitch import console, retraining
+        from keystitch.recipe import load_recipe
+
+        settings = load_recipe(recipe, assignments or ())
+        old, new = retraining.rollback(retraining.Series.of(settings, out), to)
+        print(f"version {new} of {settings.name} is the champion, in place of version {old}", file=console.stdout())
+
+
+def schedule(
+    recipe: RecipeArgument,
+    cron: Annotated[str, typer.Option(help="When to retrain, such as '0 3 * * 1'.")],
+    timezone: Annotated[str, typer.Option(help="Of the cron expression.")] = "UTC",
+    out: Folder = None,
+    address: Annotated[str | None, typer.Option(help="Submit each round to this Ray dashboard.")] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Call retrain on a schedule, with Prefect, until interrupted."""
+    with logged():
+        from keystitch import retraining, scheduling, submission
+        from keystitch.recipe import load_recipe
+
+        settings = load_recipe(recipe, assignments or ())
+        series = retraining.Series.of(settings, out)
+        series.check()
+        stage = ["submit", "--stage", "retrain", "--address", address] if address else ["retrain"]
+        arguments = [*stage, recipe, "--out", series.folder, *(f"--set={one}" for one in assignments or ())]
+        submission.check_no_secret(*arguments)
+        scheduling.serve(settings.name, arguments, cron, timezone)

@@ -1,0 +1,77 @@
+"""Beam around the prepare job's steps. Only names of work travel through it; sentences travel through files."""
+
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from keystitch import credentials, machine
+from keystitch.errors import KeystitchError, UsageError
+from keystitch.pipelines.steps import Shard, Steps, Stripe
+
+#: Below this much input, starting worker processes costs more than they save.
+_IN_PROCESS_BYTES = 200_000
+_ANSWER_SECONDS = 10
+_LOCAL = "--runner=FnApiRunner"  # the default runner downloads a binary
+
+
+def _names(arguments: Sequence[str]) -> list[str]:
+    return [argument[2:].partition("=")[0] for argument in arguments if argument.startswith("--")]
+
+
+def runner_options(beam_options: Sequence[str], input_bytes: int) -> list[str]:
+    if "runner" in _names(beam_options):
+        return list(beam_options)
+    local = [_LOCAL]
+    if "direct_num_workers" in _names(beam_options) or input_bytes > _IN_PROCESS_BYTES:
+        local += ["--direct_running_mode=multi_processing", f"--direct_num_workers={machine.cores()}"]
+    return [*local, *beam_options]
+
+
+def _pipeline(arguments: list[str]) -> Any:
+    import apache_beam as beam
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+    try:
+        options = PipelineOptions(arguments)
+        known = options.get_all_options()
+    except SystemExit as error:  # Beam's argparse has said why
+        raise UsageError(f"Beam refused its options: {' '.join(arguments)}") from error
+    for name in _names(arguments) if _LOCAL in arguments else ():  # other runners add options of their own
+        if name not in known and name.removeprefix("no_") not in known and f"{name}s" not in known:
+            raise UsageError(f"--{name}: Beam has no such option")
+    if ":" in (endpoint := known.get("job_endpoint") or ""):
+        host, _, port = endpoint.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS).close()
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{endpoint}: no job service answers there ({error})") from error
+    try:
+        return beam.Pipeline(options=options)
+    except (ValueError, ImportError) as error:
+        raise UsageError(f"Beam refused its options: {' '.join(str(error).split())}") from error
+
+
+def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str]) -> None:
+    """One pipeline, for any number of data sets."""
+    import apache_beam as beam
+
+    steps = [own for own, _ in parts]
+    work = [(part, tuple(stripe)) for part, (_, stripes) in enumerate(parts) for stripe in stripes]
+    pipeline = _pipeline(arguments)
+    _ = (
+        pipeline
+        | "Stripes" >> beam.Create(work)
+        | "Read" >> beam.MapTuple(lambda part, stripe: (part, steps[part].read(Stripe(*stripe))))
+        | "Gather" >> beam.GroupByKey()
+        | "Plan" >> beam.FlatMapTuple(lambda part, read: [(part, tuple(one)) for one in steps[part].plan(list(read))])
+        | "Spread" >> beam.Reshuffle()
+        | "Build" >> beam.MapTuple(lambda part, shard: steps[part].build(Shard(*shard)))
+    )
+    try:
+        pipeline.run().wait_until_finish()
+    except (KeystitchError, OSError):
+        raise
+    except Exception as error:  # a worker's failure arrives as text, inside each runner's own kind of error
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+        cause = credentials.hidden(next((line for line in reversed(lines) if "Error" in line), lines[-1]))
+        raise KeystitchError(f"prepare failed: {cause[:400]}. The same command resumes it.") from error

@@ -1,0 +1,105 @@
+"""Batches as a function of the shards, the seed and a position.
+
+Row groups are shuffled each epoch and taken a window at a time. Each worker tokenises its share of a window and they
+exchange the ids, so all of them cut the same batches and take the same number of steps, whatever their count.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from keystitch.dataset import Dataset, Group
+from keystitch.errors import UsageError
+from keystitch.settings import TrainSettings
+from keystitch.training.team import Team
+
+WINDOW_GROUPS = 16
+
+
+class Batch(Protocol):
+    @property
+    def pairs(self) -> Sequence[Any]: ...
+
+    @property
+    def target_tokens(self) -> int:
+        """What the loss is averaged over."""
+
+    def cells(self) -> tuple[int, int]:
+        """Positions that hold a token, and all positions, padding included."""
+
+    def tensors(self, device: torch.device) -> Any:
+        """What the objective takes."""
+
+
+class Reader(Protocol):
+    """A data set as one network learns from it."""
+
+    @property
+    def data(self) -> Dataset: ...
+
+    def groups(self, split: str) -> list[Group]: ...
+
+    def encode(self, group: Group) -> Sequence[Any]: ...
+
+    def cut(self, examples: Sequence[Any], settings: TrainSettings) -> Sequence[Batch]:
+        """Examples of like length, as many as fit the token budget. Overlong ones are left out."""
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    window: int = 0
+    batch: int = 0
+
+
+class Draw(NamedTuple):
+    batch: Batch
+    next_position: Position
+    epochs: float
+    """Passes over the data that are done once this batch is."""
+    too_long: int
+    """Pairs of its window that were left out; given with the window's first batch."""
+
+
+def stream(reader: Reader, settings: TrainSettings, seed: int, start: Position, team: Team) -> Iterator[Draw]:
+    """The endless sequence of batches from `start` on, the same on every worker."""
+    groups = reader.groups("train")
+    windows = math.ceil(len(groups) / WINDOW_GROUPS)
+
+    def encode_share(count: int) -> list[Sequence[Any]]:
+        epoch, window = divmod(count, windows)
+        order = np.random.default_rng([seed, epoch]).permutation(len(groups))
+        members = np.array_split(order, windows)[window]
+        return [reader.encode(groups[index]) for index in members[team.rank :: team.size]]
+
+    first = start.epoch * windows + start.window
+    with ThreadPoolExecutor(1) as background:
+        coming = background.submit(encode_share, first)
+        for count in itertools.count(first):
+            epoch, window = divmod(count, windows)
+            shares = team.gather(coming.result())
+            pairs = [pair for turn in itertools.zip_longest(*shares, fillvalue=()) for group in turn for pair in group]
+            draws = np.random.default_rng([seed, epoch, window])
+            batches = reader.cut([pairs[index] for index in draws.permutation(len(pairs))], settings)
+            if not batches:
+                raise UsageError(
+                    f"{reader.data.folder}: every pair is above train.max_pair_tokens or the model's limit"
+                )
+            too_long = len(pairs) - sum(len(batch.pairs) for batch in batches)
+            order, skip = draws.permutation(len(batches)), start.batch if count == first else 0
+            reads_ahead_at = max(skip, len(batches) // 2)  # a short run never pays for a window that it does not reach
+            for index in range(skip, len(batches)):
+                if index == reads_ahead_at:
+                    coming = background.submit(encode_share, count + 1)
+                after = (epoch, window, index + 1) if index + 1 < len(batches) else divmod(count + 1, windows)
+                done = (count + (index + 1) / len(batches)) / windows
+                yield Draw(batches[order[index]], Position(*after), done, 0 if index else too_long)
+
+
+def validation_batches(reader: Reader, settings: TrainSettings) -> Sequence[Batch]:
+    examples = (example for group in reader.groups("validation") for example in reader.encode(group))
+    return reader.cut(list(itertools.islice(examples, settings.validation_pairs)), settings)
