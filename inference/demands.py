@@ -59,7 +59,7 @@ class Deriver:
 
     def __call__(self, request: Request) -> Demand:
         self._check(request)
-        triples = list(dict.fromkeys(map(relations.fact if self.of_facts else tuple, request.relations)))
+        triples = list(dict.fromkeys(map(relations.fact, request.relations) if self.of_facts else request.relations))
         prompt = (
             None if self.task == "keywords" else pairs.triples_source(triples if self.task != "summarization" else ())
         )

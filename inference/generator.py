@@ -116,7 +116,7 @@ class Generator:
         if device not in ("auto", "cpu", "cuda") or (batch_size is not None and batch_size < 1):
             raise UsageError("device is one of auto, cpu and cuda, and batch_size is 1 or more")
         if isinstance(identifier, str | os.PathLike):
-            identifier, settings = None, settings | {"identifier": os.fspath(identifier)}
+            settings, identifier = settings | {"identifier": os.fspath(identifier)}, None
         elif identifier is not None:
             if not hasattr(identifier, "labels") or not hasattr(identifier, "score"):
                 raise UsageError("an identifier is a model's name, or an object with `labels` and `score`")

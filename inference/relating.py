@@ -57,7 +57,7 @@ def load_relating(decoding: Decoding, model: Any, layout: Layout, own: RelationI
     identifier = part(identifying, "identifier") if own is None else own
     has_guide = own is None and settings.use_guide and decoding.method == "reseal"
     guide, predictor = has_guide and part(identifying, "guide"), part(bundle, "predictor")
-    parser = predictor and (identifier if own is None and identifying is bundle else part(bundle, "identifier"))
+    parser: Any = predictor and (identifier if own is None and identifying is bundle else part(bundle, "identifier"))
     derive = Deriver(
         bundle.task,
         identifier,

@@ -12,7 +12,7 @@ from keystitch.settings import BANKED, UNCONSTRAINED, DecodeSettings, Method
 from keystitch.storage import Location
 
 #: The methods that can decode a model, by the one that it was trained for.
-_DECODES = {
+_DECODES: dict[Any, tuple[str, ...]] = {
     "staged": ("staged",),
     "infill": ("infill",),
     "single-pass": ("single-pass", *BANKED, *UNCONSTRAINED),

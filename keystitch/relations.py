@@ -104,7 +104,7 @@ def sentence_forms(word: str) -> tuple[str, ...]:
 def entity_mentions(text: str, names: Sequence[str]) -> dict[str, list[Span]]:
     """`Aarhus` is not mentioned inside `Aarhus Airport`."""
     found: dict[str, list[Span]] = {}
-    for name in sorted(names, key=len, reverse=True):
+    for name in sorted(dict.fromkeys(names), key=len, reverse=True):
         taken = list(itertools.chain.from_iterable(found.values()))
         spans = mentions(text, entity_forms(name))
         found[name] = [span for span in spans if not guarantee.overlaps(span, taken)]

@@ -2,6 +2,8 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -114,3 +116,31 @@ def s3(tmp_path_factory):
 
     with servers.s3(tmp_path_factory.mktemp("s3")) as variables, machine.environment(**variables):
         yield variables
+
+
+class Site(NamedTuple):
+    address: str
+    tracking: str
+    folder: Path
+    """Has the servers' logs, and `remote.yaml`, a tiny recipe for this site."""
+    scratch: str
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory, s3):
+    """Two Ray nodes, an object store with a corpus in it, and an MLflow server."""
+    import yaml
+
+    from keystitch import storage
+    from support import corpora, servers
+
+    folder, port = tmp_path_factory.mktemp("site"), servers.free_port()
+    with (
+        tempfile.TemporaryDirectory(prefix="ray") as scratch,
+        servers.mlflow(folder, port),
+        servers.ray_nodes(folder, scratch, s3) as address,
+    ):
+        storage.write_bytes("s3://bucket/corpus/a.txt", "\n".join(corpora.sentences(200)).encode())
+        own = {"name": "remote", "corpus": "s3://bucket/corpus", "tracking": {"uri": f"http://127.0.0.1:{port}"}}
+        (folder / "remote.yaml").write_text(yaml.safe_dump(corpora.TINY | own))
+        yield Site(address, own["tracking"]["uri"], folder, scratch)

@@ -59,10 +59,10 @@ def test_a_bad_recipe_names_the_cause(tmp_path, content, message):
 
 def described(kind, prefix=""):
     for name, field in kind.model_fields.items():
-        if isinstance(field.default, Settings):
+        if isinstance(field.default, Settings) and not field.description:
             yield from described(type(field.default), f"{prefix}{name}.")
         else:
-            default = json.dumps(field.default).strip('"')
+            default = "{}" if isinstance(field.default, Settings) else json.dumps(field.default).strip('"')
             yield f"| `{prefix}{name}` | `{default}` | {' '.join(field.description.split())} |"
 
 

@@ -4,9 +4,7 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import yaml
@@ -67,27 +65,6 @@ def test_every_stage_works_on_an_object_store(cli, tmp_path, s3):
     assert "storm" in cli("generate", "-k", "storm", "--model", "s3://bucket/alone/run").out
     status, _, err = cli(*arguments, "s3://absent/run")
     assert status and "s3://absent/run" in err and "bucket does not exist" in err
-
-
-class Site(NamedTuple):
-    address: str
-    tracking: str
-    folder: Path
-    scratch: str
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory, s3):
-    folder, port = tmp_path_factory.mktemp("site"), servers.free_port()
-    with (
-        tempfile.TemporaryDirectory(prefix="ray") as scratch,
-        servers.mlflow(folder, port),
-        servers.ray_nodes(folder, scratch, s3) as address,
-    ):
-        storage.write_bytes("s3://bucket/corpus/a.txt", "\n".join(sentences(200)).encode())
-        own = {"name": "remote", "corpus": "s3://bucket/corpus", "tracking": {"uri": f"http://127.0.0.1:{port}"}}
-        (folder / "remote.yaml").write_text(yaml.safe_dump(merge(TINY, own)))
-        yield Site(address, own["tracking"]["uri"], folder, scratch)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """The tree of commands."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ from keystitch import __version__
 from keystitch.commands import evaluate, generate, jobs, retrain, stages
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+command: Callable[..., None]
 for command in (stages.run, stages.prepare, stages.train, generate.generate, evaluate.evaluate, stages.recipes):
     app.command()(command)
 for command in (jobs.submit, retrain.retrain, retrain.rollback, retrain.schedule):

@@ -38,7 +38,9 @@ def test_surgery_against_numbers_worked_out_on_paper():
     script = {"": {"dog": 1}, "dog": {"chased": 0.4, "slept": 0.6}, "dog slept": {"chased": 1}}
     script |= {"dog chased": {".": 1}, "dog slept chased": {".": 1}}
     request = {"relations": [["chased", "obj", "dog"]]}
-    [found] = scripts.decode(script, "reseal", [request], WordOrder(), gate_strength=2, length_penalty=0, outputs=2, prefer_met=False)
+    [found] = scripts.decode(
+        script, "reseal", [request], WordOrder(), gate_strength=2, length_penalty=0, outputs=2, prefer_met=False
+    )
     assert [(one.text, math.exp(one.score)) for one in found] == [
         ("dog slept chased", pytest.approx(0.90074, abs=1e-4)),
         ("dog chased", pytest.approx(0.09926, abs=1e-4)),

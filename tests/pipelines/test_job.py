@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from keystitch import UsageError, dataset
+from keystitch import KeystitchError, UsageError, dataset
 from keystitch.pairs import show
 from keystitch.pipelines import blocks, steps
 from keystitch.pipelines.job import prepare
@@ -126,7 +126,7 @@ def test_broken_input_is_counted_or_named(run, tmp_path, capfd):
 
 def test_a_rerun_keeps_finished_work_and_never_mixes(run, tmp_path, monkeypatch):
     corpus, build = write_lines(tmp_path / "a.txt", sentences(40)), steps.Steps.build
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+    with monkeypatch.context() as patch, pytest.raises(KeystitchError, match="division by zero"):
         patch.setattr(steps.Steps, "build", lambda self, shard: 1 / 0 if shard.split == "train" else build(self, shard))
         run(corpus)
     assert not (tmp_path / "data/manifest.json").exists()

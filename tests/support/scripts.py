@@ -65,7 +65,7 @@ def decode(script, method, requests, identifier, **settings):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     vocabulary = Vocabulary(tokenizer.to_str(), {"eos": 0} | dict.fromkeys(tag_names("k2s"), 1))
     relating = Relating(Deriver("keywords", identifier, False, 0.6), Inquiry(identifier), Inquiry(identifier))
-    layout, decode = Layout(vocabulary, True, 0, 100), DecodeSettings(**{"max_tokens": 6, **settings})
+    layout, decode = Layout(vocabulary, True, 0, 100), DecodeSettings(**{"max_tokens": 16, **settings})
     context = Context(method, layout, Spelling(vocabulary), decode, {}, None, relating)
     scheduler = Scheduler(ScriptedDecoder(script, words), Head(None, None, None), torch.device("cpu"), 8)
     results = dict(scheduler.run(answer(context, parse_request(request, 0)) for request in requests))

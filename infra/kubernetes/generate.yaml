@@ -1,0 +1,41 @@
+# Bulk generation with the champion, on four GPUs.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: keystitch-generate
+spec:
+  entrypoint: >-
+    keystitch generate s3://keystitch/requests --out s3://keystitch/texts --model models:/texts@champion
+    --actors 4 --gpus 4 --precision bfloat16
+  backoffLimit: 2  # a new try resumes the work of the last
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: 2.61.0
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}  # its cores are for the driver
+      template:
+        spec:
+          containers:
+            - name: head
+              image: keystitch:cuda
+              envFrom:
+                - configMapRef: {name: keystitch-environment}
+                - secretRef: {name: keystitch}
+              resources:
+                limits: {cpu: 2, memory: 16Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 4
+        minReplicas: 4
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: keystitch:cuda
+                envFrom:
+                  - configMapRef: {name: keystitch-environment}
+                  - secretRef: {name: keystitch}
+                resources:
+                  limits: {cpu: 4, memory: 16Gi, nvidia.com/gpu: 1}

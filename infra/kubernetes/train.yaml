@@ -1,0 +1,46 @@
+# Every stage, with training on eight GPUs in two pods.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: keystitch-train
+spec:
+  entrypoint: >-
+    keystitch run /etc/keystitch/recipe.yaml --out s3://keystitch/runs/texts
+    --set train.workers=8 --set train.device=cuda --set generate.engine=ray
+  backoffLimit: 2  # a new try resumes the work of the last
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: 2.61.0
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}  # its cores are for the driver
+      template:
+        spec:
+          containers:
+            - name: head
+              image: keystitch:cuda
+              envFrom:
+                - configMapRef: {name: keystitch-environment}
+                - secretRef: {name: keystitch}
+              resources:
+                limits: {cpu: 8, memory: 16Gi}
+              volumeMounts:
+                - {name: recipe, mountPath: /etc/keystitch}
+          volumes:
+            - name: recipe
+              configMap: {name: keystitch-recipe}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: keystitch:cuda
+                envFrom:
+                  - configMapRef: {name: keystitch-environment}
+                  - secretRef: {name: keystitch}
+                resources:
+                  limits: {cpu: 16, memory: 64Gi, nvidia.com/gpu: 4}
