@@ -26,6 +26,7 @@ _REACH = 24
 _UNLINKED, _UNKNOWN = -1, -2
 #: A prefix is forgotten when between this many and twice as many others have been used since.
 _REMEMBERED = 20_000
+_MEASURED_PAIRS = 8192
 
 
 class Pairs(NamedTuple):
@@ -155,7 +156,7 @@ class Lstm(nn.Module):
             prefix.state = state
 
     @torch.inference_mode()
-    def _answers(self, queries: Sequence[RelationQuery]) -> tuple[Tensor, Tensor]:
+    def _answers(self, queries: Sequence[RelationQuery], *, labelled: bool = True) -> tuple[Tensor, Tensor]:
         """The probability of each query's link, and of every label."""
         if len(self._recent) > _REMEMBERED:
             self._older, self._recent = self._recent, {}
@@ -181,7 +182,7 @@ class Lstm(nn.Module):
         outputs = torch.stack([prefix.state for span in spans for prefix in span])[:, 0, -1]  # type: ignore[misc]
         table = torch.tensor(pairs, device=outputs.device)
         links, labels = self._classify(
-            outputs.reshape(len(spans), -1), table, torch.arange(len(pairs), device=outputs.device)
+            outputs.reshape(len(spans), -1), table, torch.arange(len(pairs) * labelled, device=outputs.device)
         )
         return links.sigmoid(), labels.softmax(1)
 
@@ -193,24 +194,29 @@ class Lstm(nn.Module):
         pairs = zip(links.tolist(), types.tolist(), strict=True)
         return [(link * kind, 1.0) for link, kind in pairs] if self.facts else list(pairs)
 
+    def _truth(self, graph: Graph) -> dict[RelationQuery, set[str]]:
+        """The labels of each pair that training would see. A text with an unknown label has none."""
+        arcs = [arc for arc in graph.arcs if arc.head != ROOT]
+        if any(arc.label and arc.label not in self._numbers for arc in arcs):
+            return {}
+        every = () if self.facts else itertools.permutations([arc.dependent for arc in graph.arcs], 2)
+        truth: dict[tuple[Span, Span], set[str]] = {pair: set() for pair in every}
+        for arc in arcs:
+            truth.setdefault((arc.head, arc.dependent), set()).update(filter(None, [arc.label]))
+        return {RelationQuery(graph.text, head, "", tail): labels for (head, tail), labels in truth.items()}
+
     def measure(self, graphs: Sequence[Graph]) -> dict[str, float]:
-        """Labelled precision and recall over the pairs that training would see, but for those with an unknown label."""
+        """Labelled precision and recall."""
         found = wanted = right = 0
-        for graph in graphs:
-            arcs = [arc for arc in graph.arcs if arc.head != ROOT]
-            every = itertools.permutations([arc.dependent for arc in graph.arcs], 2)
-            truth: dict[tuple[Span, ...], set[str]] = {} if self.facts else {pair: set() for pair in every}
-            for arc in arcs:
-                truth.setdefault((arc.head, arc.dependent), set()).update(filter(None, [arc.label]))
-            if not truth or any(arc.label and arc.label not in self._numbers for arc in arcs):
-                continue
-            links, labels = self._answers([RelationQuery(graph.text, head, "", tail) for head, tail in truth])
-            for own, link, label in zip(truth.values(), links.tolist(), labels.argmax(1).tolist(), strict=True):
-                found, wanted = found + (link >= 0.5), wanted + bool(own)
-                right += link >= 0.5 and self.labels[label] in own
-        shares = {
-            "precision": right / max(found, 1),
-            "recall": right / max(wanted, 1),
-            "f1": 2 * right / max(found + wanted, 1),
+        cases = (case for graph in graphs for case in self._truth(graph).items())
+        while batch := list(itertools.islice(cases, _MEASURED_PAIRS)):
+            links = self._answers([query for query, _ in batch], labelled=False)[0].tolist()
+            linked = [case for case, link in zip(batch, links, strict=True) if link >= 0.5]
+            labels = self._answers([query for query, _ in linked])[1].argmax(1).tolist() if linked else []
+            found, wanted = found + len(linked), wanted + sum(bool(own) for _, own in batch)
+            right += sum(self.labels[label] in own for label, (_, own) in zip(labels, linked, strict=True))
+        return {
+            "precision": 100 * right / max(found, 1),
+            "recall": 100 * right / max(wanted, 1),
+            "f1": 200 * right / max(found + wanted, 1),
         }
-        return {name: 100 * share for name, share in shares.items()}

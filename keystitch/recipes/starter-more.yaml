@@ -5,4 +5,4 @@ model: {pretrained: starter}
 train:
   batch_tokens: 768
   learning_rate: 8e-4
-  max_cpu_minutes: 45
+  max_cpu_minutes: 35
