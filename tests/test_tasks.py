@@ -88,9 +88,9 @@ def test_summarization(run, cli, tmp_path, placement_model):
     assert "identifier.trained" in cli("run", "summarization", "--out", "x", f"--set=corpus={recipe['corpus']}").err
     scores, _, _ = run(**recipe, identifier={"trained": placement_model})
     assert (
-        scores["reseal"]["satisfaction"] == 100 and {"rouge_1", "rouge_2", "rouge_l"} < scores["first 4 words"].keys()
+        scores["reseal"]["satisfaction"] == 100 and {"rouge_1", "rouge_2", "rouge_l"} < scores["first 5 words"].keys()
     )
     for row in pq.read_table(tmp_path / "run/reseal/output").to_pylist():
-        assert {choices[0] for choices in row["required_words"]} == set(row["source"].split()[2:4])
+        assert {choices[0] for choices in row["required_words"]} == set(row["source"].split()[1:4])
     status, out, _ = cli("generate", "--source", "The old goat fed the cat.", "--model", "run")
     assert status == 0 and "goat" in out and "fed" in out

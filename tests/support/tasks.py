@@ -92,7 +92,8 @@ def write_webnlg(folder):
 
 def write_summaries(folder):
     pairs = [
-        (f"The {adjective} {who} {verb} the {whom}.", f"The {who} {verb}.") for adjective, who, verb, whom in clauses()
+        (f"The {adjective} {who} {verb} the {whom}.", f"The {adjective} {who} {verb}")
+        for adjective, who, verb, whom in clauses()
     ]
     write_lines(folder / "train.source", [source for source, _ in pairs[4:120]])
     write_lines(folder / "train.target", [summary for _, summary in pairs[4:120]])
