@@ -1,7 +1,7 @@
 # A whole site on one machine: two Ray nodes, MLflow on PostgreSQL, and an object store with the bucket `keystitch`.
-#   export POSTGRES_PASSWORD=... AWS_ACCESS_KEY_ID=... AWS_SECRET_ACCESS_KEY=...
+#   export POSTGRES_PASSWORD=... AWS_ACCESS_KEY_ID=... AWS_SECRET_ACCESS_KEY=... RAY_AUTH_TOKEN=...
 #   docker compose -f infra/compose.yaml up
-# Ray and MLflow ask for no password, so their ports are published on loopback only.
+# MLflow asks for no password, and nothing is encrypted, so the ports are published on loopback only.
 name: keystitch
 
 x-keys: &keys
@@ -24,6 +24,7 @@ x-ray: &ray
   environment:
     <<: *storage
     MLFLOW_TRACKING_URI: http://mlflow:5000
+    RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?choose a token for Ray}
   configs:
     - {source: no-cloud, target: /home/keystitch/ray_bootstrap_config.yaml}
 

@@ -48,7 +48,9 @@ def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: st
 
     if not store.search_registered_models(f"name = '{name}'"):
         store.create_registered_model(name)
+    decode = storage.fingerprint(model.description["decode"])
     versions = store.search_model_versions(f"name = '{name}' and tags.fingerprint = '{model.fingerprint}'")
+    versions = [version for version in versions if version.tags.get("decode", decode) == decode]
     if not versions:
         with tempfile.TemporaryDirectory() as scratch:
             for part in model.names():
@@ -63,7 +65,7 @@ def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: st
             store.log_artifacts(run_id, f"{scratch}/model", "model")
         tags = {key: model.description[key] for key in ("fingerprint", "data_fingerprint", "method")}
         source = f"{store.get_run(run_id).info.artifact_uri}/model"
-        versions = [store.create_model_version(name, source, run_id, tags)]
+        versions = [store.create_model_version(name, source, run_id, tags | {"decode": decode})]
     store.set_registered_model_alias(name, alias, versions[0].version)
     return str(versions[0].version)
 

@@ -27,6 +27,7 @@ _STAGES = ("inference", "pipelines", "training")
 _ANSWER_SECONDS = 10
 #: For this long, a job is followed although its cluster does not answer.
 _OUTAGE_SECONDS = 120
+_NO_TOKEN = "the cluster wants its token. Put it in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
 
 
 def check_no_secret(*texts: str) -> None:
@@ -117,18 +118,25 @@ class Cluster:
     def at(cls, address: str) -> "Cluster":
         if not address.startswith(("http://", "https://")):
             raise UsageError(f"{address}: give the address of the cluster's dashboard, such as http://head:8265")
+        from ray.exceptions import AuthenticationError
         from ray.job_submission import JobSubmissionClient
 
         try:
             # Ray lets its variables overrule the address that it is given.
             with machine.environment(RAY_ADDRESS=address, RAY_API_SERVER_ADDRESS=address):
                 return cls(address, machine.within(_ANSWER_SECONDS, lambda: JobSubmissionClient(address)))
+        except AuthenticationError as error:
+            raise UsageError(f"{address}: {_NO_TOKEN}") from error
         except Exception as error:  # its HTTP library's, or its own
             raise UsageError(f"{address}: no Ray cluster answers there ({first_line(error)})") from error
 
     def _ask(self, method: str, *arguments: Any) -> Any:
+        from ray.exceptions import AuthenticationError
+
         try:
             return machine.within(3 * _ANSWER_SECONDS, lambda: getattr(self.client, method)(*arguments))
+        except AuthenticationError as error:
+            raise UsageError(f"{self.address}: {_NO_TOKEN}") from error
         except (RuntimeError, OSError) as error:
             kind = UsageError if "does not exist" in str(error) else KeystitchError
             raise kind(f"{self.address}: {first_line(error)}") from error

@@ -1,5 +1,6 @@
 import functools
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, settings
 # Set before any library reads them. The tests must not call out, nor use a developer's own cluster or store.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", RAY_USAGE_STATS_ENABLED="0")
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "AWS_PROFILE"):
     os.environ.pop(name, None)
 

@@ -45,7 +45,7 @@ def test_beam_knows_the_shipped_options(name, unknown):
 @pytest.mark.slow
 def test_compose_accepts_its_file():
     programs("docker-compose")
-    variables = servers.S3_KEYS | {"POSTGRES_PASSWORD": "made-up"}
+    variables = servers.S3_KEYS | {"POSTGRES_PASSWORD": "made-up", "RAY_AUTH_TOKEN": "made-up"}
     command = [shutil.which("docker-compose"), "-f", ROOT / "infra/compose.yaml", "config", "--services"]
     assert {"head", "worker", "mlflow", "postgres", "store"} < set(
         subprocess.check_output(command, env=variables, text=True).split()

@@ -115,9 +115,8 @@ def test_a_run_and_a_bulk_job_from_a_wheel_on_two_nodes(site, installed):
         *Path(os.environ["KEYSTITCH_CACHE"]).glob("logs/*"),
     ]
     stored = storage.filesystem("s3://bucket").cat("bucket/**").values()
-    assert not any(
-        SECRET.encode() in content for content in (*(path.read_bytes() for path in logs if path.is_file()), *stored)
-    )
+    everything = b"".join([*(path.read_bytes() for path in logs if path.is_file()), *stored])
+    assert [secret.encode() in everything for secret in (SECRET, os.environ["RAY_AUTH_TOKEN"])] == [False, False]
 
 
 @pytest.mark.slow
@@ -144,7 +143,7 @@ def test_a_round_of_retraining_is_submitted(site, cli):
 
 
 @pytest.mark.slow
-def test_a_wrong_setting_is_found_before_the_job_starts(site, cli, tmp_path):
+def test_a_wrong_setting_is_found_before_the_job_starts(site, cli, program, monkeypatch):
     def refusal(*arguments):
         status, out, err = cli(
             "submit",
@@ -165,6 +164,8 @@ def test_a_wrong_setting_is_found_before_the_job_starts(site, cli, tmp_path):
     assert "MLflow cannot be used there" in refusal(f"--set=tracking.uri=http://127.0.0.1:{servers.free_port()}")
     assert cli("job", "status", "--address", site.address).out == before
     assert "the store cannot be used" in refusal("--env", f"AWS_ENDPOINT_URL=http://127.0.0.1:{servers.free_port()}")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "another-token")
+    assert "wants its token" in program("job", "status", "--address", site.address).communicate()[1]
 
 
 @pytest.mark.slow

@@ -77,6 +77,7 @@ def test_a_change_redoes_only_the_stages_that_it_affects(cli, tmp_path):
     assert redone("generate.batch_size=2") == ()
     assert redone("evaluate.bootstrap_samples=9") == STAGES[3:]
     assert redone("decode.beam=1") == STAGES[2:]
+    assert json.loads((tmp_path / "run/model/keystitch.json").read_text())["decode"]["beam"] == 1
     assert redone("train.max_steps=3") == STAGES[1:]
     write_lines(tmp_path / "corpus.txt", sentences(121))
     assert redone() == STAGES

@@ -131,6 +131,15 @@ def _named(prefix: str, on_point: Callable[[Point], None]) -> Callable[[Point], 
     return lambda point: on_point({key if key == "step" else f"{prefix}.{key}": point[key] for key in point})
 
 
+def _describe(recipe: Recipe, out: str) -> dict[str, Any]:
+    """A change to the recipe's decode settings trains nothing, but the model must have them as its defaults."""
+    path = storage.join(out, bundle.FILE)
+    description = storage.read_versioned(path, bundle.FORMAT_VERSION)
+    if (decode := recipe.decode_changes(description["method"])) != description["decode"]:
+        storage.write_json(path, description := description | {"decode": decode})
+    return description
+
+
 def train(
     recipe: Recipe,
     data: Dataset,
@@ -150,7 +159,7 @@ def train(
     if recipe.task == "keywords":
         _claim(out, identities[GENERATOR], _OWNED, start, overwrite)
         _run(recipe, data, out, GENERATOR, on_point)
-        return storage.read_versioned(storage.join(out, bundle.FILE), bundle.FORMAT_VERSION)
+        return _describe(recipe, out)
     # Each network has a folder of its own, so that a change to one leaves the others as they are.
     whole = identities[GENERATOR] | {part.name: identities[part] for part in others}
     whole |= {"companions": [part.name for part in others], "borrowed": lender and lender.fingerprint}
@@ -164,4 +173,4 @@ def train(
             _run(recipe, data, folder, part, on_point if part == GENERATOR else _named(part.name, on_point))
     if not storage.exists(storage.join(out, bundle.FILE)):
         parts.assemble(out, others, lender)
-    return storage.read_versioned(storage.join(out, bundle.FILE), bundle.FORMAT_VERSION)
+    return _describe(recipe, out)

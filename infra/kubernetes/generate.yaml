@@ -11,6 +11,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}  # its cores are for the driver
       template:
