@@ -96,6 +96,7 @@ def test_a_run_and_a_bulk_job_from_a_wheel_on_two_nodes(site, installed):
     assert run.returncode == 0 and "BLEU-4" in run.stdout, run.stdout + run.stderr
     description = storage.read_json("s3://bucket/run/model/keystitch.json")
     assert description["training"]["nodes"] == 2 and description["keystitch_version"].startswith("99")
+    assert len(list(Path(site.scratch).glob("*/session_latest/runtime_resources/pip/**/openpyxl"))) == 2
 
     for name in "abc":
         storage.write_bytes(f"s3://bucket/requests/{name}.txt", f"{name} storm\n".encode() * 20)
@@ -110,11 +111,12 @@ def test_a_run_and_a_bulk_job_from_a_wheel_on_two_nodes(site, installed):
     runs = store.search_runs([store.get_experiment_by_name("keystitch").experiment_id])
     assert {"prepare", "train", "generate", "evaluate"} < {run.info.run_name for run in runs}
     logs = [
-        *Path(site.scratch).glob("session_latest/logs/*.*"),
+        *Path(site.scratch).glob("*/session_latest/logs/*.*"),
         *site.folder.glob("*.*"),
         *Path(os.environ["KEYSTITCH_CACHE"]).glob("logs/*"),
     ]
-    stored = storage.filesystem("s3://bucket").cat("bucket/**").values()
+    bucket = storage.filesystem("s3://bucket")
+    stored = map(bucket.cat_file, bucket.find("bucket"))
     everything = b"".join([*(path.read_bytes() for path in logs if path.is_file()), *stored])
     assert [secret.encode() in everything for secret in (SECRET, os.environ["RAY_AUTH_TOKEN"])] == [False, False]
 

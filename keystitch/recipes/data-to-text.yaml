@@ -20,7 +20,7 @@ identifier:
     hidden_width: 192
     arc_width: 64
     dropout: 0.2
-    train: {learning_rate: 4e-3, batch_tokens: 2048, epochs: 4, max_steps: null, validation_pairs: 1000}
+    train: {learning_rate: 4e-3, batch_tokens: 2048, epochs: 10, max_steps: null, validation_pairs: 1000}
 decode:
   beam: 8
   no_repeat_words: 0

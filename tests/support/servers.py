@@ -6,8 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 import urllib.request
+import venv
 from pathlib import Path
 
 import psutil
@@ -83,12 +85,26 @@ def mlflow(folder, port):
     return serving(command, folder / "mlflow.log", lambda: answers(health), MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
 
 
+def _thin_environment(folder):
+    """This one's packages but openpyxl, through links. Ray copies its environment to install into it."""
+    venv.create(folder / "venv", symlinks=True)
+    (folder / "packages").mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith("openpyxl"):
+            (folder / "packages" / entry.name).symlink_to(entry)
+    [own] = folder.glob("venv/lib/*/site-packages")
+    (own / "linked.pth").write_text(f"import site; site.addsitedir({str(folder / 'packages')!r})\n")
+    return folder / "venv/bin"
+
+
 @contextlib.contextmanager
 def ray_nodes(folder, scratch, variables):
     """Two nodes of one core each. Yields the dashboard's address. `scratch` must be short, since sockets lie in it."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")  # stops the probe of cloud metadata
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    thin = _thin_environment(folder)
     own = {
+        "PATH": os.pathsep.join([str(thin), str(BIN), os.environ["PATH"]]),
         "HOME": str(folder),
         "XDG_CACHE_HOME": cache,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
@@ -98,7 +114,8 @@ def ray_nodes(folder, scratch, variables):
 
     def node(number, *options):
         ports = ("dashboard-agent-listen", "dashboard-agent-grpc", "runtime-env-agent", "metrics-export")
-        command = [BIN / "ray", "start", "--block", "--disable-usage-stats", f"--node-ip-address=127.0.0.{number}"]
+        command = [thin / "python", BIN / "ray", "start", "--block", "--disable-usage-stats"]
+        command += [f"--node-ip-address=127.0.0.{number}", f"--temp-dir={scratch}/{number}"]
         command += [
             "--num-cpus=1",
             "--object-store-memory=100000000",
@@ -119,8 +136,7 @@ def ray_nodes(folder, scratch, variables):
         f"--port={port}",
         f"--dashboard-port={dashboard}",
         "--dashboard-host=127.0.0.1",
-        f"--temp-dir={scratch}",
     ]
     with node(2, *head), node(3, f"--address=127.0.0.2:{port}"):
-        wait_for(lambda: answers(f"http://127.0.0.1:{dashboard}/api/version"))
+        wait_for(lambda: listens(dashboard))
         yield f"http://127.0.0.1:{dashboard}"
