@@ -7,9 +7,9 @@ import torch
 
 from keystitch import storage, workflow
 from keystitch.commands.options import logged
-from keystitch.dataset import Dataset
 from keystitch.decoding import Decoding
 from keystitch.inference.generator import Generator
+from keystitch.pipelines.job import prepare
 from keystitch.recipe import load_recipe
 
 import trained
@@ -18,6 +18,7 @@ from timing import race, report, timed
 
 def main() -> None:
     parser = trained.parser(__doc__)
+    parser.add_argument("--rows", type=int, default=500, help="test requests that are scored; their order is random")
     parser.add_argument("--timed-rows", type=int, default=48, help="test requests that are decoded in each timed run")
     parser.add_argument("--threads", type=int, default=1)
     parser.set_defaults(corpus=str(trained.DATA / "ewt/*.conllu.xz"))
@@ -27,8 +28,11 @@ def main() -> None:
     recipe = load_recipe("placement", options.set, {"corpus": options.corpus, **local})
     with logged():
         out = storage.absolute(Path(options.cache, "placement"))
-        outcome = workflow.run(recipe, out)
-        lines = storage.read_bytes(Dataset.open(f"{out}/data").requests("test")).splitlines()
+        data, scored = prepare(recipe, f"{out}/data", overwrite=True), f"{out}/requests.jsonl"
+        lines = storage.read_bytes(data.requests("test")).splitlines(keepends=True)[: options.rows]
+        storage.write_bytes(scored, b"".join(lines))
+        settings = recipe.generate.model_copy(update={"requests": (scored,)})
+        outcome = workflow.run(recipe.model_copy(update={"generate": settings}), out)
         requests = list(map(json.loads, lines[: options.timed_rows]))
 
         def decode(method: str) -> tuple[float, object]:

@@ -41,12 +41,19 @@ def spliced(corpus: str) -> Iterator[str]:
             yield f"{head} {tails[(index + shift) % len(tails)]}"
 
 
-def write_corpus(corpus: str, folder: Path, count: int) -> None:
-    sentences = itertools.islice(spliced(corpus), count)
+def _with_keywords(text: str) -> str:
+    words = text.split()
+    return json.dumps({"text": text, "keywords": [max(half, key=len) for half in (words[:5], words[5:])]})
+
+
+def write_corpus(corpus: str, folder: Path, count: int, *, with_keywords: bool) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    sentences = map(_with_keywords if with_keywords else str, itertools.islice(spliced(corpus), count))
+    suffix = "jsonl" if with_keywords else "txt"
     for number in itertools.count():
         if not (lines := list(itertools.islice(sentences, _FILE_SENTENCES))):
             return
-        storage.write_bytes(str(folder / f"{number:03}.txt.gz"), gzip.compress("\n".join(lines).encode(), 1))
+        storage.write_bytes(str(folder / f"{number:03}.{suffix}.gz"), gzip.compress("\n".join(lines).encode(), 1))
 
 
 def measure(*arguments: object) -> dict[str, float]:
@@ -69,9 +76,9 @@ def measure(*arguments: object) -> dict[str, float]:
     return {"seconds": time.perf_counter() - started, "cpu_seconds": sum(processor.values()), "peak_gb": peak / 1e9}
 
 
-def prepare(options: argparse.Namespace, count: int) -> dict[str, float]:
+def prepare(options: argparse.Namespace, count: int, *, with_keywords: bool = False) -> dict[str, float]:
     corpus, data = options.cache / f"corpus-{count}", options.cache / f"data-{count}"
-    write_corpus(options.corpus, corpus, count)
+    write_corpus(options.corpus, corpus, count, with_keywords=with_keywords)
     shutil.rmtree(data, ignore_errors=True)
     row = measure("prepare", corpus, "--out", data, "--set=prepare={deduplicate: true, test: 1000, validation: 1000}")
     manifest = storage.read_json(str(data / "manifest.json"))
@@ -81,6 +88,8 @@ def prepare(options: argparse.Namespace, count: int) -> dict[str, float]:
 
 def train(options: argparse.Namespace, name: str, *settings: str) -> dict[str, float]:
     data, model = options.cache / f"data-{options.sentences}", options.cache / name
+    if not (data / "manifest.json").exists():  # keywords that are given spare most of the time
+        prepare(options, options.sentences, with_keywords=True)
     shutil.rmtree(model, ignore_errors=True)
     return measure("train", "--data", data, "--out", model, *(f"--set={setting}" for setting in settings))
 
@@ -96,7 +105,7 @@ def generate(options: argparse.Namespace, count: int) -> dict[str, float]:
 
 def main() -> None:
     parser = trained.parser(__doc__, races=False)
-    parser.add_argument("stage", choices=["prepare", "train", "generate"], help="each needs the one before it")
+    parser.add_argument("stage", choices=["prepare", "train", "generate"])
     parser.add_argument("--sentences", type=int, default=10_000_000, help="in the larger corpus")
     parser.add_argument("--requests", type=int, default=200_000, help="in the larger bulk job")
     options = parser.parse_args()

@@ -80,7 +80,7 @@ def test_an_api_server_accepts_the_manifests(tmp_path):
         servers.serving(server, tmp_path / "api.log", lambda: not kubectl("get", "namespace", "default").returncode),
     ):
         kubectl("create", "-f", "-", content=schemas).check_returncode()
-        kubectl("wait", "--for=condition=Established", "crd", "--all").check_returncode()
+        servers.wait_for(lambda: not kubectl("wait", "--for=condition=Established", "crd", "--all").returncode, 90)
         result = kubectl("apply", "--dry-run=server", "--validate=strict", "-f", MANIFESTS)
         assert result.returncode == 0 and result.stdout.count(b"created") == 5, result.stderr
         misspelt = (MANIFESTS / "retrain.yaml").read_bytes().replace(b"groupName", b"group")

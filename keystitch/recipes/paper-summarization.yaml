@@ -17,4 +17,4 @@ predictor:
   encoder: google-bert/bert-base-uncased
   rate_factor: 1
   train: {batch_tokens: 8000, epochs: 10}  # about 200 sentences
-decode: {beam: 20, keep_threshold: 0.6, prefer_met: false, max_tokens: 48}
+decode: {beam: 20, keep_threshold: 0.6, bank_words: false, prefer_met: false, max_tokens: 48}
