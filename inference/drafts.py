@@ -17,6 +17,7 @@ from keystitch.settings import DecodeSettings
 #: Characters after which a keyword may follow without a space.
 _OPENERS = frozenset("\"'“‘„«([{¿¡-–—/$£€#@")
 _LONGEST_MARK = 24
+_MARK = r"[^\p{L}\p{N}\p{M} ]"
 _LAST_WORD = regex.compile(r"(?r)(?<![\p{L}\p{M}])[\p{L}\p{M}]{4,}$")
 #: Words that agree this far count as one, or else a model writes `Australian` and then needs `Australia` too.
 _STEM_LETTERS = 6
@@ -64,6 +65,7 @@ class Constraints:
         self.whole_sentences = styled and settings.whole_sentences
         self.one_sentence = styled and settings.one_sentence and self.min_words <= _LONG_SENTENCE_WORDS
         self.no_repeat_words, self.keywords_may_repeat = settings.no_repeat_words, not styled
+        self.too_many_marks = settings.max_marks and regex.compile(rf"(?r)(?:{_MARK} ?){{{settings.max_marks + 1}}}$")
         self.repetition_penalty = settings.repetition_penalty
         words = (word for choices in request.keywords for word in " ".join(choices).lower().split())
         self.keyword_stems = {word[:_STEM_LETTERS] for word in words}
@@ -155,6 +157,8 @@ class Constraints:
         if owed is None:
             return None
         text = draft.text + piece
+        if self.too_many_marks and self.too_many_marks.match(text):
+            return None
         words = draft.words + len(piece.split()) - (piece[:1] not in (" ", "") and draft.text[-1:] not in (" ", ""))
         after = Draft(text, words, *draft[2:-1], owed)
         return after if self._allows(draft, after) else None

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from keystitch.errors import UsageError
@@ -48,3 +48,19 @@ def linear_maker(precision: str, device: torch.device) -> MakeLinear:
         return _int8
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
     return _packed if device.type == "cpu" and precision == "float32" and is_x86 else _plain
+
+
+class _Linear(nn.Module):
+    def __init__(self, transform: Transform) -> None:
+        super().__init__()
+        self.transform = transform
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.transform(rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
+
+
+def replace_linears(network: nn.Module, make: MakeLinear) -> None:
+    for parent in list(network.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, _Linear(make(child.weight, child.bias)))

@@ -10,6 +10,7 @@ from keystitch.bundle import Bundle
 from keystitch.decoding import Decoding
 from keystitch.errors import UsageError
 from keystitch.inference.demands import Deriver
+from keystitch.inference.kernels import linear_maker, replace_linears
 from keystitch.inference.methods import Relating
 from keystitch.inference.reseal import Inquiry
 from keystitch.networks import Layout
@@ -51,8 +52,11 @@ def load_relating(decoding: Decoding, model: Any, layout: Layout, own: RelationI
     from keystitch.identifiers import folders
 
     def part(owner: Bundle | None, name: str) -> Any:
-        folder = owner.part(name) if owner else None
-        return folder and folders.read(folder, model.device)
+        if (folder := owner.part(name) if owner else None) is None:
+            return None
+        network = folders.read(folder, model.device)
+        replace_linears(network, linear_maker(settings.precision, model.device))
+        return network
 
     identifier = part(identifying, "identifier") if own is None else own
     has_guide = own is None and settings.use_guide and decoding.method == "reseal"

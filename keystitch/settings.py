@@ -276,6 +276,8 @@ class DecodeSettings(Settings):
     """Most tokens that the model writes beside the keywords; more if `min_words` needs them."""
     no_repeat_words: NonNegativeInt = 4
     """No run of this many words is written twice, across segments. 0 allows any."""
+    max_marks: PositiveInt | None = None
+    """Most punctuation marks in a row. A long run costs a model little, and raises a text's score per token."""
     repetition_penalty: NonNegativeFloat = 0.0
     """Nats charged for writing again a word of four or more letters that the text has, or a form of a keyword."""
     whole_sentences: bool = False

@@ -32,4 +32,6 @@ def read(folder: Path, device: torch.device) -> Any:
         network.load_state_dict(load_file(folder / _WEIGHTS))
     except (KeyError, OSError, RuntimeError, SafetensorError) as error:
         raise UsageError(f"{folder}: is damaged ({first_line(error)})") from error
+    if isinstance(network, Lstm):
+        network.freeze()
     return network.requires_grad_(False).eval().to(device)

@@ -80,6 +80,15 @@ class Lstm(nn.Module):
         self._recent: dict[str, _Prefix] = {}
         self._older: dict[str, _Prefix] = {}
 
+    def freeze(self) -> None:
+        """Makes it ready to answer queries: each layer's four gates become one linear layer."""
+        self.gates = nn.ModuleList()
+        for of_input, of_output, *biases in self.lstm.all_weights:
+            gates = nn.Linear(2 * self.lstm.hidden_size, 4 * self.lstm.hidden_size, device="meta")
+            gates.weight = nn.Parameter(torch.cat((of_input, of_output), 1), requires_grad=False)
+            gates.bias = nn.Parameter(biases[0] + biases[1], requires_grad=False)
+            self.gates.append(gates)
+
     def _classify(self, spans: Tensor, pairs: Tensor, labelled: Tensor) -> tuple[Tensor, Tensor]:
         """Logits that each pair is linked, and of the labels of the `labelled` ones. A span is two outputs, joined."""
         heads, tails = self.head(self.dropout(spans)), self.tail(self.dropout(spans))
@@ -147,12 +156,18 @@ class Lstm(nn.Module):
         return prefix
 
     def _read(self, prefixes: Sequence[_Prefix]) -> None:
-        """Each goes on from the state of the one before it."""
-        before = torch.stack([prefix.before.state for prefix in prefixes], 2)  # type: ignore[union-attr, misc]
-        embedded = self.embedding(padded([prefix.tokens for prefix in prefixes], 0, before.device))
-        lengths = torch.tensor([len(prefix.tokens) for prefix in prefixes])
-        packed = nn.utils.rnn.pack_padded_sequence(embedded, lengths, batch_first=True, enforce_sorted=False)
-        for prefix, state in zip(prefixes, torch.stack(self.lstm(packed, before.unbind())[1]).unbind(2), strict=True):
+        """Each goes on from the state of the one before it. On so few rows, PyTorch's LSTM is several times slower."""
+        prefixes = sorted(prefixes, key=lambda prefix: -len(prefix.tokens))
+        states = torch.stack([prefix.before.state for prefix in prefixes])  # type: ignore[union-attr, misc]
+        for place in range(len(prefixes[0].tokens)):
+            tokens = [prefix.tokens[place] for prefix in prefixes if place < len(prefix.tokens)]
+            below = self.embedding(torch.tensor(tokens, device=states.device))
+            for layer, gates in enumerate(self.gates):
+                output, cell = states[: len(tokens), :, layer].unbind(1)
+                enter, keep, new, leave = gates(torch.cat((below, output), 1)).chunk(4, 1)
+                cell.mul_(keep.sigmoid()).addcmul_(enter.sigmoid(), new.tanh())
+                below = output.copy_(leave.sigmoid() * cell.tanh())
+        for prefix, state in zip(prefixes, states.unbind(), strict=True):
             prefix.state = state
 
     @torch.inference_mode()

@@ -25,3 +25,4 @@ identifier:
     train: {learning_rate: 3e-3, batch_tokens: 1024, epochs: 5, clip_norm: 5}
 decode:
   beam: 20
+  max_marks: 3

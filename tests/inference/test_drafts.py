@@ -56,3 +56,10 @@ def test_one_sentence_spares_abbreviations():
     assert written(" In 2007.", 0, keywords=["Oslo"], settings=one) is None
     assert written(" Sen.", " Lee", " of the U.S.", " Navy", 0, settings=one) is not None
     assert written(0, " sank.", " It", min_words=50, settings=one) is not None
+
+
+def test_a_run_of_marks_is_cut_short():
+    three = {"max_marks": 3}
+    assert written(0, "..", " .", " It", "?!", settings=three) == ("ferry.. . It?!", True)
+    assert written(0, "..", " .", " -", settings=three) is None
+    assert written(0, "....", settings=three) is None
