@@ -15,8 +15,6 @@ from keystitch.relations import RelationIdentifier, RelationQuery
 
 #: That two words are linked, and that the link has the label.
 Probabilities = tuple[float, float]
-#: More than the tokens that any request's words can have.
-_BANKS_PER_RELATION = 1 << 20
 
 
 def log_gate(probability: float, strength: float, threshold: float) -> float:
@@ -77,9 +75,11 @@ class Reseal(Allocation):
         return super().identity(state), state.met
 
     def bank(self, state: Cursor) -> int:
+        return state.met.bit_count()
+
+    def sub_bank(self, state: Cursor) -> int:
         """By relations alone, a text that puts a word off outbids every one that has paid for it, and rambles on."""
-        by_words = super().bank(state) if self.settings.bank_words else 0
-        return state.met.bit_count() * _BANKS_PER_RELATION + by_words
+        return super().bank(state) if self.settings.bank_words else 0
 
     @staticmethod
     def _key(draft: Draft, placement: Placement) -> tuple[str, int, tuple[int, ...]]:

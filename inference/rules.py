@@ -100,6 +100,9 @@ class Writing:
     def bank(self, state: Cursor) -> int:
         return 0
 
+    def sub_bank(self, state: Cursor) -> int:
+        return 0
+
     def toll(self, state: Cursor) -> float:
         if state.queue or state.written >= self.budget + OVERTIME_TOKENS or self.constraints.is_full(state.draft):
             return math.inf

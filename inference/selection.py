@@ -54,6 +54,9 @@ class Rules(Protocol):
     def bank(self, state: Any) -> int:
         """How much of the constraints is met."""
 
+    def sub_bank(self, state: Any) -> int:
+        """The same for lesser constraints, among which a bank's places are shared."""
+
 
 class Hypothesis(NamedTuple):
     score: float
@@ -159,6 +162,18 @@ def allocate(banks: NDArray[np.int64], scores: NDArray[np.float64], width: int) 
     return order[np.argsort(rank_in_bank, kind="stable")[:width]]
 
 
+def precedence(
+    banks: NDArray[np.int64], sub_banks: NDArray[np.int64], scores: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Scores by which a bank takes its best candidate first, and then draws on its sub-banks as `allocate` would."""
+    ranks = np.empty(len(scores))
+    for bank in np.unique(banks):
+        own = np.flatnonzero(banks == bank)
+        ranks[own[allocate(sub_banks[own], scores[own], len(own))]] = np.arange(len(own))
+        ranks[own[scores[own].argmax()]] = -1
+    return -ranks
+
+
 @dataclass(frozen=True)
 class Banks:
     """Dynamic beam allocation, over the best candidates overall, each hypothesis's best, and each one's constraints."""
@@ -178,7 +193,9 @@ class Banks:
         distinct = list({(rules.identity(child.state), child.done): child for child in candidates}.values())
         alive = [child for child in distinct if not child.done]
         banks = np.array([rules.bank(child.state) for child in alive], np.int64)
-        places = allocate(banks, np.array([child.score for child in alive]), self.width)
+        sub_banks = np.array([rules.sub_bank(child.state) for child in alive], np.int64)
+        values = np.array([child.score for child in alive])
+        places = allocate(banks, precedence(banks, sub_banks, values) if sub_banks.any() else values, self.width)
         return [*(child for child in distinct if child.done), *(alive[place] for place in places)]
 
 

@@ -314,7 +314,7 @@ class DecodeSettings(Settings):
     use_guide: bool = True
     """Where the identifier has a guide, that steers the search, and the parser reads only finished texts."""
     bank_words: bool = True
-    """`reseal` divides each bank again by the words' tokens that are placed, as `dba` does."""
+    """`reseal` shares each bank's places by the words' tokens that are placed, as `dba` shares its beam."""
     prefer_met: bool = True
     """`reseal` ranks finished texts by the relations that they meet, and only then by score."""
     keep_threshold: Share = 0.6

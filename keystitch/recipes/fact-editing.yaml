@@ -12,7 +12,7 @@ model:
 train:
   batch_tokens: 1536
   learning_rate: 4e-3
-  epochs: 5
+  epochs: 4
   validation_pairs: 300
 identifier:
   lstm:
@@ -20,7 +20,7 @@ identifier:
     hidden_width: 128
     arc_width: 48
     dropout: 0.2
-    train: {batch_tokens: 2048, epochs: 4}
+    train: {batch_tokens: 2048, epochs: 3}
 decode:
   beam: 8
   no_repeat_words: 0

@@ -26,21 +26,27 @@ def _untokenized(text: str) -> str:
     return re.sub(r"(?<=\() | (?=[.,;:!?)](?: |$)|'s\b)", "", text)
 
 
+def _names_all(text: str, triples: list[list[str]]) -> bool:
+    """Some templates lack an entity, or have their facts under the wrong sentence."""
+    names = (relations.entity_name(name) for triple in triples for name in triple[::2])
+    return all(relations.mentions(text, [name]) for name in names)
+
+
 def _derived(entry: webnlg.Entry, wording: Element, names: dict[str, str]) -> Iterator[dict[str, Any]]:
-    """Two edits from a text of which one sentence states one fact: putting that sentence in, and taking it out."""
+    """Two edits for each sentence that states one fact: putting that sentence in, and taking it out."""
     templates = re.split(r"(?<= \.) +", (wording.findtext("template") or "").strip())
     stated = [facts for group in wording.iter("sentence") if (facts := webnlg.triples(group))]
     alone = [index for index, facts in enumerate(stated) if len(facts) == 1]
     if not alone or not 1 < len(templates) == len(stated) or not set(_TAG.findall(" ".join(templates))) <= set(names):
         return
     parts = [_TAG.sub(lambda tag: names[tag[0]], _untokenized(template)) for template in templates]
-    index = random.Random(" ".join(parts)).choice(alone)
-    whole, shortened = " ".join(parts), " ".join(parts[:index] + parts[index + 1 :])
     common = {"category": entry.category, "entities": list(names.values())}
-    yield {"relations": entry.triples, "source": shortened, "reference": whole, **common}
-    if stated[index][0] in entry.triples:
+    for index in alone:
+        whole, shortened = " ".join(parts), " ".join(parts[:index] + parts[index + 1 :])
         others = [triple for triple in entry.triples if triple != stated[index][0]]
-        yield {"relations": others, "source": whole, "reference": shortened, **common}
+        for triples, draft, revision in ((entry.triples, shortened, whole), (others, whole, shortened)):
+            if others != entry.triples and _names_all(revision, triples):
+                yield {"relations": triples, "source": draft, "reference": revision, **common}
 
 
 def _stand_ins(path: str) -> Iterator[Record]:

@@ -5,7 +5,7 @@ import pytest
 
 from keystitch import Generator, KeystitchError, UsageError
 from keystitch.inference.reseal import log_gate, log_mass
-from keystitch.inference.selection import allocate
+from keystitch.inference.selection import allocate, precedence
 from support import scripts
 from support.checker import check
 from support.scripts import WordOrder
@@ -52,6 +52,12 @@ def test_banks_share_the_beam_and_hand_unused_places_upwards():
     scores = np.array([-1.0, -2, -3, -4, -7, -5, -6, -9])
     assert sorted(allocate(banks, scores, 3)) == [0, 5, 7]
     assert sorted(allocate(banks, scores, 6)) == [0, 1, 4, 5, 6, 7]  # bank 2 has one to spare, and bank 1 gets it
+
+
+def test_a_bank_keeps_its_best_and_then_those_that_have_placed_most():
+    banks, to_come = np.array([0, 0, 0, 0, 1, 1]), np.array([2, 2, 1, 0, 1, 1])
+    ranked = precedence(banks, -to_come, np.array([-1.0, -2, -3, -9, -6, -5]))
+    assert list(allocate(banks, ranked, 5)) == [5, 0, 4, 3, 2]
 
 
 def test_reseal_finds_the_sentence_that_dba_and_rerank_miss():
