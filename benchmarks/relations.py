@@ -25,7 +25,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     local = {"train": {"engine": "local"}, "tracking": {"enabled": False}}
-    recipe = load_recipe("placement", options.set, {"corpus": options.corpus, **local})
+    recipe = load_recipe("placement", ["decode.precision=int8", *options.set], {"corpus": options.corpus, **local})
     with logged():
         out = storage.absolute(Path(options.cache, "placement"))
         data, scored = prepare(recipe, f"{out}/data", overwrite=True), f"{out}/requests.jsonl"

@@ -22,6 +22,7 @@ CONTROL_MARK = regex.compile(
 FIGURE = regex.compile(r"[\p{N}\p{Sc}]")
 #: Characters after a keyword that can decide whether it runs on: an apostrophe, an s and a letter.
 EDGE_REACH = 3
+_MAX_TRIES = 1000
 
 
 def runs_on_before(text: str, start: int) -> bool:
@@ -44,6 +45,16 @@ def overlaps(span: Span, others: Sequence[Span | None]) -> bool:
     return any(other and span[0] < other[1] and other[0] < span[1] for other in others)
 
 
+def _apart(options: Sequence[Sequence[Span]], taken: list[Span | None], tries: Iterator[int]) -> list[Span] | None:
+    """One of each keyword's spans, so that none overlap. A phrase's first mention may cut into another's only one."""
+    if not options:
+        return []
+    for span, _ in zip((span for span in options[0] if not overlaps(span, taken)), tries, strict=False):
+        if (rest := _apart(options[1:], [*taken, span], tries)) is not None:
+            return [span, *rest]
+    return None
+
+
 def locate(
     text: str, keywords: Sequence[Sequence[str]], *, ordered: bool, taken: Sequence[Span | None] = ()
 ) -> list[Span | None]:
@@ -60,8 +71,11 @@ def locate(
                     chains[span[1]] = chain
         best = max((chain for _, chain in sorted(chains.items())), key=len)
         return [best.get(index) for index in range(len(keywords))]
+    order = sorted(range(len(keywords)), key=lambda index: -max(map(len, keywords[index])))  # phrases first
+    if apart := _apart([found[index] for index in order], list(taken), iter(range(_MAX_TRIES))):
+        return [span for _, span in sorted(zip(order, apart, strict=True))]
     spans: list[Span | None] = [None] * len(keywords)
-    for index in sorted(range(len(keywords)), key=lambda index: -max(map(len, keywords[index]))):  # phrases first
+    for index in order:
         spans[index] = next((span for span in found[index] if not overlaps(span, [*spans, *taken])), None)
     return spans
 

@@ -60,3 +60,8 @@ def test_bounds_and_marks():
         assert problem("a b c", "b", **bound) is not None
     assert "control mark" in problem("a </s> b", "b")
     assert problem("a </s> b", "</s>") is None
+
+
+def test_a_phrase_yields_to_one_that_has_no_other_place():
+    text = "In Isk, Isk County, the Isk County fair."
+    assert locate(text, [["Isk, Isk"], ["Isk County"]], ordered=False) == [(3, 11), (24, 34)]

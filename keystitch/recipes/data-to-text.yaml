@@ -25,3 +25,4 @@ decode:
   beam: 8
   no_repeat_words: 0
   gate_strength: 0.5
+  bank_words: false

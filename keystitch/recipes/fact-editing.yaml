@@ -12,7 +12,7 @@ model:
 train:
   batch_tokens: 1536
   learning_rate: 4e-3
-  epochs: 4
+  epochs: 12
   validation_pairs: 300
 identifier:
   lstm:
@@ -22,7 +22,9 @@ identifier:
     dropout: 0.2
     train: {batch_tokens: 2048, epochs: 3}
 decode:
-  beam: 8
+  beam: 16
+  length_penalty: 0
+  prefer_met: false
   no_repeat_words: 0
   max_tokens: 128
   gate_strength: 0.5

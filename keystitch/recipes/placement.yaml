@@ -26,3 +26,5 @@ identifier:
 decode:
   beam: 20
   max_marks: 3
+  gate_strength: 3
+  gate_threshold: 0.3

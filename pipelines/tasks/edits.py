@@ -19,6 +19,7 @@ from keystitch.request import as_text
 
 _PLACEHOLDER = "@@ROOT@@"
 _TAG = re.compile(r"\b(?:AGENT|PATIENT|BRIDGE)-\d+")
+_MISSPELT_TAG = re.compile("AGENT|PATIENT|BRIDGE")
 
 
 def _untokenized(text: str) -> str:
@@ -40,6 +41,8 @@ def _derived(entry: webnlg.Entry, wording: Element, names: dict[str, str]) -> It
     if not alone or not 1 < len(templates) == len(stated) or not set(_TAG.findall(" ".join(templates))) <= set(names):
         return
     parts = [_TAG.sub(lambda tag: names[tag[0]], _untokenized(template)) for template in templates]
+    if _MISSPELT_TAG.search(" ".join(parts)):
+        return
     common = {"category": entry.category, "entities": list(names.values())}
     for index in alone:
         whole, shortened = " ".join(parts), " ".join(parts[:index] + parts[index + 1 :])
