@@ -1,4 +1,4 @@
-"""What a release has stored must open in every later one. `stored/v1` is never regenerated; add a folder instead."""
+"""What a release has stored must open in every later one. `stored` is never regenerated; add a folder instead."""
 
 import json
 import shutil
@@ -46,3 +46,33 @@ def test_an_output_reads_back(stored):
     system = read_system(str(stored / "output"))
     assert len(system.answers) == system.summary["rows"] == 2
     assert [answer.problem for answer in system.answers] == [None, None]
+
+
+@pytest.fixture
+def related(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "stored/v1-relations", tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("task", "request_"),
+    [
+        ("data-to-text", {"relations": [["Dunmoor", "riverName", "Isk"]]}),
+        ("fact-editing", {"relations": [["Dunmoor", "riverName", "Isk"]], "source": "Dunmoor is a town."}),
+        ("summarization", {"source": "The old cat chased the dog."}),
+    ],
+)
+def test_a_relation_model_generates_with_all_its_networks(related, task, request_):
+    [row] = Generator.load(related / task, keep_threshold=0).generate([request_])
+    assert row["required_words"] and row["relations_met"] + row["relations_unmet"]
+    assert all(any(word in row["text"] for word in choices) for choices in row["required_words"])
+
+
+def test_graphs_train_a_new_identifier(related):
+    lstm = "identifier.lstm={width: 4, hidden_width: 4, arc_width: 4}"
+    recipe = load_recipe(str(related / "series.yaml"), [lstm])
+    description = train(recipe, Dataset.open(str(related / "data")), str(related / "new"))
+    assert description["task"] == "data-to-text" and description["companions"]["identifier"]["pairs"] > 0
+
+
+def test_a_series_of_rounds_knows_its_corpus(related, cli):
+    assert json.loads(cli("retrain", "series.yaml", "--json").out) == {"outcome": "unchanged", "round": 1}
