@@ -166,6 +166,9 @@ class Constraints:
     def place(self, draft: Draft, index: int, word: str, *, glued: bool) -> Draft | None:
         if draft.text.endswith(" "):
             return None
+        has_added_capital = index >= self.request.own_keywords and word[0].isupper() and word != self.keywords[index][0]
+        if has_added_capital and draft.text and not sentences.ends_sentence(draft.text):
+            return None
         gap = " " if draft.text and not glued else ""
         joins = bool(draft.text) and glued
         after = self.claim(draft._replace(text=draft.text + gap + word), index, word)

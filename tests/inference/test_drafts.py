@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from keystitch.inference.drafts import Constraints
 from keystitch.request import parse_request
 from keystitch.settings import DecodeSettings
@@ -63,3 +65,10 @@ def test_a_run_of_marks_is_cut_short():
     assert written(0, "..", " .", " It", "?!", settings=three) == ("ferry.. . It?!", True)
     assert written(0, "..", " .", " -", settings=three) is None
     assert written(0, "....", settings=three) is None
+
+
+def test_a_relations_word_gets_a_capital_only_where_a_sentence_starts():
+    request = replace(parse_request({"keywords": [["ferry", "Ferry"]]}, 0), relation_words=1)
+    constraints = Constraints(request, request.keywords, DecodeSettings(), styled=True)
+    drafts = [constraints.start, *(constraints.write(constraints.start, text) for text in ("It sank.", "The"))]
+    assert [bool(constraints.place(draft, 0, "Ferry", glued=False)) for draft in drafts] == [True, True, False]
