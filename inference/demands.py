@@ -34,6 +34,11 @@ class Demand:
     """The triples that are no constraint, each with the reason."""
 
 
+def _entity_spellings(name: str) -> tuple[str, ...]:
+    """`Test pilot` may be written `test pilot`, but `Ada Reed` keeps its capitals."""
+    return tuple(form for form in relations.entity_forms(name) if form[1:] == name[1:] or form == name)
+
+
 @dataclass(frozen=True)
 class Deriver:
     task: str
@@ -63,7 +68,7 @@ class Deriver:
         prompt = (
             None if self.task == "keywords" else pairs.triples_source(triples if self.task != "summarization" else ())
         )
-        forms: Callable[[str], tuple[str, ...]] = relations.entity_forms if self.of_facts else lambda word: (word,)
+        forms: Callable[[str], tuple[str, ...]] = _entity_spellings if self.of_facts else lambda word: (word,)
         if self.predict and not triples:
             rated = sorted(self.predict(request.source or ""), reverse=True)[:MAX_KEYWORDS]
             triples = list(dict.fromkeys(triple for chance, triple in rated if chance > self.threshold))

@@ -63,6 +63,7 @@ def test_data_to_text(run, tmp_path):
     triples = [["Alder_Bay", "riverName", "Isk"], ["Alder_Bay", "twinTown", "Birchford"]]
     [row] = Generator.load(tmp_path / "run", keep_threshold=0).generate([{"relations": triples}])
     assert all(name in row["text"] for name in ("Alder Bay", "Isk", "Birchford"))
+    assert row["required_words"][:2] == [["Alder Bay"], ["Isk", "isk"]]
     assert {"head": "Alder Bay", "label": "twin town", "dependent": "Birchford", "reason": "unknown_label"} in row[
         "relations_unmet"
     ]
