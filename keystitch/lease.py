@@ -94,6 +94,16 @@ def holding(folder: str, seconds: float) -> Iterator[Lease]:
             lost.set()
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
+    def interrupt(*_: object) -> None:
+        if lost.is_set():
+            raise KeyboardInterrupt
+
+    # A job that a script starts in the background is born ignoring this signal.
+    is_deaf = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    )
+    if is_deaf:
+        signal.signal(signal.SIGINT, interrupt)
     try:
         with console.in_background(beat, seconds / _BEATS_PER_TERM, at_end=False):
             yield lease
@@ -102,5 +112,7 @@ def holding(folder: str, seconds: float) -> Iterator[Lease]:
             lease.check()
         raise
     finally:
+        if is_deaf:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         with contextlib.suppress(Exception):  # then it lapses by itself
             lease.renew(released=True)

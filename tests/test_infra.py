@@ -31,15 +31,13 @@ def test_the_images_and_manifests_name_the_versions_that_are_tested():
 
 
 @pytest.mark.engines
-@pytest.mark.parametrize(("name", "unknown"), [("dataflow", []), ("flink", ["parallelism"])])
-def test_beam_knows_the_shipped_options(name, unknown):
+@pytest.mark.parametrize("name", ["dataflow", "flink"])
+def test_beam_knows_the_shipped_options(name):
     from apache_beam.options.pipeline_options import PipelineOptions
 
     options = load_recipe(str(ROOT / f"infra/beam/{name}.yaml")).beam_options
     known = PipelineOptions(list(options)).get_all_options()
-    assert [
-        key for key in (option[2:].partition("=")[0] for option in options) if key not in known
-    ] == unknown  # Flink's own
+    assert options and {option[2:].partition("=")[0] for option in options} <= known.keys()
 
 
 @pytest.mark.slow

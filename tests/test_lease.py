@@ -1,4 +1,6 @@
 import contextlib
+import functools
+import signal
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -50,7 +52,9 @@ def test_of_many_who_find_the_holder_dead_one_takes_over(folder):
         dead.check()
 
 
-def test_a_holder_that_has_lost_the_lease_is_interrupted(tmp_path):
+@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN], ids=["terminal", "background"])
+def test_a_holder_that_has_lost_the_lease_is_interrupted(tmp_path, request, handler):
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
     with pytest.raises(KeystitchError, match="another took over"), holding(str(tmp_path), 1) as lease:
         storage.create_json(f"{tmp_path}/{lease.number + 1:09}.json", {})
         time.sleep(60)
