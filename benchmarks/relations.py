@@ -18,8 +18,8 @@ from timing import race, report, timed
 
 def main() -> None:
     parser = trained.parser(__doc__)
-    parser.add_argument("--rows", type=int, default=500, help="test requests that are scored; their order is random")
-    parser.add_argument("--timed-rows", type=int, default=48, help="test requests that are decoded in each timed run")
+    parser.add_argument("--rows", type=int, help="score only this many test requests; their order is random")
+    parser.add_argument("--timed-rows", type=int, default=150, help="test requests that are decoded in each timed run")
     parser.add_argument("--threads", type=int, default=1)
     parser.set_defaults(corpus=str(trained.DATA / "ewt/*.conllu.xz"))
     options = parser.parse_args()
