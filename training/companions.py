@@ -13,7 +13,6 @@ from keystitch import bundle, dataset, networks
 from keystitch.dataset import Dataset, Group
 from keystitch.errors import UsageError, first_line
 from keystitch.identifiers import folders
-from keystitch.identifiers.lstm import Lstm
 from keystitch.pairs import Pair
 from keystitch.relations import FACT_TASKS
 from keystitch.settings import EncoderSettings, Recipe, TrainSettings
@@ -84,8 +83,6 @@ class Companion:
     def export(self, out: str) -> dict[str, dict[str, float]]:
         """Write the network, and score it on the held-out splits."""
         folders.write(out, self.network.eval(), self.config, self.tokenizer_json)
-        if isinstance(self.network, Lstm):
-            self.network.freeze()
         groups = {
             dataset.split_name(split, self.reader.data.task): self.reader.groups(split) for split in dataset.HELD_OUT
         }

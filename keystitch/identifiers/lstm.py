@@ -221,7 +221,8 @@ class Lstm(nn.Module):
         return {RelationQuery(graph.text, head, "", tail): labels for (head, tail), labels in truth.items()}
 
     def measure(self, graphs: Sequence[Graph]) -> dict[str, float]:
-        """Labelled precision and recall."""
+        """Labelled precision and recall, with the weights as they are now."""
+        self.freeze()
         found = wanted = right = 0
         cases = (case for graph in graphs for case in self._truth(graph).items())
         while batch := list(itertools.islice(cases, _MEASURED_PAIRS)):

@@ -41,14 +41,17 @@ def _derived(entry: webnlg.Entry, wording: Element, names: dict[str, str]) -> It
     if not alone or not 1 < len(templates) == len(stated) or not set(_TAG.findall(" ".join(templates))) <= set(names):
         return
     parts = [_TAG.sub(lambda tag: names[tag[0]], _untokenized(template)) for template in templates]
-    if _MISSPELT_TAG.search(" ".join(parts)):
+    whole = " ".join(parts)
+    if _MISSPELT_TAG.search(whole):
         return
     common = {"category": entry.category, "entities": list(names.values())}
     for index in alone:
-        whole, shortened = " ".join(parts), " ".join(parts[:index] + parts[index + 1 :])
+        if stated[index][0] not in entry.triples:
+            continue
+        shortened = " ".join(parts[:index] + parts[index + 1 :])
         others = [triple for triple in entry.triples if triple != stated[index][0]]
         for triples, draft, revision in ((entry.triples, shortened, whole), (others, whole, shortened)):
-            if others != entry.triples and _names_all(revision, triples):
+            if _names_all(revision, triples):
                 yield {"relations": triples, "source": draft, "reference": revision, **common}
 
 
