@@ -25,6 +25,8 @@ from keystitch.settings import BANKED, UNCONSTRAINED, DecodeSettings
 #: DBA's low banks would wander on to the token limit. Post and Vilar prune them at this distance.
 _DBA_MARGIN = 20.0
 _RESCUE_BEAM = 8
+#: The methods whose beam may put keywords off, unless it has a credit for them or banks.
+_PLACING = ("single-pass", "infill")
 _SAMPLING_ROUNDS = 4
 #: With only an upper bound, a length hint is given when the bound is below this.
 _USUAL_WORDS = 30
@@ -122,12 +124,12 @@ class Attempt:
         if len(prompt) > layout.max_positions or budget < max(1, constraints.min_words):
             raise RowError("unsupported", f"the request is too long for the model's {layout.max_positions} positions")
         wanted = (self._length_hint or 0) if settings.words_per_keyword else 0
-        is_credited = context.method in ("single-pass", "infill") and not isinstance(self.selector, Sampler)
+        is_credited = context.method in _PLACING and isinstance(self.selector, Beam)
         credit = settings.keyword_credit if is_credited else 0.0
         writing = kind(
             constraints, layout.vocabulary, context.spelling, settings, budget, self.rescue, wanted, credit, **details
         )
-        margin = _DBA_MARGIN if context.method in BANKED else math.inf
+        margin = _DBA_MARGIN if isinstance(self.selector, Banks) else math.inf
         margin = margin if self.rescue else settings.beam_margin or margin
         debt = credit * len(constraints.keywords)
         return Search(prompt, first, state, writing, self.selector, settings.length_penalty, margin, debt)
@@ -143,7 +145,9 @@ class Attempt:
 
 
 def _single_pass(attempt: Attempt) -> Job[list[Finished]]:
-    return (yield [attempt.search(rules.SinglePass, attempt.listed())])[0]
+    # Banks see to it that a strange keyword is placed, so it can be charged in full, and lands where it fits best.
+    details = {"max_surprise": math.inf} if isinstance(attempt.selector, Banks) else {}
+    return (yield [attempt.search(rules.SinglePass, attempt.listed(), **details)])[0]
 
 
 def _k2s(attempt: Attempt) -> Job[list[Finished]]:
@@ -281,7 +285,9 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
         )
 
     def beam(width: int, margin: float | None) -> Selector:
-        return Banks(width) if context.method in BANKED else Beam(width, margin or math.inf)
+        # With fewer places than banks, the highest banks would take them all, and the keywords would come in one run.
+        has_banks = settings.keyword_banks and context.method in _PLACING and len(keywords) < settings.beam
+        return Banks(width) if has_banks or context.method in BANKED else Beam(width, margin or math.inf)
 
     results: list[Finished] = []
     if settings.temperature:

@@ -98,7 +98,7 @@ class Writing:
         return state.draft.text, state.draft.remaining, state.partial, state.queue
 
     def bank(self, state: Cursor) -> int:
-        return 0
+        return -len(state.draft.remaining)
 
     def sub_bank(self, state: Cursor) -> int:
         return 0
@@ -269,8 +269,12 @@ class _Feeding(Writing):
         return super()._write(state, token)
 
 
+@dataclass
 class SinglePass(_Feeding):
     """The end mark says when a segment is over. The keyword's first token says how well it fits, and which one."""
+
+    max_surprise: float = _MAX_SURPRISE
+    """The most that a keyword's first token counts against placing it."""
 
     def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
         return [self.vocabulary.tags[pairs.END.kind], *self._placements(state.draft)[0]]
@@ -281,7 +285,7 @@ class SinglePass(_Feeding):
         mark = min(odds, 0) - math.log1p(math.exp(-abs(odds)))  # the logarithm of the sigmoid
         best = max(fits)
         fit = best + math.log(sum(math.exp(value - best) for value in fits))
-        gain = self.credit + mark + self.settings.keyword_weight * max(fit - mark, -_MAX_SURPRISE)
+        gain = self.credit + mark + self.settings.keyword_weight * max(fit - mark, -self.max_surprise)
         moves = [Move(gain + fits[first] - fit, firsts[first], placement) for first, placement in placements]
         # A first token's probability is mostly that of placing the keyword. Only the rest is for writing another word
         # that starts alike, or else the search would begin keywords and wander off in the middle of them.

@@ -168,7 +168,8 @@ class TrainSettings(Settings):
     device: Device = "auto"
     """`auto` takes GPUs where there are any."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is mixed precision on GPUs and float32 on CPUs."""
+    """`auto` is mixed precision on GPUs and float32 on CPUs. `bfloat16` is faster only on a CPU that has
+    AVX-512 BF16 or AMX."""
     max_failures: NonNegativeInt = 2
     """Times that lost workers are restarted from the last checkpoint."""
     batch_tokens: PositiveInt = 1024
@@ -268,6 +269,9 @@ class DecodeSettings(Settings):
     keyword_credit: NonNegativeFloat = 2.0
     """Nats by which `single-pass` and `infill` favour an unfinished text for each keyword that it has placed, so that
     a beam does not put hard keywords off. Scores do not include it."""
+    keyword_banks: bool = False
+    """In place of that credit, share the beam among texts by how many keywords they have placed, as `dba` does.
+    It applies to a request that has fewer keywords than `beam`."""
     words_per_keyword: PositiveFloat | None = None
     """Aim at this many words per keyword, a third as many from the fifth on. Needs training with length hints."""
     shortfall_penalty: NonNegativeFloat = 0.0

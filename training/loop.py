@@ -1,6 +1,7 @@
 """The training loop: plain PyTorch, for one worker or many."""
 
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from keystitch.errors import KeystitchError, UsageError
@@ -74,6 +76,9 @@ class Stepper:
         self.optimizer = torch.optim.AdamW(groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
         mixed = _mixed_type(settings, team.device)
         self.autocast = torch.autocast(team.device.type, mixed, enabled=mixed is not None)
+        # On a CPU, the fused attention kernel's backward pass is slow in bfloat16: a sixth of a whole step.
+        is_slow = mixed is not None and team.device.type == "cpu"
+        self.attention = functools.partial(sdpa_kernel, SDPBackend.MATH) if is_slow else contextlib.nullcontext
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=mixed == torch.float16)
 
     def step(self, number: int, everyones: Sequence[Batch], rate: float) -> float:
@@ -87,7 +92,7 @@ class Stepper:
             # Dropout depends on the batch alone, so there is no random state to save, nor to divide among workers.
             torch.manual_seed(int(np.random.SeedSequence([self.seed, number, index]).generate_state(1)[0]))
             with self.replica.no_sync() if self.replica and index != mine[-1] else contextlib.nullcontext():
-                with self.autocast:
+                with self.autocast, self.attention():
                     loss = (self.replica or self.objective)(everyones[index].tensors(self.team.device))
                 self.scaler.scale(loss * scale).backward()
             total += loss.detach()

@@ -174,6 +174,23 @@ def test_ten_keywords_in_free_order_take_one_search(load, monkeypatch):
     assert len(admitted) == 1
 
 
+@pytest.mark.parametrize(("architecture", "method"), [("llama", "single-pass"), ("bart", "infill")])
+def test_banks_keep_the_guarantee(load, architecture, method):
+    requests = [request for request in ANSWERABLE if not is_beyond(method, request)]
+    rows = load(architecture, method, keyword_banks=True, beam=6).generate(requests)
+    for request, row in zip(requests, rows, strict=True):
+        check(request, row)
+
+
+def test_banks_take_the_place_of_credit_where_the_beam_has_room_for_them(load):
+    def texts(**changes):
+        return [row["text"] for row in load("t5", **changes).generate([["storm", "ferry", "mayor"]])]
+
+    banked = [texts(beam=4, keyword_banks=True, keyword_credit=credit) for credit in (30, 0)]
+    assert banked[0] == banked[1] != texts(beam=4, keyword_credit=0)
+    assert texts(beam=3, keyword_banks=True, keyword_credit=0) == texts(beam=3, keyword_credit=0)
+
+
 def test_credit_steers_the_beam_but_is_no_part_of_the_score(load):
     requests = [["storm", "ferry", "mayor"]]
     [eager], [patient] = (load("t5", keyword_credit=credit).generate(requests) for credit in (30, 0))

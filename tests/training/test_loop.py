@@ -55,6 +55,17 @@ def test_a_step_weighs_tokens_alike_however_they_are_batched(data):
     torch.testing.assert_close(gradient([0, 1, 4, 16]), gradient([0, 16]))
 
 
+def test_bfloat16_on_a_cpu_follows_the_gradient_of_float32(data):
+    def gradient(precision):
+        model = course(data)
+        stepper = loop.Stepper(model, TrainSettings(precision=precision), 0, ALONE)
+        stepper.step(0, [Batch(model.reader.encode(data.row_groups("train")[0]), True)], 1e-3)
+        return torch.cat([stepper.optimizer.state[weight]["exp_avg"].flatten() for weight in stepper.weights.values()])
+
+    exact, mixed = gradient("float32"), gradient("bfloat16")
+    assert not exact.equal(mixed) and torch.cosine_similarity(exact, mixed, 0) > 0.99
+
+
 def test_the_papers_schedule():
     settings = TrainSettings(schedule="inverse-sqrt", warmup_steps=4000, learning_rate=3e-4)
     rates = [loop.learning_rate(State(step=step - 1), settings) for step in (1000, 4000, 16_000)]
