@@ -28,6 +28,8 @@ _RESCUE_BEAM = 8
 #: The methods whose beam may put keywords off, unless it has a credit for them or banks.
 _PLACING = ("single-pass", "infill")
 _SAMPLING_ROUNDS = 4
+#: A sample that would end too soon is started again, with the next of these credits. The last is never given up.
+_SAMPLING_CREDITS = (0.0, 1.0, 2.0, 3.0, 4.0, 6.0)
 #: With only an upper bound, a length hint is given when the bound is below this.
 _USUAL_WORDS = 30
 #: Further keywords add a third as much to the length that is aimed at, or it would pass that of any sentence.
@@ -105,6 +107,11 @@ class Attempt:
         most = min(constraints.max_words, constraints.max_chars / CHARS_PER_WORD)
         return length_hint(len(self.request.keywords), per_keyword, constraints.min_words, most)
 
+    def _credit(self) -> float:
+        if self.context.method not in _PLACING or isinstance(self.selector, Banks):
+            return 0.0
+        return self.selector.credit if isinstance(self.selector, Sampler) else self.context.settings.keyword_credit
+
     def search(
         self, kind: type[Writing], source: Sequence[Piece], state: Cursor | None = None, **details: Any
     ) -> Search:
@@ -124,8 +131,7 @@ class Attempt:
         if len(prompt) > layout.max_positions or budget < max(1, constraints.min_words):
             raise RowError("unsupported", f"the request is too long for the model's {layout.max_positions} positions")
         wanted = (self._length_hint or 0) if settings.words_per_keyword else 0
-        is_credited = context.method in _PLACING and isinstance(self.selector, Beam)
-        credit = settings.keyword_credit if is_credited else 0.0
+        credit = self._credit()
         writing = kind(
             constraints, layout.vocabulary, context.spelling, settings, budget, self.rescue, wanted, credit, **details
         )
@@ -289,11 +295,19 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
         has_banks = settings.keyword_banks and context.method in _PLACING and len(keywords) < settings.beam
         return Banks(width) if has_banks or context.method in BANKED else Beam(width, margin or math.inf)
 
+    def sample(*seed: int) -> Job[list[Finished]]:
+        for number, credit in enumerate(_SAMPLING_CREDITS):
+            end = None if number == len(_SAMPLING_CREDITS) - 1 else context.layout.vocabulary.tags[pairs.EOS.kind]
+            sampler = Sampler(settings.temperature, settings.top_p, (*seed, number) if number else seed, end, credit)
+            if found := (yield from attempt(sampler)):
+                break
+        return found
+
     results: list[Finished] = []
     if settings.temperature:
         row = int.from_bytes(hashlib.blake2b(request.id.encode(), digest_size=8).digest())
         for draw in range(_SAMPLING_ROUNDS * settings.outputs):
-            results += yield from attempt(Sampler(settings.temperature, settings.top_p, (settings.seed, row, draw)))
+            results += yield from sample(settings.seed, row, draw)
             if len(_valid(context, request, results, settings.outputs)) == settings.outputs:
                 break
     else:

@@ -206,6 +206,10 @@ class Sampler:
     temperature: float
     top_p: float
     seed: tuple[int, ...]
+    end_token: int | None = None
+    """If this is drawn where the text may not end, the text is given up. Made to go on, it would ramble."""
+    credit: float = 0.0
+    """Nats by which the rules are to favour placing a keyword."""
     width: int = 1
 
     def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
@@ -229,6 +233,9 @@ class Sampler:
             token = int(tokens[index])
             outcome = rules.apply(hypothesis.state, token, moves[index].action if index < len(moves) else None)
             if outcome is None:
+                is_stand_in = index >= len(moves) and any(move.token == token for move in moves)
+                if token == self.end_token and not is_stand_in:
+                    return []
                 weights[index] = 0
             elif draws.random() < math.exp(-outcome.penalty / self.temperature):
                 return [_child(options, 0, hypothesis.score + float(gains[index]), token, outcome)]

@@ -5,8 +5,10 @@ import regex
 _START = regex.compile(r"""[\p{Lu}\p{Lt}\p{Lo}\p{N}\p{Pi}"'¿¡„]""")
 _END = regex.compile(r"""[.!?…。！？؟।] ?["'”’»)\]]*$""")
 # Not after a short capitalised word or a single letter, which may be an abbreviation: Sen. or U.S.
-# A digit after a word's full stop is a footnote's mark, by which a model would get round the rule.
-_SECOND = regex.compile(r"""(?<=(?:\p{Ll}{4}|\d[\ds]|\b[a-z]{2,3}|[)%])(?:\.["”]?|[!?]))[ \p{Lu}]|(?<=\p{Ll}{4}\.)\d""")
+# A footnote's number or a stray mark counts too, or a model would get round the rule by them.
+_SECOND = regex.compile(
+    r"""(?<=(?:\p{Ll}{4}|\d[\ds]|\b[a-z]{2,3}|[)%])(?:\.["”]?|[!?]))[ \p{Lu}\p{S}\p{Ps}“‹—†‡*}]|(?<=\p{Ll}{4}\.)\d"""
+)
 _CLOSERS = {"(": ")", "[": "]", "“": "”", '"': '"'}
 _PAIRED = regex.compile('[()\\[\\]“”"]')
 

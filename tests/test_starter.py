@@ -30,3 +30,11 @@ def test_it_writes_whole_sentences():
         check(request, row)
         assert row["text"].lstrip('"“')[0].isupper() and row["text"].rstrip('"”')[-1] in ".!?"
         assert len(" ".join(request["keywords"]).split()) < len(row["text"].split()) < 60
+
+
+@pytest.mark.hub
+def test_its_samples_do_not_ramble_on_in_search_of_a_keyword():
+    requests = [["suburban", "cheating", "rules", "letter"], ["January", "Ben", "European", "Economics"]] * 4
+    rows = keystitch.Generator.load(temperature=0.8).generate(requests)
+    assert len({row["text"] for row in rows}) == len(rows)
+    assert sum(len(row["text"].split()) for row in rows) < 30 * len(rows)

@@ -57,7 +57,7 @@ def test_one_sentence_spares_abbreviations():
     assert written(0, " sank.", "It", settings=one) is None
     assert written(" In 2007.", 0, keywords=["Oslo"], settings=one) is None
     assert written(0, " of the 1930s.", " It", settings=one) is None
-    assert written(0, " sank.", "10", settings=one) is None
+    assert all(written(0, " sank.", mark, settings=one) is None for mark in ("10", "</", "[", "‡"))
     assert written(0, " cost 10.", "5", settings=one) is not None
     assert written(" Sen.", " Lee", " of the U.S.", " Navy", 0, settings=one) is not None
     assert written(0, " sank.", " It", min_words=50, settings=one) is not None

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import transformers
 from keystitch import Generator
 from keystitch.inference import selection
 from keystitch.inference.search import Search
-from keystitch.inference.selection import Beam, Move, Outcome
+from keystitch.inference.selection import Beam, Hypothesis, Move, Options, Outcome, Sampler
 from support.cases import ANSWERABLE
 from support.models import ARCHITECTURES, EOS, PAD
 
@@ -121,3 +122,15 @@ def test_banks_share_the_beam_and_hand_unused_places_on():
     banks, scores = np.array([0, 0, 0, 0, 1, 2, 2, 2]), np.array([-1.0, -2, -3, -4, -9, -8, -6, -7])
     assert sorted(selection.allocate(banks, scores, 2)) == [4, 6]
     assert sorted(selection.allocate(banks, scores, 6)) == [0, 1, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("may_end", "end_token", "expected"),
+    [(False, END, {None: 0.75, 1: 0.25}), (False, None, {1: 1.0}), (True, END, {END: 0.75, 1: 0.25})],
+)
+def test_a_sample_that_would_end_too_soon_is_given_up(may_end, end_token, expected):
+    scores = SimpleNamespace(whole=lambda row: (np.log([0.75, 0.25]), np.array([END, 1])))
+    options = [Options(Hypothesis(0.0, 0, (), 0), [Move(math.log(0.75), END, "end")] * may_end, 0.0, 0)]
+    drawn = [Sampler(1.0, 1.0, (seed,), end_token).select(Plain(), options, scores) for seed in range(1000)]
+    tokens = [children[0].token if children else None for children in drawn]
+    assert {token: tokens.count(token) / 1000 for token in set(tokens)} == pytest.approx(expected, abs=0.04)
