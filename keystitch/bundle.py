@@ -17,6 +17,8 @@ FORMAT_VERSION = 1
 FILE = "keystitch.json"
 HISTORY = "history.json"
 STARTER = "starter"
+#: The fingerprints of the starter models in earlier releases. Users' training jobs record them.
+FORMER_STARTERS = ("f84d27198c8c5088",)
 
 _STARTER_FOLDER = Path(__file__).parent / STARTER
 _HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt"]

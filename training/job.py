@@ -1,6 +1,7 @@
 """The training job: checks the settings, claims the output, starts the workers and follows them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from keystitch import bundle, claims, cluster, console, storage
@@ -47,6 +48,16 @@ def _identity(
         "train": settings.model_dump(mode="json", exclude=_PLACEMENT)
         | {"workers x accumulation": settings.workers * settings.accumulation},
     }
+
+
+def _as_recorded(recipe: Recipe, data: Dataset, out: str, start: bundle.Bundle | None) -> bundle.Bundle | None:
+    """A job that began from an earlier release's starter is still the same job, so an upgrade discards no training."""
+    if start and start.reference == bundle.STARTER and claims.recorded(out):
+        for fingerprint in bundle.FORMER_STARTERS:
+            former = replace(start, description=start.description | {"fingerprint": fingerprint})
+            if not claims.differences(out, _identity(recipe, data, GENERATOR, former, None)):
+                return former
+    return start
 
 
 class _Follower:
@@ -153,7 +164,7 @@ def train(
     start, lender = bundle.resolve(recipe.model.pretrained) if recipe.model.pretrained else None, parts.borrowed(recipe)
     if start is None and recipe.model.lora_rank:
         raise UsageError("model.lora_rank: an adapter needs model.pretrained")
-    others = parts.companions(recipe, data)
+    start, others = _as_recorded(recipe, data, out, start), parts.companions(recipe, data)
     identities = {part: _identity(recipe, data, part, start, lender) for part in (*others, GENERATOR)}
     recipe = _resolved(recipe, start, lender)
     if recipe.task == "keywords":

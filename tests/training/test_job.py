@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from keystitch import Generator, KeystitchError, UsageError, bundle
+from keystitch import Generator, KeystitchError, UsageError, bundle, claims
 from keystitch.training import loop, streams
 from keystitch.training.job import train
 from support.checker import check
@@ -126,3 +126,19 @@ def test_a_finished_model_is_kept(data, tmp_path, monkeypatch):
     assert train(tiny_recipe(), data, str(tmp_path)) == first
     with pytest.raises(UsageError, match="max_steps was 6, is now 7"):
         train(tiny_recipe(train={"max_steps": 7}), data, str(tmp_path))
+
+
+def test_a_new_starter_discards_no_training(data, tmp_path, random_model, monkeypatch):
+    def ship(seed):
+        folder = tmp_path / f"starter-{seed}"
+        recipe = tiny_recipe(seed=seed, model={"pretrained": random_model("gpt2", None)}, train={"max_steps": 1})
+        monkeypatch.setattr(bundle, "_STARTER_FOLDER", folder)
+        return train(recipe, data, str(folder))["fingerprint"]
+
+    recipe, out = tiny_recipe(model={"pretrained": "starter"}, train={"max_steps": 2}), str(tmp_path / "mine")
+    monkeypatch.setattr(bundle, "FORMER_STARTERS", (ship(1),))
+    mine = train(recipe, data, out)
+    latest = ship(2)
+    assert train(recipe, data, out, overwrite=True) == mine
+    train(recipe.model_copy(update={"seed": 7}), data, out, overwrite=True)
+    assert claims.recorded(out)["model"]["pretrained"] == latest
