@@ -152,7 +152,7 @@ class Attempt:
 
 def _single_pass(attempt: Attempt) -> Job[list[Finished]]:
     # Banks see to it that a strange keyword is placed, so it can be charged in full, and lands where it fits best.
-    details = {"max_surprise": math.inf} if isinstance(attempt.selector, Banks) else {}
+    details: dict[str, Any] = {"max_surprise": math.inf} if isinstance(attempt.selector, Banks) else {}
     return (yield [attempt.search(rules.SinglePass, attempt.listed(), **details)])[0]
 
 
