@@ -83,6 +83,8 @@ def stream(reader: Reader, settings: TrainSettings, seed: int, start: Position, 
             epoch, window = divmod(count, windows)
             shares = team.gather(coming.result())
             pairs = [pair for turn in itertools.zip_longest(*shares, fillvalue=()) for group in turn for pair in group]
+            if not pairs:
+                raise UsageError(f"{reader.data.folder}: the training texts have no relations to learn from")
             draws = np.random.default_rng([seed, epoch, window])
             batches = reader.cut([pairs[index] for index in draws.permutation(len(pairs))], settings)
             if not batches:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from keystitch import dataset
+from keystitch.errors import UsageError
 from keystitch.settings import TrainSettings
 from keystitch.training import loop, models, streams
 from keystitch.training.batches import Batch
@@ -42,6 +43,15 @@ def test_an_epoch_has_each_pair_once_within_the_token_budget(data):
     for before, after in list(itertools.pairwise(draws))[::7]:
         resumed = next(streams.stream(reader, settings, 0, before.next_position, ALONE))
         assert contents(resumed.batch) == contents(after.batch)
+
+
+def test_pairs_that_are_too_long_are_told_from_having_nothing_to_learn(data, monkeypatch):
+    reader = course(data).reader
+    with pytest.raises(UsageError, match="every pair is above"):
+        next(streams.stream(reader, TrainSettings(max_pair_tokens=1), 0, Position(), ALONE))
+    monkeypatch.setattr(type(reader), "encode", lambda self, group: [])  # as a predictor does for texts without arcs
+    with pytest.raises(UsageError, match="no relations to learn from"):
+        next(streams.stream(reader, TrainSettings(), 0, Position(), ALONE))
 
 
 def test_a_step_weighs_tokens_alike_however_they_are_batched(data):
