@@ -28,10 +28,11 @@ decode:
   one_sentence: true
   figure_penalty: 1
   words_per_keyword: 7
-  shortfall_penalty: 0.5
-  length_penalty: 0.6
+  shortfall_penalty: 0.4
+  beam: 10
+  keyword_banks: true
   keyword_credit: 2
   no_repeat_words: 3
   repetition_penalty: 1
   max_tokens: 64
-  beam_margin: 3.5
+  beam_margin: 8
