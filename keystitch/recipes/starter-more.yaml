@@ -3,4 +3,4 @@ extends: starter
 name: starter-more
 seed: 1
 model: {pretrained: starter}
-train: {batch_tokens: 768, learning_rate: 1e-3, max_steps: 2400, max_cpu_minutes: null}
+train: {batch_tokens: 768, learning_rate: 1e-3, max_steps: 3500, max_cpu_minutes: null}
