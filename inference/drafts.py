@@ -61,6 +61,8 @@ class Constraints:
         self.max_words, self.max_chars = request.max_words or math.inf, request.max_chars or math.inf
         self.avoid = guarantee.avoid_pattern(request.avoid) if request.avoid else None
         self.avoid_reach = 3 * max(map(len, request.avoid), default=0) + 1  # case folding may triple a length
+        self.discouraged = guarantee.avoid_pattern(settings.discourage) if settings.discourage else None
+        self.discouraged_reach = 3 * max(map(len, settings.discourage), default=0) + 1
         self.no_figures = settings.no_figures
         self.whole_sentences = styled and settings.whole_sentences
         self.one_sentence = styled and settings.one_sentence and self.min_words <= _LONG_SENTENCE_WORDS
@@ -195,6 +197,14 @@ class Constraints:
         if draft.remaining or draft.words < self.min_words or draft.text[-1:] in (" ", ""):
             return False
         return not self.whole_sentences or (not draft.owed and sentences.ends_sentence(draft.text))
+
+    def newly_discouraged(self, before: Draft, after: Draft) -> int:
+        """How many discouraged phrases end in what `after` has written since `before`."""
+        if self.discouraged is None:
+            return 0
+        old = len(before.text)
+        matches = self.discouraged.finditer(after.text, max(0, old - self.discouraged_reach), overlapped=True)
+        return sum(match.end() > old for match in matches)
 
     def repetition_cost(self, draft: Draft) -> float:
         """For the word that `draft` ends in."""

@@ -166,6 +166,7 @@ class Writing:
             return Outcome(Cursor(claimed, state.written + 1), -self.credit)
         if self.settings.figure_penalty:
             penalty += self.settings.figure_penalty * len(guarantee.FIGURE.findall(spelt[0]))
+        penalty += self.settings.discourage_penalty * constraints.newly_discouraged(state.draft, draft)
         if constraints.repetition_penalty:
             penalty += constraints.repetition_cost(draft)
         return Outcome(Cursor(draft, state.written + 1, spelt[1]), penalty)

@@ -7,7 +7,8 @@ _END = regex.compile(r"""[.!?…。！？؟।] ?["'”’»)\]]*$""")
 # Not after a short capitalised word or a single letter, which may be an abbreviation: Sen. or U.S.
 # A footnote's number or a stray mark counts too, or a model would get round the rule by them.
 _SECOND = regex.compile(
-    r"""(?<=(?:\p{Ll}{4}|\d[\ds]|\b[a-z]{2,3}|[)%])(?:\.["”]?|[!?]))[ \p{Lu}\p{S}\p{Ps}“‹—†‡*}]|(?<=\p{Ll}{4}\.)\d"""
+    r"""(?<=(?:\p{Ll}{4}|\p{Lu}{3}|\d[\ds]|\d[a-z]{2}|\b[a-z]{2,3}|[)%])(?:\.["”]?|[!?]))"""
+    r"""[ \p{Lu}\p{S}\p{Ps}“‹—†‡*}]|(?<=\p{Ll}{4}\.)\d"""
 )
 _CLOSERS = {"(": ")", "[": "]", "“": "”", '"': '"'}
 _PAIRED = regex.compile('[()\\[\\]“”"]')

@@ -293,6 +293,10 @@ class DecodeSettings(Settings):
     """Nats charged for each digit or currency sign outside the keywords. Made-up dates are a beam's cheapest filler."""
     avoid: tuple[Phrase, ...] = ()
     """Added to every request's `avoid`."""
+    discourage: tuple[Phrase, ...] = ()
+    """Like `avoid`, but at a price: these are written only where nothing else fits nearly as well."""
+    discourage_penalty: NonNegativeFloat = 3.0
+    """Nats charged for each of them."""
     no_figures: bool = False
     """Write no digit or currency sign outside the keywords."""
     outputs: Annotated[int, Field(ge=1, le=128)] = 1

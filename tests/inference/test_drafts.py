@@ -56,7 +56,7 @@ def test_one_sentence_spares_abbreviations():
     assert written(0, " sank.", " It", settings=one) is None
     assert written(0, " sank.", "It", settings=one) is None
     assert written(" In 2007.", 0, keywords=["Oslo"], settings=one) is None
-    assert written(0, " of the 1930s.", " It", settings=one) is None
+    assert all(written(0, end, " It", settings=one) is None for end in (" of the 1930s.", " on the 24th.", " of NATO."))
     assert all(written(0, " sank.", mark, settings=one) is None for mark in ("10", "</", "[", "‡"))
     assert written(0, " cost 10.", "5", settings=one) is not None
     assert written(" Sen.", " Lee", " of the U.S.", " Navy", 0, settings=one) is not None
@@ -75,3 +75,13 @@ def test_a_relations_word_gets_a_capital_only_where_a_sentence_starts():
     constraints = Constraints(request, request.keywords, DecodeSettings(), styled=True)
     drafts = [constraints.start, *(constraints.write(constraints.start, text) for text in ("It sank.", "The"))]
     assert [bool(constraints.place(draft, 0, "Ferry", glued=False)) for draft in drafts] == [True, True, False]
+
+
+def test_a_discouraged_phrase_counts_once_when_its_last_letter_is_written():
+    request = parse_request({"keywords": ["ferry"]}, 0)
+    constraints = Constraints(request, request.keywords, DecodeSettings(discourage=("according to",)), styled=True)
+    draft, counts = constraints.start, []
+    for piece in (" Accord", "ing", " to", " him", ", according", " today", " according to them"):
+        before, draft = draft, constraints.write(draft, piece)
+        counts.append(constraints.newly_discouraged(before, draft))
+    assert counts == [0, 0, 1, 0, 0, 0, 1]

@@ -198,3 +198,13 @@ def test_credit_steers_the_beam_but_is_no_part_of_the_score(load):
     only_text = [{"keywords": ["storm"], "max_words": 1, "max_chars": 5}]
     scores = [load("t5", keyword_credit=credit).generate(only_text)[0]["score"] for credit in (30, 0)]
     assert scores[0] == pytest.approx(scores[1])
+
+
+def test_a_discouraged_word_has_a_price(load):
+    def row(keywords=("storm", "ferry"), **changes):
+        return load("llama", **changes).generate([{"keywords": keywords, "min_words": 6}])[0]
+
+    word = next(word for word in row()["text"].split() if word.isalpha() and word not in ("storm", "ferry"))
+    assert word not in row(discourage=(word.upper(),), discourage_penalty=50)["text"].split()
+    assert row(discourage=(word,), discourage_penalty=0)["text"] == row()["text"]
+    assert row(discourage=("storm",), discourage_penalty=50)["text"] == row()["text"]
