@@ -27,8 +27,11 @@ decode:
   whole_sentences: true
   one_sentence: true
   figure_penalty: 1
-  words_per_keyword: 7
-  shortfall_penalty: 0.4
+  discourage: [according to]
+  discourage_penalty: 4
+  words_per_keyword: 6.7
+  length_penalty: 0.4
+  shortfall_penalty: 1.5
   beam: 10
   keyword_banks: true
   keyword_credit: 2
