@@ -36,6 +36,6 @@ decode:
   keyword_banks: true
   keyword_credit: 2
   no_repeat_words: 3
-  repetition_penalty: 1
+  repetition_penalty: 2
   max_tokens: 64
   beam_margin: 8
