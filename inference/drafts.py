@@ -50,6 +50,11 @@ def usable_keywords(request: Request) -> tuple[tuple[str, ...], ...]:
     return usable
 
 
+def _reach(phrases: tuple[str, ...]) -> int:
+    """How far back a match of one of `phrases` may start. Case folding may triple a length."""
+    return 3 * max(map(len, phrases), default=0) + 1
+
+
 class Constraints:
     """One request's rules. With `styled` off, the text need not be a whole sentence, and a keyword may repeat."""
 
@@ -60,9 +65,9 @@ class Constraints:
         self.min_words = request.min_words or 0
         self.max_words, self.max_chars = request.max_words or math.inf, request.max_chars or math.inf
         self.avoid = guarantee.avoid_pattern(request.avoid) if request.avoid else None
-        self.avoid_reach = 3 * max(map(len, request.avoid), default=0) + 1  # case folding may triple a length
+        self.avoid_reach = _reach(request.avoid)
         self.discouraged = guarantee.avoid_pattern(settings.discourage) if settings.discourage else None
-        self.discouraged_reach = 3 * max(map(len, settings.discourage), default=0) + 1
+        self.discouraged_reach = _reach(settings.discourage)
         self.no_figures = settings.no_figures
         self.whole_sentences = styled and settings.whole_sentences
         self.one_sentence = styled and settings.one_sentence and self.min_words <= _LONG_SENTENCE_WORDS
