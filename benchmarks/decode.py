@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from keystitch import Generator, cluster, console, machine
+from keystitch import Generator
 from keystitch.commands.options import logged
-from keystitch.decoding import Decoding
+from keystitch.config.generate import GenerateSettings
 from keystitch.evaluation.systems import read_system
-from keystitch.inference import bulk
-from keystitch.settings import GenerateSettings
+from keystitch.inference.bulk import job as bulk
+from keystitch.models.decoding import Decoding
+from keystitch.runtime import cluster, console, machine
 
 import trained
 from judging import Row, judge, read_requests

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import transformers
 
-from keystitch import bundle, networks, pairs
-from keystitch.inference.methods import length_hint
-from keystitch.settings import DecodeSettings
-from keystitch.vocabulary import Vocabulary
+from keystitch.config.generate import DecodeSettings
+from keystitch.inference.methods.builder import length_hint
+from keystitch.models import loading, networks
+from keystitch.models.vocabulary import Vocabulary
+from keystitch.text import pairs
 
 #: On a CPU, Transformers is faster at 8 than at 32, since finished rows stay in its batch. CTranslate2 drops them.
 _TRANSFORMERS_BATCH, _CTRANSLATE2_BATCH = 8, 64
@@ -25,7 +26,7 @@ Translate = Callable[[list[list[int]]], list[list[int]]]
 
 class StagedPeers:
     def __init__(self, folder: str, settings: DecodeSettings) -> None:
-        found = bundle.resolve(folder)
+        found = loading.resolve(folder)
         self.settings, self.weights = settings, networks.weights_folder(found)
         self.model = networks.load_generator(found)
         self.vocabulary = Vocabulary(networks.tokenizer_json(self.weights), found.description["tags"])

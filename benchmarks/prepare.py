@@ -5,12 +5,12 @@ import tempfile
 
 import yake
 
-from keystitch import machine
 from keystitch.commands.options import logged
 from keystitch.files.lines import read_lines
+from keystitch.files.recipes import load_recipe
 from keystitch.pipelines.corpus import find_files
 from keystitch.pipelines.job import prepare
-from keystitch.recipe import load_recipe
+from keystitch.runtime import machine
 
 import trained
 from timing import race, report, timed

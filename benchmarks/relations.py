@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
-from keystitch import storage, workflow
+from keystitch import storage
 from keystitch.commands.options import logged
-from keystitch.decoding import Decoding
+from keystitch.files.recipes import load_recipe
 from keystitch.inference.generator import Generator
+from keystitch.models.decoding import Decoding
 from keystitch.pipelines.job import prepare
-from keystitch.recipe import load_recipe
+from keystitch.workflows import run
 
 import trained
 from timing import race, report, timed
@@ -32,7 +33,7 @@ def main() -> None:
         lines = storage.read_bytes(data.requests("test")).splitlines(keepends=True)[: options.rows]
         storage.write_bytes(scored, b"".join(lines))
         settings = recipe.generate.model_copy(update={"requests": (scored,)})
-        outcome = workflow.run(recipe.model_copy(update={"generate": settings}), out)
+        outcome = run.run(recipe.model_copy(update={"generate": settings}), out)
         requests = list(map(json.loads, lines[: options.timed_rows]))
 
         def decode(method: str) -> tuple[float, object]:

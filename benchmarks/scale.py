@@ -15,9 +15,10 @@ from pathlib import Path
 
 import psutil
 
-from keystitch import console, storage
+from keystitch import storage
 from keystitch.files.lines import read_lines
 from keystitch.pipelines.corpus import find_files
+from keystitch.runtime import console
 
 import trained
 from timing import report

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rich.box import SIMPLE_HEAD
 from rich.table import Table
 
-from keystitch import console, machine
+from keystitch.runtime import console, machine
 
 Result = TypeVar("Result")
 Contestant = Callable[[], tuple[float, Result]]

@@ -7,41 +7,43 @@ import tempfile
 import torch
 
 from keystitch.commands.options import logged
-from keystitch.settings import Method
+from keystitch.config.methods import Method
 from keystitch.training import loop, models, streams
 from keystitch.training.checkpoints import Checkpoints, State
 from keystitch.training.job import for_data
-from keystitch.training.team import Team
+from keystitch.training.process_group import ProcessGroup
 
 import trained
 from timing import Contestant, race, report, timed
 
-_ALONE = Team(torch.device("cpu"))
+_ALONE = ProcessGroup(torch.device("cpu"))
 
 
-class Trial:
+class Sample:
     def __init__(self, options: argparse.Namespace, method: Method) -> None:
         self.data = trained.data(options, method)
         recipe = for_data(trained.recipe(options, method), self.data)
         self.settings = recipe.train.model_copy(update={"max_steps": options.steps, "validation_pairs": 1})
-        self.course = models.build_trainee(recipe, method, None).course(self.data, self.settings.label_smoothing)
+        self.train_spec = models.build_generator(recipe, method, None).train_spec(
+            self.data, self.settings.label_smoothing
+        )
 
     def real_loop(self) -> State:
         """From reading the first shard to writing the last checkpoint."""
         with tempfile.TemporaryDirectory() as out:
-            return loop.fit(self.course, self.settings, 0, Checkpoints(out), _ALONE, lambda state: None)
+            return loop.fit(self.train_spec, self.settings, 0, Checkpoints(out), _ALONE, lambda state: None)
 
     def bare_steps(self) -> Contestant[None]:
-        draws = streams.stream(self.course.reader, self.settings, 0, streams.Position(), _ALONE)
+        draws = streams.stream(self.train_spec.reader, self.settings, 0, streams.Position(), _ALONE)
         steps = [
             [draw.batch for draw in itertools.islice(draws, self.settings.accumulation)]
             for _ in range(self.settings.max_steps or 0)
         ]
-        stepper = loop.Stepper(self.course, self.settings, 0, _ALONE)
+        trainer = loop.Trainer(self.train_spec, self.settings, 0, _ALONE)
 
         def run() -> None:
             for number, step in enumerate(steps):
-                stepper.step(number, step, self.settings.learning_rate / 10)
+                trainer.step(number, step, self.settings.learning_rate / 10)
 
         return timed(run)
 
@@ -61,7 +63,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     with logged():
-        staged, single = Trial(options, "staged"), Trial(options, "single-pass")
+        staged, single = Sample(options, "staged"), Sample(options, "single-pass")
         contestants: dict[str, Contestant] = {
             "staged": timed(staged.real_loop),
             "single-pass": timed(single.real_loop),

@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from keystitch.dataset import Dataset
-from keystitch.decoding import Decoding
+from keystitch.config.methods import Method
+from keystitch.config.recipe import Recipe
+from keystitch.files.dataset import Dataset
+from keystitch.files.recipes import load_recipe
+from keystitch.models.decoding import Decoding
 from keystitch.pipelines.job import prepare
-from keystitch.recipe import load_recipe
-from keystitch.settings import Method, Recipe
 from keystitch.training.job import train
 
 _ROOT = Path(__file__).resolve().parents[1]

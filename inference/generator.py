@@ -8,24 +8,27 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from keystitch import networks
-from keystitch.decoding import Decoding
+from keystitch.config.methods import METHODS, RELATION_METHOD
+from keystitch.config.tasks import TASKS
 from keystitch.errors import RowError, UsageError
 from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.requests import Columns, Row
-from keystitch.inference.architectures import read_network
-from keystitch.inference.decoders import CachedDecoder, TransformersDecoder
-from keystitch.inference.kernels import linear_maker
-from keystitch.inference.methods import Candidate, Context, PlainPrompt, answer
-from keystitch.inference.relating import load_relating
-from keystitch.inference.rules import Spelling
-from keystitch.inference.scores import Head
-from keystitch.inference.search import Job, Scheduler
-from keystitch.networks import Layout
-from keystitch.pairs import END, EOS
-from keystitch.relations import RelationIdentifier
+from keystitch.inference.constraints.spelling import Spelling
+from keystitch.inference.methods.answering import Candidate, answer
+from keystitch.inference.methods.builder import Context, PlainPrompt
+from keystitch.inference.methods.relation_models import load_relation_models
+from keystitch.inference.runner.architectures import read_network
+from keystitch.inference.runner.decoders import CachedDecoder, TransformersDecoder
+from keystitch.inference.runner.kernels import linear_maker
+from keystitch.inference.runner.scores import Head
+from keystitch.inference.search.scheduler import Job, Scheduler
+from keystitch.models import networks
+from keystitch.models.decoding import Decoding
+from keystitch.models.networks import Layout
+from keystitch.models.vocabulary import Vocabulary
 from keystitch.storage import Location
-from keystitch.vocabulary import Vocabulary
+from keystitch.text.pairs import END, EOS
+from keystitch.text.relations import RelationIdentifier
 
 #: Hypotheses in a batch, unless `batch_size` says otherwise.
 _HYPOTHESES = {"cpu": 240, "cuda": 1280}
@@ -76,7 +79,7 @@ class Generator:
         network = read_network(model, make)
         if network is None and (settings.precision == "int8" or settings.shortlist):
             raise UsageError(f"{bundle.reference}: int8 and shortlist are not available for {model.config.model_type}")
-        set_aside = tags[END.kind] if bundle.method == "single-pass" else None
+        set_aside = tags[END.kind] if bundle.method and METHODS[bundle.method].pair_format.end_mark else None
         width = 1 if settings.temperature else max(settings.beam, settings.outputs)
         self._scheduler = Scheduler(
             CachedDecoder(network) if network else TransformersDecoder(model),
@@ -85,7 +88,7 @@ class Generator:
             batch_size or max(1, _HYPOTHESES[place.type] // max(width, 2)),
         )
         layout = Layout.of(model.config, vocabulary)
-        self._source_suffices = bundle.task == "summarization"
+        self._source_suffices = TASKS[bundle.task].main_field == "source"
         self._context = Context(
             decoding.method,
             layout,
@@ -93,7 +96,7 @@ class Generator:
             settings,
             bundle.description.get("trained_with", {}),
             None if bundle.method else _plain_prompt(model, tokenizer_json),
-            load_relating(decoding, model, layout, identifier),
+            load_relation_models(decoding, model, layout, identifier),
         )
         self._origin = {"method": decoding.method, "model": decoding.model_name}
 
@@ -120,7 +123,7 @@ class Generator:
         elif identifier is not None:
             if not hasattr(identifier, "labels") or not hasattr(identifier, "score"):
                 raise UsageError("an identifier is a model's name, or an object with `labels` and `score`")
-            method = method or "reseal"
+            method = method or RELATION_METHOD
         return cls(Decoding.choose(model, method, settings), device, batch_size, identifier)
 
     def generate(self, requests: Iterable[Mapping[str, Any] | Sequence[Any]]) -> list[dict[str, Any]]:
@@ -148,7 +151,7 @@ class Generator:
         several = self._context.settings.outputs > 1
         if isinstance(result, RowError):
             failure = {"text": None, "spans": None, "score": None, "error": str(result), "error_code": result.code}
-            failure |= dict.fromkeys(RELATION_FIELDS if self._context.relating else ())
+            failure |= dict.fromkeys(RELATION_FIELDS if self._context.relation_models else ())
             return failure | ({"candidates": None} if several else {})
         found = [
             {"text": text, "spans": [span and list(span) for span in spans], "score": score}

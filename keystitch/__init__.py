@@ -9,7 +9,7 @@ from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
     from keystitch.inference.generator import Generator
-    from keystitch.relations import RelationIdentifier, RelationQuery
+    from keystitch.text.relations import RelationIdentifier, RelationQuery
 
 __version__ = "0.1.0"
 __all__ = ["Generator", "KeystitchError", "RelationIdentifier", "RelationQuery", "UsageError", "__version__"]
@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
 
         return Generator
     if name in ("RelationIdentifier", "RelationQuery"):
-        from keystitch import relations
+        from keystitch.text import relations
 
         return getattr(relations, name)
     raise AttributeError(f"module 'keystitch' has no attribute {name!r}")

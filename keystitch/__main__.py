@@ -5,8 +5,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from keystitch import credentials
 from keystitch.errors import KeystitchError, UsageError, message
+from keystitch.runtime import credentials
 
 
 def _fail(cause: str, status: int) -> int:

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from keystitch import storage
+from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
-from keystitch.settings import Recipe
 
 MAX_NAMED_PROBLEMS = 20
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\xad\u200b\ufeff]")
@@ -59,13 +60,13 @@ def find_files(inputs: Sequence[str]) -> list[str]:
 
 def named_splits(recipe: Recipe) -> dict[str, str]:
     """The files that are a held-out split as a whole. Folders above the one that the user gave have no say."""
-    splits = {}
-    for pattern in recipe.corpus if recipe.task != "keywords" or recipe.prepare.test_files else ():
+    splits, by_name = {}, TASKS[recipe.task].has_relations
+    for pattern in recipe.corpus if by_name or recipe.prepare.test_files else ():
         fixed = itertools.takewhile(lambda part: not glob.has_magic(part), storage.absolute(pattern).split("/"))
         above = "/".join(list(fixed)[:-1])
         for path in find_files([pattern]):
             inside = path.removeprefix(above) if path.startswith(above) else storage.name(path)
-            names = _SPLIT_IN_NAME.findall(inside.lower()) if recipe.task != "keywords" else []
+            names = _SPLIT_IN_NAME.findall(inside.lower()) if by_name else []
             if any(fnmatch.fnmatch(storage.name(path), name) for name in recipe.prepare.test_files):
                 splits[path] = "test"
             elif names and names[-1] != "train":

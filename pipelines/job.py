@@ -3,15 +3,19 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from keystitch import claims, console, dataset, machine, storage
-from keystitch.dataset import Dataset
+from keystitch import storage
+from keystitch.config.methods import METHODS, trained_as
+from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
+from keystitch.files import dataset
+from keystitch.files.dataset import Dataset
 from keystitch.pipelines import corpus, keywords, manifests, runners
 from keystitch.pipelines.steps import WORK, Shard, Steps, Stripe, plan_stripes
-from keystitch.pipelines.tasks import TASKS
-from keystitch.settings import Recipe, trained_as
+from keystitch.pipelines.tasks import load_task
+from keystitch.runtime import console, machine
+from keystitch.storage import claims, threads
 
 PARTS = "parts"
 _REQUESTS = tuple(f"{split}.requests.jsonl" for split in dataset.HELD_OUT)
@@ -20,8 +24,8 @@ _OWNED_FOR_RELATIONS = (*_OWNED, "dev", "dev.requests.jsonl", dataset.GRAPHS)
 
 
 def _owned(out: str, task: str) -> tuple[str, ...]:
-    tasks = {task, (claims.recorded(out) or {}).get("task", task)}
-    return _OWNED if tasks == {"keywords"} else _OWNED_FOR_RELATIONS
+    tasks = {task, str((claims.recorded(out) or {}).get("task", task))}
+    return _OWNED_FOR_RELATIONS if any(TASKS[name].has_relations for name in tasks) else _OWNED
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Inputs:
     def of(cls, recipe: Recipe, out: str) -> "Inputs":
         paths = [path for path in corpus.find_files(recipe.corpus) if not path.startswith(out + os.sep)]
         splits, digests = corpus.named_splits(recipe), {}
-        for path, companions in TASKS[recipe.task](recipe.prepare, recipe.method).files(paths).items():
+        for path, companions in load_task(recipe.task, recipe.prepare, recipe.method).files(paths).items():
             marks = [*map(storage.file_digest, [path, *companions]), *([splits[path]] if path in splits else [])]
             digests[path] = marks[0] if len(marks) == 1 else storage.fingerprint(marks)
         return cls(dict(sorted(digests.items(), key=lambda entry: entry[1])), splits)
@@ -46,12 +50,12 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class _Order:
+class _DatasetJob:
     """One data set to be made."""
 
     steps: Steps
     stripes: list[Stripe]
-    header: dict[str, Any]
+    header: dataset.ManifestHeader
 
     @property
     def is_done(self) -> bool:
@@ -79,13 +83,13 @@ class _Order:
             raise
         for problem in summary["problems"][:3]:
             console.warn(f"{problem} ({summary['dropped']['unreadable']} unreadable in all)")
-        manifests.finish(steps, shards, self.header | summary)
+        manifests.finish(steps, shards, {**self.header, **summary})
 
 
-def _settings(recipe: Recipe) -> dict[str, Any]:
-    if recipe.task == "keywords":
+def _settings(recipe: Recipe) -> dataset.DataSettings:
+    if not TASKS[recipe.task].has_relations:
         keywords.ranker(recipe.prepare.keywords.extractor, recipe.prepare.language, 1)
-    if recipe.prepare.free_order_share and recipe.method in ("staged", "infill"):
+    if recipe.prepare.free_order_share and not METHODS[recipe.method].pair_format.free_order:
         raise UsageError(f"prepare.free_order_share: {recipe.method} shows keywords in their order. Set it to 0.")
     return {
         "task": recipe.task,
@@ -95,42 +99,42 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, is_part: bool = False) -> _Order:
+def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, is_part: bool = False) -> _DatasetJob:
     settings, paths = _settings(recipe), list(inputs.digests)
-    job = {"stage": "prepare", "inputs": inputs.fingerprint, **settings}
-    claims.claim(out, job, overwrite=overwrite, owned=_owned(out, recipe.task))
+    identity = {"stage": "prepare", "inputs": inputs.fingerprint, **settings}
+    claims.claim(out, identity, overwrite=overwrite, owned=_owned(out, recipe.task))
     sizes = [storage.size(path) for path in paths]
-    header = {
+    header: dataset.ManifestHeader = {
         "format_version": dataset.FORMAT_VERSION,
         "fingerprint": storage.fingerprint([inputs.fingerprint, settings]),
         "inputs": {"fingerprint": inputs.fingerprint, "files": len(paths), "bytes": sum(sizes)},
         "settings": settings,
     }
     steps = Steps(out, recipe.prepare, recipe.task, recipe.method, recipe.seed, exact_shares=is_part)
-    return _Order(steps, plan_stripes(paths, sizes, inputs.splits), header)
+    return _DatasetJob(steps, plan_stripes(paths, sizes, inputs.splits), header)
 
 
-def _make(orders: Sequence[_Order], recipe: Recipe, beam_options: Sequence[str]) -> None:
-    if not (todo := [order for order in orders if not order.is_done]):
+def _make(jobs: Sequence[_DatasetJob], recipe: Recipe, beam_options: Sequence[str]) -> None:
+    if not (todo := [job for job in jobs if not job.is_done]):
         console.skipped("prepare")
         return
-    for order in todo:
-        storage.remove(order.steps.work("error.json"))
+    for job in todo:
+        storage.remove(job.steps.work("error.json"))
 
     def progress() -> tuple[float, str]:
-        share, built, shards = map(sum, zip(*(order.progress() for order in todo), strict=True))
+        share, built, shards = map(sum, zip(*(job.progress() for job in todo), strict=True))
         return share / len(todo), f"{built} of {shards} shards" if shards else "reading"
 
-    size = sum(order.header["inputs"]["bytes"] for order in todo)
+    size = sum(job.header["inputs"]["bytes"] for job in todo)
     with (
         console.progress("prepare") as advance,
-        console.in_background(lambda: advance(*progress())),
+        threads.in_background(lambda: advance(*progress())),
         machine.no_children_left(),
     ):
         arguments = runners.runner_options([*recipe.beam_options, *beam_options], size)
-        runners.run([(order.steps, order.stripes) for order in todo], arguments)
-    for order in sorted(todo, key=lambda order: storage.exists(order.steps.work("error.json"))):
-        order.finish(recipe.corpus)
+        runners.run([(job.steps, job.stripes) for job in todo], arguments)
+    for job in sorted(todo, key=lambda job: storage.exists(job.steps.work("error.json"))):
+        job.finish(recipe.corpus)
 
 
 def prepare(recipe: Recipe, out: str, *, beam_options: Sequence[str] = (), overwrite: bool = False) -> Dataset:
@@ -145,7 +149,7 @@ def prepare_by_file(
 ) -> tuple[Dataset, list[str]]:
     """A data set with a part for each file, so that only new and changed files cost anything. Also names those."""
     files = {digest: path for path, digest in inputs.digests.items()}
-    orders = {
+    jobs = {
         path: _claim(
             recipe,
             Inputs({path: digest}, inputs.splits),
@@ -155,10 +159,10 @@ def prepare_by_file(
         )
         for digest, path in files.items()
     }
-    fresh = [path for path, order in orders.items() if not order.is_done]
+    fresh = [path for path, job in jobs.items() if not job.is_done]
     storage.remove(storage.join(out, dataset.MANIFEST))
-    _make(list(orders.values()), recipe, beam_options)
+    _make(list(jobs.values()), recipe, beam_options)
     for name in set(storage.children(storage.join(out, PARTS))) - set(files):
         storage.remove(storage.join(out, PARTS, name, dataset.MANIFEST))
         storage.remove(storage.join(out, PARTS, name))
-    return manifests.union(out, [Dataset.open(order.steps.out) for order in orders.values()], recipe.corpus), fresh
+    return manifests.union(out, [Dataset.open(job.steps.out) for job in jobs.values()], recipe.corpus), fresh

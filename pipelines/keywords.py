@@ -5,9 +5,9 @@ import math
 import random
 from collections.abc import Callable, Sequence
 
+from keystitch.config.prepare import KeywordSettings
 from keystitch.errors import UsageError
-from keystitch.guarantee import Span, locate, occurrences, overlaps
-from keystitch.settings import KeywordSettings
+from keystitch.text.guarantee import Span, locate, occurrences, overlaps
 
 #: Languages that both extractors have stop words for. yake-rust panics on any other.
 LANGUAGES = "ar bg br cz da de el en es et fa fi fr hi hr hu hy id it ja lt lv nl no pl pt ro ru sk sl sv tr uk zh"

@@ -4,13 +4,15 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
-from keystitch import dataset, storage
-from keystitch.dataset import Dataset
+from keystitch import storage
+from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
+from keystitch.files import dataset
+from keystitch.files.dataset import Contents, Dataset, Manifest, ShardEntry, ShardKind, SplitSize
 from keystitch.pipelines import corpus
-from keystitch.pipelines.steps import Receipt, Shard, Steps, Stripe
+from keystitch.pipelines.steps import BuildReceipt, ReadReceipt, Receipt, Shard, Steps, Stripe
 
 _REMEDIES = {
     "too_long": "For running text, set prepare.unit=document.",
@@ -20,7 +22,9 @@ _REMEDIES = {
 }
 
 
-def _listing(built: dict[str, list[Receipt]], rows: str, prefix: str = "") -> dict[str, Any]:
+def _listing(
+    built: dict[str, list[BuildReceipt]], rows: Literal["pairs", "graphs"], prefix: str = ""
+) -> dict[str, list[ShardEntry]]:
     return {
         split: [
             {"path": prefix + receipt["path"], "row_groups": math.ceil(receipt[rows] / dataset.GROUP_PAIRS)}
@@ -31,13 +35,23 @@ def _listing(built: dict[str, list[Receipt]], rows: str, prefix: str = "") -> di
     }
 
 
-def summarise(steps: Steps, stripes: Sequence[Stripe], shards: Sequence[Shard]) -> dict[str, Any]:
-    def receipts(tasks: Sequence[Stripe | Shard]) -> list[Receipt]:
-        return [storage.read_json(steps.work("receipts", f"{task.name}.json")) for task in tasks]
+def _size(parts: Sequence[BuildReceipt | SplitSize]) -> SplitSize:
+    return {"examples": sum(part["examples"] for part in parts), "pairs": sum(part["pairs"] for part in parts)}
 
-    reads = receipts(stripes)
+
+def _names(parts: Sequence[BuildReceipt | Manifest], key: Literal["labels", "categories"]) -> list[str]:
+    return sorted({name for part in parts for name in part[key]})
+
+
+def summarise(steps: Steps, stripes: Sequence[Stripe], shards: Sequence[Shard]) -> Contents:
+    def receipts(tasks: Sequence[Stripe | Shard], kind: type[Receipt]) -> list[Receipt]:
+        return [storage.read_record(steps.work("receipts", f"{task.name}.json"), kind) for task in tasks]
+
+    reads = receipts(stripes, ReadReceipt)
     built = {
-        dataset.split_name(split, steps.task_name): receipts([shard for shard in shards if shard.split == split])
+        dataset.split_name(split, steps.task_name): receipts(
+            [one for one in shards if one.split == split], BuildReceipt
+        )
         for split in dataset.SPLITS
     }
     builds = [receipt for split in built.values() for receipt in split]
@@ -45,25 +59,25 @@ def summarise(steps: Steps, stripes: Sequence[Stripe], shards: Sequence[Shard]) 
     dropped = sum((Counter(receipt["dropped"]) for receipt in reads), Counter[str]())
     dropped["not_sampled"] = read - dropped.total() - sum(receipt["read"] for receipt in builds)
     dropped = sum((Counter(receipt["dropped"]) for receipt in builds), +dropped)
-    summary = {
+    summary: Contents = {
         "read": read,
         "kept": sum(receipt["examples"] for receipt in builds),
         "dropped": dict(sorted(dropped.items())),
         "problems": [problem for receipt in reads for problem in receipt["problems"]][: corpus.MAX_NAMED_PROBLEMS],
         "with_source": sum(receipt["with_source"] for receipt in builds),
-        "splits": {
-            split: {key: sum(receipt[key] for receipt in parts) for key in ("examples", "pairs")}
-            for split, parts in built.items()
-        },
+        "splits": {split: _size(parts) for split, parts in built.items()},
         "shards": _listing(built, "pairs"),
     }
-    if steps.task_name == "keywords":
-        return summary
-    trained = {key: sorted({name for one in built["train"] for name in one[key]}) for key in ("labels", "categories")}
-    return summary | trained | {"graph_shards": _listing(built, "graphs", f"{dataset.GRAPHS}/")}
+    if TASKS[steps.task_name].has_relations:
+        summary["labels"], summary["categories"] = (
+            _names(built["train"], "labels"),
+            _names(built["train"], "categories"),
+        )
+        summary["graph_shards"] = _listing(built, "graphs", f"{dataset.GRAPHS}/")
+    return summary
 
 
-def check_not_empty(summary: dict[str, Any], inputs: Sequence[str]) -> None:
+def check_not_empty(summary: Contents, inputs: Sequence[str]) -> None:
     if summary["splits"]["train"]["examples"]:
         return
     causes = [f"{count} {reason}" for reason, count in {"read": summary["read"], **summary["dropped"]}.items()]
@@ -82,7 +96,7 @@ def _marked(lines: bytes, categories: Sequence[str]) -> bytes:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in marked).encode()
 
 
-def finish(steps: Steps, shards: Sequence[Shard], manifest: dict[str, Any]) -> Dataset:
+def finish(steps: Steps, shards: Sequence[Shard], manifest: Manifest) -> Dataset:
     data = Dataset(steps.out, manifest)
     for split in dataset.HELD_OUT:
         with storage.writing(data.requests(split)) as file:
@@ -100,10 +114,7 @@ def union(folder: str, parts: Sequence[Dataset], inputs: Sequence[str]) -> Datas
     """One data set of several that lie below `folder`. No shard is copied."""
     manifests = [part.manifest for part in parts]
 
-    def total(counts: Sequence[dict[str, int]]) -> dict[str, int]:
-        return {key: sum(one.get(key, 0) for one in counts) for key in sorted({key for one in counts for key in one})}
-
-    def interleaved(kind: str, split: str) -> list[dict[str, Any]]:
+    def interleaved(kind: ShardKind, split: str) -> list[ShardEntry]:
         """So that the first shards are a sample of all parts."""
         placed = [
             (index / len(shards), shard | {"path": f"{part.folder.removeprefix(folder + '/')}/{shard['path']}"})
@@ -114,22 +125,26 @@ def union(folder: str, parts: Sequence[Dataset], inputs: Sequence[str]) -> Datas
         return [shard for _, shard in sorted(placed, key=lambda entry: entry[0])]
 
     first, splits = manifests[0], manifests[0]["splits"]
-    fingerprint = storage.fingerprint([manifest["fingerprint"] for manifest in manifests])
-    sizes = total([{key: manifest["inputs"][key] for key in ("files", "bytes")} for manifest in manifests])
-    whole = {
+    whole: Manifest = {
         "format_version": dataset.FORMAT_VERSION,
-        "fingerprint": fingerprint,
-        "inputs": {"fingerprint": storage.fingerprint([one["inputs"]["fingerprint"] for one in manifests]), **sizes},
+        "fingerprint": storage.fingerprint([one["fingerprint"] for one in manifests]),
+        "inputs": {
+            "fingerprint": storage.fingerprint([one["inputs"]["fingerprint"] for one in manifests]),
+            "bytes": sum(one["inputs"]["bytes"] for one in manifests),
+            "files": sum(one["inputs"]["files"] for one in manifests),
+        },
         "settings": first["settings"],
-        **{key: sum(manifest[key] for manifest in manifests) for key in ("read", "kept", "with_source")},
-        "dropped": total([manifest["dropped"] for manifest in manifests]),
+        "read": sum(one["read"] for one in manifests),
+        "kept": sum(one["kept"] for one in manifests),
+        "with_source": sum(one["with_source"] for one in manifests),
+        "dropped": dict(sorted(sum((Counter(one["dropped"]) for one in manifests), Counter[str]()).items())),
         "problems": [problem for one in manifests for problem in one["problems"]][: corpus.MAX_NAMED_PROBLEMS],
-        "splits": {split: total([manifest["splits"][split] for manifest in manifests]) for split in splits},
+        "splits": {split: _size([one["splits"][split] for one in manifests]) for split in splits},
+        "shards": {split: interleaved("shards", split) for split in splits},
     }
-    for kind in first.keys() & {"shards", "graph_shards"}:
-        whole[kind] = {split: interleaved(kind, split) for split in splits}
-    for key in first.keys() & {"labels", "categories"}:
-        whole[key] = sorted({name for manifest in manifests for name in manifest[key]})
+    if "graph_shards" in first:
+        whole["graph_shards"] = {split: interleaved("graph_shards", split) for split in splits}
+        whole["labels"], whole["categories"] = _names(manifests, "labels"), _names(manifests, "categories")
     check_not_empty(whole, inputs)
     data = Dataset(folder, whole)
     for split in dataset.HELD_OUT:

@@ -4,9 +4,9 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from keystitch import credentials, machine
 from keystitch.errors import KeystitchError, UsageError
 from keystitch.pipelines.steps import Shard, Steps, Stripe
+from keystitch.runtime import credentials, machine
 
 #: Below this much input, starting worker processes costs more than they save.
 _IN_PROCESS_BYTES = 200_000

@@ -7,18 +7,21 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from typing_extensions import TypedDict
 
-from keystitch import dataset, storage
+from keystitch import storage
+from keystitch.config.methods import Method
+from keystitch.config.prepare import PrepareSettings
 from keystitch.errors import UsageError
+from keystitch.files import dataset
 from keystitch.pipelines import blocks
 from keystitch.pipelines.corpus import Tally
-from keystitch.pipelines.tasks import TASKS
+from keystitch.pipelines.tasks import load_task
 from keystitch.pipelines.tasks.base import Built, Task
-from keystitch.settings import Method, PrepareSettings
 
 WORK = "_work"
 SHARD_SENTENCES = 20_000
@@ -28,7 +31,27 @@ _SMALLEST_SHARD = 500
 _STRIPES_WANTED = 8
 _SMALLEST_STRIPE_BYTES = 4_000_000
 
-Receipt = dict[str, Any]
+Receipt = TypeVar("Receipt", "ReadReceipt", "BuildReceipt")
+
+
+class ReadReceipt(TypedDict):
+    read: int
+    dropped: dict[str, int]
+    problems: list[str]
+    blocks: list[str]
+    split: NotRequired[str | None]
+
+
+class BuildReceipt(TypedDict):
+    read: int
+    dropped: dict[str, int]
+    examples: int
+    with_source: int
+    pairs: int
+    graphs: NotRequired[int]
+    labels: NotRequired[list[str]]
+    categories: NotRequired[list[str]]
+    path: str
 
 
 class Stripe(NamedTuple):
@@ -59,7 +82,7 @@ def plan_stripes(paths: Sequence[str], sizes: Sequence[int], splits: Mapping[str
     ]
 
 
-def _pool(receipts: Sequence[Receipt], split: str | None) -> tuple[list[str], int]:
+def _pool(receipts: Sequence[ReadReceipt], split: str | None) -> tuple[list[str], int]:
     """The blocks of the files that are named for `split`, or for none, and the sentences in them."""
     own = [receipt for receipt in receipts if receipt.get("split") == split]
     total = sum(receipt["read"] - sum(receipt["dropped"].values()) for receipt in own)
@@ -78,22 +101,22 @@ class Steps:
 
     @property
     def task(self) -> Task:
-        return TASKS[self.task_name](self.settings, self.method)
+        return load_task(self.task_name, self.settings, self.method)
 
     def work(self, *names: str) -> str:
         return storage.join(self.out, WORK, *names)
 
-    def receipt(self, name: str) -> Receipt | None:
+    def receipt(self, name: str, kind: type[Receipt]) -> Receipt | None:
         path = self.work("receipts", f"{name}.json")
-        return storage.read_json(path) if storage.exists(path) else None
+        return storage.read_record(path, kind) if storage.exists(path) else None
 
     def _finish(self, name: str, receipt: Receipt) -> Receipt:
         storage.write_json(self.work("receipts", f"{name}.json"), receipt)
         return receipt
 
-    def read(self, stripe: Stripe) -> Receipt:
-        """Clean and filter a stripe's sentences, and spill them. A file that cannot be read is reported as data."""
-        if receipt := self.receipt(stripe.name):
+    def read(self, stripe: Stripe) -> ReadReceipt | None:
+        """Clean and filter a stripe's sentences, and spill them. A file that cannot be read leaves `error.json`."""
+        if receipt := self.receipt(stripe.name, ReadReceipt):
             return receipt
         task, tally = self.task, Tally()
         try:
@@ -102,8 +125,11 @@ class Steps:
             paths = blocks.write_blocks(sentences, task.key, self.seed, self.work("blocks", stripe.name))
         except UsageError as error:
             storage.write_json(self.work("error.json"), str(error))
-            return {"error": str(error)}
-        return self._finish(stripe.name, {**vars(tally), "blocks": paths, "split": stripe.split})
+            return None
+        receipt = ReadReceipt(
+            read=tally.read, dropped=tally.dropped, problems=tally.problems, blocks=paths, split=stripe.split
+        )
+        return self._finish(stripe.name, receipt)
 
     def _end(self, paths: list[str], total: int, low: int, size: float | None) -> int:
         if size is None:
@@ -114,9 +140,9 @@ class Steps:
         least = low if self.exact_shares else blocks.end_of_next(paths, low, total > 2, total)
         return min(max(low + int(size * blocks.HASHES), least), blocks.HASHES)
 
-    def plan(self, receipts: Sequence[Receipt]) -> list[Shard]:
+    def plan(self, outcomes: Sequence[ReadReceipt | None]) -> list[Shard]:
         """Cut the hash order into splits, and those into shards. A split with files of its own has its own order."""
-        if any("error" in receipt for receipt in receipts):
+        if len(receipts := list(filter(None, outcomes))) < len(outcomes):
             return []
         common = _pool(receipts, None)
         named = {split: pool for split in dataset.HELD_OUT if (pool := _pool(receipts, split))[0]}
@@ -158,9 +184,9 @@ class Steps:
             with storage.writing(storage.join(self.out, path)) as file:
                 pq.write_table(to_table(rows), file, dataset.GROUP_PAIRS, compression="zstd")
 
-    def build(self, shard: Shard) -> Receipt:
+    def build(self, shard: Shard) -> BuildReceipt:
         """Build a shard's pairs, and write them shuffled across sentences (IPS, section 3.4)."""
-        if receipt := self.receipt(shard.name):
+        if receipt := self.receipt(shard.name, BuildReceipt):
             return receipt
         draws = random.Random(shard.low)
         examples = self._examples(shard, draws)

@@ -44,7 +44,7 @@ def random_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """One embedded cluster for all the tests that need Ray."""
-    from keystitch import cluster
+    from keystitch.runtime import cluster
 
     with cluster.session():
         cluster.connect(None)
@@ -89,14 +89,14 @@ def program(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def companions(tmp_path_factory):
+def auxiliary_settings(tmp_path_factory):
     from support import tasks
 
     return tasks.settings(tmp_path_factory.mktemp("encoder"))
 
 
 @pytest.fixture(scope="session")
-def placement_model(tmp_path_factory, companions):
+def placement_model(tmp_path_factory, auxiliary_settings):
     """The folder of a dependency-placement model, whose parser and guide have learnt the made-up treebank."""
     from keystitch.pipelines.job import prepare
     from keystitch.training.job import train
@@ -104,7 +104,7 @@ def placement_model(tmp_path_factory, companions):
 
     folder = tmp_path_factory.mktemp("placement")
     recipe = corpora.tiny_recipe(
-        task="dependency-placement", corpus=tasks.write_treebank(folder / "corpus"), **companions
+        task="dependency-placement", corpus=tasks.write_treebank(folder / "corpus"), **auxiliary_settings
     )
     train(recipe, prepare(recipe, str(folder / "data")), str(folder / "model"))
     return str(folder / "model")
@@ -113,7 +113,7 @@ def placement_model(tmp_path_factory, companions):
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """`s3://bucket` leads to a server on loopback. Gives the variables that say so."""
-    from keystitch import machine
+    from keystitch.runtime import machine
     from support import servers
 
     with servers.s3(tmp_path_factory.mktemp("s3")) as variables, machine.environment(**variables):

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from keystitch import Generator
-from keystitch.dataset import Dataset
 from keystitch.evaluation.systems import read_system
-from keystitch.recipe import load_recipe
+from keystitch.files.dataset import Dataset
+from keystitch.files.recipes import load_recipe
 from keystitch.training.job import train
 from support.checker import check
 

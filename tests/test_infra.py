@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from keystitch import storage, submission
-from keystitch.recipe import load_recipe, merge
+from keystitch import storage
+from keystitch.config.validation import merge
+from keystitch.files.recipes import load_recipe
+from keystitch.workflows import submission
 from support import servers
 from support.corpora import TINY, sentences, shared
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from keystitch import dataset
-from keystitch.dataset import Dataset, Group
-from keystitch.networks import Layout
-from keystitch.pairs import KEPT, KEYWORD, TEXT, Pair
-from keystitch.settings import TrainSettings
+from keystitch.config.train import TrainSettings
+from keystitch.files import dataset
+from keystitch.files.dataset import Dataset, Group
+from keystitch.models.networks import Layout
+from keystitch.text.pairs import KEPT, KEYWORD, TEXT, Pair
 
 IGNORED = -100
 _COUNTED_GROUPS = 48

@@ -4,17 +4,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from keystitch import bundle, claims, cluster, console, storage
-from keystitch.dataset import Dataset
+from keystitch import storage
+from keystitch.config.methods import RELATION_METHOD, trained_as
+from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS
+from keystitch.config.train import EncoderSettings
 from keystitch.errors import UsageError
-from keystitch.settings import EncoderSettings, Recipe, trained_as
+from keystitch.files.dataset import Dataset
+from keystitch.models import bundle, loading
+from keystitch.runtime import cluster, console
+from keystitch.storage import claims, threads
 from keystitch.training import parts
 from keystitch.training.parts import GENERATOR, Part
 
 #: These decide where and how safely a run goes, not what it learns, so they may change on resuming.
 _PLACEMENT = {"engine", "workers", "accumulation", "device", "max_failures", "checkpoint_every_steps"}
 _OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", bundle.HISTORY)
-_OWNED_WITH_COMPANIONS = (*_OWNED, "tagger.safetensors", "identifier", "guide", "predictor")
+_OWNED_WITH_AUXILIARY = (*_OWNED, "tagger.safetensors", "identifier", "guide", "predictor")
 
 Point = dict[str, float]
 
@@ -23,21 +29,21 @@ def for_data(recipe: Recipe, data: Dataset) -> Recipe:
     """The recipe as it applies to the task and the method that `data` was prepared for."""
     prepared = data.manifest["settings"]["method"]
     method = recipe.method if trained_as(recipe.method) == prepared else prepared
-    if data.task != "keywords" and recipe.task == "keywords":
-        method = "reseal"
-    if recipe.model.architecture == "editor" and data.task != "fact-editing":
+    if TASKS[data.task].has_relations and not TASKS[recipe.task].has_relations:
+        method = RELATION_METHOD
+    if recipe.model.architecture == "editor" and not TASKS[data.task].suits_editor:
         raise UsageError(f"{data.folder}: was prepared for {data.task}, and the editor is for fact-editing")
     return recipe.model_copy(update={"task": data.task, "method": method, "train": recipe.train_settings(method)})
 
 
 def _identity(
-    recipe: Recipe, data: Dataset, part: Part, start: bundle.Bundle | None, lender: bundle.Bundle | None
+    recipe: Recipe, data: Dataset, part: Part, start: bundle.Bundle | None, identifier_model: bundle.Bundle | None
 ) -> dict[str, Any]:
     model = recipe.model.model_dump(mode="json", exclude={"scratch", "editor"} if start else {"lora_rank"})
     model |= {"pretrained": start and start.fingerprint}
     if part != GENERATOR:
         vocabulary = model["pretrained"] or recipe.model.scratch.vocabulary_size
-        basis = {"lstm": vocabulary, "predictor": lender and lender.fingerprint}.get(part.kind)
+        basis = {"lstm": vocabulary, "predictor": identifier_model and identifier_model.fingerprint}.get(part.kind)
         model = part.settings(recipe).model_dump(mode="json", exclude={"train"}) | {"basis": basis}
     settings = part.train_settings(recipe)
     return {
@@ -97,39 +103,42 @@ def _run(recipe: Recipe, data: Dataset, out: str, part: Part, on_point: Callable
             on_point(point)
         return
     with console.progress(stage) as advance:
-        from keystitch import networks
+        from keystitch.models import networks
         from keystitch.training import models
-        from keystitch.training.team import Team
-        from keystitch.training.worker import Assignment
+        from keystitch.training.process_group import ProcessGroup
+        from keystitch.training.worker import WorkerJob
 
-        assignment = Assignment(recipe.model_copy(update={"train": part.train_settings(recipe)}), data, out, part)
+        job = WorkerJob(recipe.model_copy(update={"train": part.train_settings(recipe)}), data, out, part)
         needs_tokenizer = not recipe.model.pretrained and part.kind in ("generator", "lstm")
-        if needs_tokenizer and not storage.exists(assignment.tokenizer_path):
+        if needs_tokenizer and not storage.exists(job.tokenizer_path):
             tokenizer = models.train_tokenizer(data, recipe.model.scratch.vocabulary_size)
-            storage.write_bytes(assignment.tokenizer_path, tokenizer.encode())
+            storage.write_bytes(job.tokenizer_path, tokenizer.encode())
         follower = _Follower(advance, on_point)
-        storage.remove(assignment.progress_path)  # an interrupted run's is ahead of its last checkpoint
-        with console.in_background(lambda: follower.poll(assignment.progress_path)):
-            if assignment.recipe.train.engine == "local":
-                assignment.work(Team(networks.choose_device(assignment.recipe.train.device)))
+        storage.remove(job.progress_path)  # an interrupted run's is ahead of its last checkpoint
+        with threads.in_background(lambda: follower.poll(job.progress_path)):
+            if job.recipe.train.engine == "local":
+                job.work(ProcessGroup(networks.choose_device(job.recipe.train.device)))
             else:
                 from keystitch.training.ray_driver import run_on_ray
 
-                run_on_ray(assignment)
+                run_on_ray(job)
         follower.take(bundle.read_history(out), 1)
-    storage.remove(assignment.progress_path)
+    storage.remove(job.progress_path)
     if too_long := storage.read_json(marker)["training"]["pairs_too_long"]:
         console.warn(f"{too_long} pairs were above train.max_pair_tokens or the model's limit, and were left out")
 
 
-def _resolved(recipe: Recipe, start: bundle.Bundle | None, lender: bundle.Bundle | None) -> Recipe:
+def _resolved(recipe: Recipe, start: bundle.Bundle | None, identifier_model: bundle.Bundle | None) -> Recipe:
     """Workers have another working directory, and an alias may move."""
 
     def located(settings: EncoderSettings) -> EncoderSettings:
         is_folder = storage.exists(settings.encoder)
         return settings.model_copy(update={"encoder": storage.absolute(settings.encoder)}) if is_folder else settings
 
-    identifier = {"trained": lender and lender.reference, "parser": located(recipe.identifier.parser)}
+    identifier = {
+        "trained": identifier_model and identifier_model.reference,
+        "parser": located(recipe.identifier.parser),
+    }
     changes = {
         "model": recipe.model.model_copy(update={"pretrained": start and start.reference}),
         "identifier": recipe.identifier.model_copy(update=identifier),
@@ -142,12 +151,13 @@ def _named(prefix: str, on_point: Callable[[Point], None]) -> Callable[[Point], 
     return lambda point: on_point({key if key == "step" else f"{prefix}.{key}": point[key] for key in point})
 
 
-def _describe(recipe: Recipe, out: str) -> dict[str, Any]:
+def _describe(recipe: Recipe, out: str) -> bundle.ModelDescription:
     """A change to the recipe's decode settings trains nothing, but the model must have them as its defaults."""
     path = storage.join(out, bundle.FILE)
-    description = storage.read_versioned(path, bundle.FORMAT_VERSION)
+    description = bundle.read_description(out)
     if (decode := recipe.decode_changes(description["method"])) != description["decode"]:
-        storage.write_json(path, description := description | {"decode": decode})
+        description["decode"] = decode
+        storage.write_json(path, description)
     return description
 
 
@@ -158,30 +168,42 @@ def train(
     *,
     overwrite: bool = False,
     on_point: Callable[[Point], None] = lambda point: None,
-) -> dict[str, Any]:
+) -> bundle.ModelDescription:
     """Train a model into `out`, going on from its last checkpoint. Returns the model's description."""
     out, recipe = storage.absolute(out), for_data(recipe, data)
-    start, lender = bundle.resolve(recipe.model.pretrained) if recipe.model.pretrained else None, parts.borrowed(recipe)
+    start, identifier_model = (
+        loading.resolve(recipe.model.pretrained) if recipe.model.pretrained else None,
+        parts.borrowed(recipe),
+    )
     if start is None and recipe.model.lora_rank:
         raise UsageError("model.lora_rank: an adapter needs model.pretrained")
-    start, others = _as_recorded(recipe, data, out, start), parts.companions(recipe, data)
-    identities = {part: _identity(recipe, data, part, start, lender) for part in (*others, GENERATOR)}
-    recipe = _resolved(recipe, start, lender)
-    if recipe.task == "keywords":
+    start, others = _as_recorded(recipe, data, out, start), parts.auxiliary_parts(recipe, data)
+    identities = {part: _identity(recipe, data, part, start, identifier_model) for part in (*others, GENERATOR)}
+    recipe = _resolved(recipe, start, identifier_model)
+    if not TASKS[recipe.task].has_relations:
         _claim(out, identities[GENERATOR], _OWNED, start, overwrite)
         _run(recipe, data, out, GENERATOR, on_point)
         return _describe(recipe, out)
     # Each network has a folder of its own, so that a change to one leaves the others as they are.
     whole = identities[GENERATOR] | {part.name: identities[part] for part in others}
-    whole |= {"companions": [part.name for part in others], "borrowed": lender and lender.fingerprint}
-    _claim(out, whole, _OWNED_WITH_COMPANIONS, lender if lender and lender.reference == out else start, overwrite)
+    whole |= {
+        "companions": [part.name for part in others],
+        "borrowed": identifier_model and identifier_model.fingerprint,
+    }
+    _claim(
+        out,
+        whole,
+        _OWNED_WITH_AUXILIARY,
+        identifier_model if identifier_model and identifier_model.reference == out else start,
+        overwrite,
+    )
     if storage.exists(storage.join(out, bundle.FILE)) and not storage.exists(storage.join(out, parts.FOLDER)):
         identities = {}  # the user has cleared the checkpoints away
     with cluster.session():
         for part, identity in identities.items():
             folder = storage.join(out, parts.FOLDER, part.name)
-            claims.claim(folder, identity, overwrite=True, owned=(parts.RESULT, *_OWNED_WITH_COMPANIONS, parts.WEIGHTS))
+            claims.claim(folder, identity, overwrite=True, owned=(parts.RESULT, *_OWNED_WITH_AUXILIARY, parts.WEIGHTS))
             _run(recipe, data, folder, part, on_point if part == GENERATOR else _named(part.name, on_point))
     if not storage.exists(storage.join(out, bundle.FILE)):
-        parts.assemble(out, others, lender)
+        parts.assemble(out, others, identifier_model)
     return _describe(recipe, out)

@@ -13,19 +13,19 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
+from keystitch.config.train import TrainSettings
 from keystitch.errors import KeystitchError, UsageError
-from keystitch.settings import TrainSettings
 from keystitch.training import streams
 from keystitch.training.checkpoints import Checkpoints, State
+from keystitch.training.process_group import ProcessGroup
 from keystitch.training.streams import Batch, Draw, Position, Reader
-from keystitch.training.team import Team
 
 _POINT_SECONDS = 2
 _POINTS_PER_DOUBLING = 200
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainSpec:
     """What one network is to learn, and from what."""
 
     objective: torch.nn.Module
@@ -61,39 +61,41 @@ def _mixed_type(settings: TrainSettings, device: torch.device) -> torch.dtype | 
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(settings.precision)
 
 
-class Stepper:
+class Trainer:
     """The model with its optimiser: takes steps, and measures loss."""
 
-    def __init__(self, course: Course, settings: TrainSettings, seed: int, team: Team) -> None:
-        self.settings, self.seed, self.team = settings, seed, team
-        self.objective = course.objective.to(team.device)
-        self.replica = DistributedDataParallel(self.objective, forward_sync_buffers=False) if team.size > 1 else None
-        self.weights = course.weights
+    def __init__(self, train_spec: TrainSpec, settings: TrainSettings, seed: int, process_group: ProcessGroup) -> None:
+        self.settings, self.seed, self.process_group = settings, seed, process_group
+        self.objective = train_spec.objective.to(process_group.device)
+        self.replica = (
+            DistributedDataParallel(self.objective, forward_sync_buffers=False) if process_group.size > 1 else None
+        )
+        self.weights = train_spec.weights
         runs = itertools.groupby(
-            self.weights, lambda name: course.rate_factors.get(name, 1.0)
+            self.weights, lambda name: train_spec.rate_factors.get(name, 1.0)
         )  # checkpoints keep the order
         groups = [{"params": [self.weights[name] for name in names], "factor": factor} for factor, names in runs]
         self.optimizer = torch.optim.AdamW(groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
-        mixed = _mixed_type(settings, team.device)
-        self.autocast = torch.autocast(team.device.type, mixed, enabled=mixed is not None)
+        mixed = _mixed_type(settings, process_group.device)
+        self.autocast = torch.autocast(process_group.device.type, mixed, enabled=mixed is not None)
         # On a CPU, the fused attention kernel's backward pass is slow in bfloat16: a sixth of a whole step.
-        is_slow = mixed is not None and team.device.type == "cpu"
+        is_slow = mixed is not None and process_group.device.type == "cpu"
         self.attention = functools.partial(sdpa_kernel, SDPBackend.MATH) if is_slow else contextlib.nullcontext
-        self.scaler = torch.amp.GradScaler(team.device.type, enabled=mixed == torch.float16)
+        self.scaler = torch.amp.GradScaler(process_group.device.type, enabled=mixed == torch.float16)
 
     def step(self, number: int, everyones: Sequence[Batch], rate: float) -> float:
         """One update from all workers' batches. Returns this worker's part of the summed loss."""
         self.objective.train()
         # DDP averages over workers, and the loss is to be an average over all their tokens.
-        scale = self.team.size / sum(batch.target_tokens for batch in everyones)
-        mine = range(self.team.rank, len(everyones), self.team.size)
-        total = torch.zeros((), device=self.team.device)
+        scale = self.process_group.size / sum(batch.target_tokens for batch in everyones)
+        mine = range(self.process_group.rank, len(everyones), self.process_group.size)
+        total = torch.zeros((), device=self.process_group.device)
         for index in mine:
             # Dropout depends on the batch alone, so there is no random state to save, nor to divide among workers.
             torch.manual_seed(int(np.random.SeedSequence([self.seed, number, index]).generate_state(1)[0]))
             with self.replica.no_sync() if self.replica and index != mine[-1] else contextlib.nullcontext():
                 with self.autocast, self.attention():
-                    loss = (self.replica or self.objective)(everyones[index].tensors(self.team.device))
+                    loss = (self.replica or self.objective)(everyones[index].tensors(self.process_group.device))
                 self.scaler.scale(loss * scale).backward()
             total += loss.detach()
         self.scaler.unscale_(self.optimizer)
@@ -109,9 +111,9 @@ class Stepper:
     def mean_loss(self, everyones: Sequence[Batch]) -> float:
         self.objective.eval()
         with self.autocast:
-            mine = everyones[self.team.rank :: self.team.size]
-            loss = sum(self.objective(batch.tensors(self.team.device)).item() for batch in mine)
-        return self.team.total(loss)[0] / sum(batch.target_tokens for batch in everyones)
+            mine = everyones[self.process_group.rank :: self.process_group.size]
+            loss = sum(self.objective(batch.tensors(self.process_group.device)).item() for batch in mine)
+        return self.process_group.total(loss)[0] / sum(batch.target_tokens for batch in everyones)
 
 
 def _check_finite(loss: float, state: State, settings: TrainSettings) -> None:
@@ -164,42 +166,44 @@ class _Curve:
 
 
 def fit(
-    course: Course,
+    train_spec: TrainSpec,
     settings: TrainSettings,
     seed: int,
     checkpoints: Checkpoints,
-    team: Team,
+    process_group: ProcessGroup,
     report: Callable[[State], None],
 ) -> State:
     """Train from the last checkpoint to the end, and leave the best weights in the model."""
-    stepper = Stepper(course, settings, seed, team)
-    state = checkpoints.restore(stepper.weights, stepper.optimizer)
+    trainer = Trainer(train_spec, settings, seed, process_group)
+    state = checkpoints.restore(trainer.weights, trainer.optimizer)
     if state.loss_scaler:
-        stepper.scaler.load_state_dict(state.loss_scaler)
-    held_out = streams.validation_batches(course.reader, settings)
+        trainer.scaler.load_state_dict(state.loss_scaler)
+    held_out = streams.validation_batches(train_spec.reader, settings)
     if held_out and not state.step:
-        state.history.append({"step": 0, "validation_loss": stepper.mean_loss(held_out)})
+        state.history.append({"step": 0, "validation_loss": trainer.mean_loss(held_out)})
 
     def is_over() -> bool:
         return share_done(state, settings) >= 1 or state.validations_since_best >= (settings.patience or math.inf)
 
     def validate() -> None:
-        loss = stepper.mean_loss(held_out)
+        loss = trainer.mean_loss(held_out)
         _check_finite(loss, state, settings)
         state.history[-1]["validation_loss"] = loss
         state.validations_since_best += 1
         if state.best_loss is None or loss < state.best_loss:
             state.best_loss, state.best_step, state.validations_since_best = loss, state.step, 0
 
-    source = streams.stream(course.reader, settings, seed, Position(*state.position), team)
+    source = streams.stream(train_spec.reader, settings, seed, Position(*state.position), process_group)
     curve = _Curve(state)
     while not is_over():
         started, cpu_started, epoch = time.perf_counter(), time.process_time(), int(state.epochs)
-        draws = list(itertools.islice(source, team.size * settings.accumulation))
+        draws = list(itertools.islice(source, process_group.size * settings.accumulation))
         rate = learning_rate(state, settings)
-        loss = stepper.step(state.step, [draw.batch for draw in draws], rate)
-        loss, seconds, cpu_seconds = team.total(loss, time.perf_counter() - started, time.process_time() - cpu_started)
-        _advance(state, draws, seconds / team.size, cpu_seconds)
+        loss = trainer.step(state.step, [draw.batch for draw in draws], rate)
+        loss, seconds, cpu_seconds = process_group.total(
+            loss, time.perf_counter() - started, time.process_time() - cpu_started
+        )
+        _advance(state, draws, seconds / process_group.size, cpu_seconds)
         _check_finite(loss, state, settings)
 
         every = settings.validate_every_steps
@@ -207,11 +211,11 @@ def fit(
         has_news = curve.add(loss, sum(draw.batch.target_tokens for draw in draws), rate, force=validates)
         if validates and held_out:
             validate()
-        if team.leads and (validates or state.step % settings.checkpoint_every_steps == 0):
-            state.loss_scaler = stepper.scaler.state_dict()
-            checkpoints.save(state, stepper.weights, stepper.optimizer)
-        if team.leads and has_news:
+        if process_group.is_leader and (validates or state.step % settings.checkpoint_every_steps == 0):
+            state.loss_scaler = trainer.scaler.state_dict()
+            checkpoints.save(state, trainer.weights, trainer.optimizer)
+        if process_group.is_leader and has_news:
             report(state)
-    if team.leads and state.best_step not in (0, state.step):
-        checkpoints.load_weights(state.best_step, stepper.weights)
+    if process_group.is_leader and state.best_step not in (0, state.step):
+        checkpoints.load_weights(state.best_step, trainer.weights)
     return state

@@ -13,15 +13,19 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from keystitch import __version__, bundle, dataset, networks, storage
-from keystitch.dataset import Dataset
-from keystitch.networks import Layout
-from keystitch.pairs import EOS, SLOTS, SOURCE, tag_names
-from keystitch.settings import ModelSettings, Recipe
+from keystitch import __version__, storage
+from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS, tag_names
+from keystitch.config.train import ModelSettings
+from keystitch.files import dataset
+from keystitch.files.dataset import Dataset
+from keystitch.models import bundle, loading, networks
+from keystitch.models.networks import Layout
+from keystitch.models.vocabulary import Vocabulary
+from keystitch.text.pairs import EOS, SLOTS, SOURCE
 from keystitch.training.batches import PairReader
-from keystitch.training.loop import Course
+from keystitch.training.loop import TrainSpec
 from keystitch.training.objective import Objective
-from keystitch.vocabulary import Vocabulary
 
 #: Row groups that the BPE is learnt from. Shards are in random order, so the first are a fair sample.
 _TOKENIZER_GROUPS = 250
@@ -30,19 +34,19 @@ _SCRATCH_POSITIONS = 1024
 
 
 @dataclass
-class Trainee:
+class TrainableGenerator:
     model: Any
     layout: Layout
     tokenizer_json: str
-    base: dict[str, str] | None = None
+    base: bundle.BaseModelName | None = None
     """The hub model under an adapter. Any other base might move or change, so it is merged with its adapter."""
     tagger: torch.nn.Module | None = None
 
-    def course(self, data: Dataset, label_smoothing: float) -> Course:
+    def train_spec(self, data: Dataset, label_smoothing: float) -> TrainSpec:
         objective = Objective(self.model, self.layout.vocabulary.tags, label_smoothing, self.tagger)
         named = [*self.model.named_parameters(), *(self.tagger.named_parameters("tagger") if self.tagger else ())]
         weights = {name: weight for name, weight in named if weight.requires_grad}
-        return Course(objective, weights, PairReader(data, self.layout))
+        return TrainSpec(objective, weights, PairReader(data, self.layout))
 
 
 def train_tokenizer(data: Dataset, size: int) -> str:
@@ -74,8 +78,8 @@ def _assign_tags(tokenizer_json: str, names: list[str], known: dict[str, int]) -
     return known | {name: next(unused) for name in names if name not in known}
 
 
-def _editor(settings: ModelSettings, names: list[str], tokenizer_json: str) -> Trainee:
-    from keystitch.editor import Editor, EditorConfig
+def _editor(settings: ModelSettings, names: list[str], tokenizer_json: str) -> TrainableGenerator:
+    from keystitch.models.editor import Editor, EditorConfig
 
     eos = Tokenizer.from_str(tokenizer_json).get_vocab()[_EOS]
     tags = _assign_tags(tokenizer_json, names, {EOS.kind: eos})
@@ -87,10 +91,10 @@ def _editor(settings: ModelSettings, names: list[str], tokenizer_json: str) -> T
         eos_token_id=eos,
         decoder_start_token_id=eos,
     )
-    return Trainee(Editor(config), Layout.of(config, Vocabulary(tokenizer_json, tags)), tokenizer_json)
+    return TrainableGenerator(Editor(config), Layout.of(config, Vocabulary(tokenizer_json, tags)), tokenizer_json)
 
 
-def _from_scratch(settings: ModelSettings, names: list[str], tokenizer_json: str) -> Trainee:
+def _from_scratch(settings: ModelSettings, names: list[str], tokenizer_json: str) -> TrainableGenerator:
     """Marian is Transformers' name for the original Transformer: sinusoidal positions, and norms after each block."""
     tokenizer, size = Tokenizer.from_str(tokenizer_json), settings.scratch
     pad, eos = (tokenizer.get_vocab()[name] for name in (_PAD, _EOS))
@@ -112,7 +116,7 @@ def _from_scratch(settings: ModelSettings, names: list[str], tokenizer_json: str
         forced_eos_token_id=None,
         decoder_start_token_id=eos,
     )
-    return Trainee(
+    return TrainableGenerator(
         transformers.MarianMTModel(config), Layout.of(config, Vocabulary(tokenizer_json, tags)), tokenizer_json
     )
 
@@ -125,8 +129,8 @@ def _start_new_rows(model: Any, rows: list[int], ordinary: int) -> None:
         table[rows] = known.mean(0) + 0.5 * known.std(0) * torch.randn(len(rows), table.shape[1])
 
 
-def _from_pretrained(settings: ModelSettings, names: list[str]) -> Trainee:
-    start = bundle.resolve(settings.pretrained)
+def _from_pretrained(settings: ModelSettings, names: list[str]) -> TrainableGenerator:
+    start = loading.resolve(settings.pretrained)
     folder = networks.weights_folder(start)
     tokenizer_json = networks.tokenizer_json(folder)
     known = start.description.get("tags") or {EOS.kind: networks.end_token(networks.read_config(folder))}
@@ -137,16 +141,16 @@ def _from_pretrained(settings: ModelSettings, names: list[str]) -> Trainee:
     model = networks.load_generator(start, dropout=settings.dropout, keep_adapter=continues_adapter)
     layout = Layout.of(model.config, Vocabulary(tokenizer_json, tags))
     if continues_adapter:
-        return Trainee(model, layout, tokenizer_json, start.description["base"])
+        return TrainableGenerator(model, layout, tokenizer_json, start.description["base"])
 
     ordinary = Tokenizer.from_str(tokenizer_json).get_vocab_size()
     if model.get_output_embeddings() is None:  # the editor has all its tags, and takes no adapter
-        return Trainee(model, layout, tokenizer_json)
+        return TrainableGenerator(model, layout, tokenizer_json)
     networks.make_room(model, tags)
     _start_new_rows(model, [token for name, token in tags.items() if name not in known and token >= ordinary], ordinary)
     model.requires_grad_(True)
     if not (rank := settings.lora_rank or rank):
-        return Trainee(model, layout, tokenizer_json)
+        return TrainableGenerator(model, layout, tokenizer_json)
     import peft
 
     new_rows = sorted(token for token in tags.values() if token >= ordinary) or None
@@ -156,58 +160,57 @@ def _from_pretrained(settings: ModelSettings, names: list[str]) -> Trainee:
         rows = {name: new_rows for name, module in model.named_modules() if module in tables}
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", trainable_token_indices=rows)
     on_hub = not start.description and folder.parent.name == "snapshots" and start.reference != str(folder)
-    base = {"name": start.reference, "revision": folder.name} if on_hub else None
-    return Trainee(peft.get_peft_model(model, lora), layout, tokenizer_json, base)
+    base = bundle.BaseModelName(name=start.reference, revision=folder.name) if on_hub else None
+    return TrainableGenerator(peft.get_peft_model(model, lora), layout, tokenizer_json, base)
 
 
-def build_trainee(recipe: Recipe, method: str, tokenizer_json: str | None) -> Trainee:
+def build_generator(recipe: Recipe, method: str, tokenizer_json: str | None) -> TrainableGenerator:
     torch.manual_seed(recipe.seed)
     settings, names = recipe.model, tag_names(method, recipe.task)
     if tokenizer_json:
-        trainee = (_editor if settings.architecture == "editor" else _from_scratch)(settings, names, tokenizer_json)
+        generator = (_editor if settings.architecture == "editor" else _from_scratch)(settings, names, tokenizer_json)
     else:
-        trainee = _from_pretrained(settings, names)
-    if recipe.task == "data-to-text" and trainee.layout.encoder_decoder:
-        trainee.tagger = networks.new_tagger(
-            trainee.model, bundle.resolve(settings.pretrained) if settings.pretrained else None
+        generator = _from_pretrained(settings, names)
+    if TASKS[recipe.task].has_tagger and generator.layout.encoder_decoder:
+        generator.tagger = networks.new_tagger(
+            generator.model, loading.resolve(settings.pretrained) if settings.pretrained else None
         )
-    return trainee
+    return generator
 
 
-def _save_generator(trainee: Trainee, folder: Path) -> str:
+def _save_generator(generator: TrainableGenerator, folder: Path) -> str:
     """Save the weights, and name the part that they are."""
-    if trainee.base:
-        config = trainee.model.peft_config["default"]
-        config.base_model_name_or_path, config.target_modules = trainee.base["name"], sorted(config.target_modules)
-        trainee.model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    if generator.base:
+        config = generator.model.peft_config["default"]
+        config.base_model_name_or_path, config.target_modules = generator.base["name"], sorted(config.target_modules)
+        generator.model.save_pretrained(folder / "adapter", save_embedding_layers=False)
         (folder / "adapter" / "README.md").unlink(missing_ok=True)  # an unfilled template
         return "adapter"
-    model = trainee.model.merge_and_unload() if hasattr(trainee.model, "peft_config") else trainee.model
+    model = generator.model.merge_and_unload() if hasattr(generator.model, "peft_config") else generator.model
     model.save_pretrained(folder / "generator")
-    (folder / "generator" / "tokenizer.json").write_text(trainee.tokenizer_json, encoding="utf-8")
+    (folder / "generator" / "tokenizer.json").write_text(generator.tokenizer_json, encoding="utf-8")
     return "generator"
 
 
-def export(trainee: Trainee, recipe: Recipe, data: Dataset, result: Any, out: str) -> None:
+def export(generator: TrainableGenerator, recipe: Recipe, data: Dataset, result: Any, out: str) -> None:
     """Write the bundle; `keystitch.json` goes last."""
     prepared = data.manifest["settings"]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        weights = _save_generator(trainee, folder)
+        weights = _save_generator(generator, folder)
         parts = {weights: weights, "token_counts": "token_counts.safetensors"}
-        save_file({"counts": PairReader(data, trainee.layout).token_counts()}, folder / parts["token_counts"])
-        if trainee.tagger:
+        save_file({"counts": PairReader(data, generator.layout).token_counts()}, folder / parts["token_counts"])
+        if generator.tagger:
             parts["tagger"] = "tagger.safetensors"
-            save_file(trainee.tagger.cpu().state_dict(), folder / parts["tagger"])
-        description = {
+            save_file(generator.tagger.cpu().state_dict(), folder / parts["tagger"])
+        description: bundle.ModelDescription = {
             "format_version": bundle.FORMAT_VERSION,
             "keystitch_version": __version__,
             "method": recipe.method,
             "task": prepared["task"],
             "data_fingerprint": data.manifest["fingerprint"],
             "parts": parts,
-            **({"base": trainee.base} if trainee.base else {}),
-            "tags": trainee.layout.vocabulary.tags,
+            "tags": generator.layout.vocabulary.tags,
             "trained_with": {
                 "length_hints": prepared["prepare"]["length_hint_share"] > 0,
                 "free_order": prepared["prepare"]["free_order_share"] > 0,
@@ -216,6 +219,8 @@ def export(trainee: Trainee, recipe: Recipe, data: Dataset, result: Any, out: st
             "decode": recipe.decode_changes(recipe.method),
             "training": result,
         }
+        if generator.base:
+            description["base"] = generator.base
         content = bundle.content_fingerprint([folder / part for part in parts.values()])
         description["fingerprint"] = storage.fingerprint([content, description["tags"], description["trained_with"]])
         for part in parts.values():

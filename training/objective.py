@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from keystitch.pairs import END, HEAD, TAIL
+from keystitch.text.pairs import END, HEAD, TAIL
 from keystitch.training.batches import IGNORED, Tensors
 
 

@@ -2,14 +2,16 @@
 
 from typing import Any, NamedTuple
 
-from keystitch import bundle, storage
-from keystitch.dataset import Dataset
+from keystitch import storage
+from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS
+from keystitch.config.train import TrainSettings
 from keystitch.errors import UsageError
-from keystitch.relations import FACT_TASKS
-from keystitch.settings import Recipe, TrainSettings
+from keystitch.files.dataset import Dataset
+from keystitch.models import bundle, loading
 
 FOLDER = "training"
-#: Marks a companion's training as finished, and holds its result.
+#: Marks an auxiliary network's training as finished, and holds its result.
 RESULT = "result.json"
 WEIGHTS = "network"
 _IDENTIFYING = ("identifier", "guide")
@@ -36,47 +38,49 @@ GENERATOR = Part("generator", "generator")
 
 def borrowed(recipe: Recipe) -> bundle.Bundle | None:
     """The model whose identifier is taken as it is."""
-    if not recipe.identifier.trained or recipe.task == "keywords":
-        if recipe.task == "summarization":
-            raise UsageError("summarization needs a parser. Set identifier.trained to a dependency-placement model.")
+    task = TASKS[recipe.task]
+    if not recipe.identifier.trained or not task.has_relations:
+        if task.has_predictor:
+            raise UsageError(f"{recipe.task} needs a parser. Set identifier.trained to a dependency-placement model.")
         return None
-    lender = bundle.resolve(recipe.identifier.trained)
-    if not lender.part("identifier"):
-        raise UsageError(f"identifier.trained: {lender.reference} has no relation identifier")
-    if (lender.task in FACT_TASKS) != (recipe.task in FACT_TASKS):
+    identifier_model = loading.resolve(recipe.identifier.trained)
+    if not identifier_model.part("identifier"):
+        raise UsageError(f"identifier.trained: {identifier_model.reference} has no relation identifier")
+    if TASKS[identifier_model.task].has_facts != task.has_facts:
         raise UsageError(
-            f"identifier.trained: the identifier of {lender.task} does not know the labels of {recipe.task}"
+            f"identifier.trained: the identifier of {identifier_model.task} does not know the labels of {recipe.task}"
         )
-    return lender
+    return identifier_model
 
 
-def companions(recipe: Recipe, data: Dataset) -> list[Part]:
-    if recipe.task == "summarization":
+def auxiliary_parts(recipe: Recipe, data: Dataset) -> list[Part]:
+    task = TASKS[recipe.task]
+    if task.has_predictor:
         return [Part("predictor", "predictor")]
-    if recipe.task == "keywords" or recipe.identifier.trained:
+    if not task.has_relations or recipe.identifier.trained:
         return []
     if not data.manifest["labels"]:
         raise UsageError(
             f"{data.folder}: no training text has both entities of a triple, so no identifier can be learnt"
         )
-    if recipe.task in FACT_TASKS:
+    if task.has_facts:
         return [Part("identifier", "lstm")]
     return [Part("identifier", "parser"), *[Part("guide", "lstm")] * recipe.identifier.guide]
 
 
-def assemble(out: str, trained: list[Part], lender: bundle.Bundle | None) -> None:
+def assemble(out: str, trained: list[Part], identifier_model: bundle.Bundle | None) -> None:
     """Copy the parts from their training folders; `keystitch.json` goes last."""
     generator = storage.join(out, FOLDER, GENERATOR.name)
-    description = storage.read_json(storage.join(generator, bundle.FILE))
+    description = bundle.read_description(generator)
     for name in (*description["parts"].values(), bundle.HISTORY):
         storage.copy(storage.join(generator, name), storage.join(out, name))
     sources = {part.name: storage.join(out, FOLDER, part.name, WEIGHTS) for part in trained}
     results = {
         part.name: storage.read_json(storage.join(out, FOLDER, part.name, RESULT))["training"] for part in trained
     }
-    for name in _IDENTIFYING if lender else ():
-        if lender and (folder := lender.part(name)):
-            sources[name], results[name] = str(folder), lender.description["companions"][name]
+    for name in _IDENTIFYING if identifier_model else ():
+        if identifier_model and (folder := identifier_model.part(name)):
+            sources[name], results[name] = str(folder), identifier_model.description["companions"][name]
     for name, source in sources.items():
         storage.copy(source, storage.join(out, name))
     digests = [storage.file_digest(file) for file in storage.expand(storage.join(out, name) for name in sources)]

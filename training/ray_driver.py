@@ -7,25 +7,26 @@ from typing import Any
 
 import torch
 
-from keystitch import cluster, storage
+from keystitch import storage
 from keystitch.errors import KeystitchError, UsageError, first_line
+from keystitch.runtime import cluster
 from keystitch.training.checkpoints import FOLDER
-from keystitch.training.team import Team
-from keystitch.training.worker import Assignment
+from keystitch.training.process_group import ProcessGroup
+from keystitch.training.worker import WorkerJob
 
 
 def _worker(config: dict[str, Any]) -> None:
     import ray.train
     import ray.train.torch
 
-    assignment, context = config["assignment"], ray.train.get_context()
+    job, context = config["job"], ray.train.get_context()
     torch.set_num_threads(config["threads"])
     os.environ.update(config["environment"])
     try:
         node = ray.get_runtime_context().get_node_id()
-        assignment.work(Team(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), node))
+        job.work(ProcessGroup(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), node))
     except KeystitchError as error:  # a restart would fail in the same way
-        storage.write_json(assignment.failure_path, {"usage": isinstance(error, UsageError), "message": str(error)})
+        storage.write_json(job.failure_path, {"usage": isinstance(error, UsageError), "message": str(error)})
 
 
 def _ray_storage(folder: str) -> dict[str, Any]:
@@ -38,14 +39,14 @@ def _ray_storage(folder: str) -> dict[str, Any]:
     return {"storage_path": folder.partition("://")[2], "storage_filesystem": store}
 
 
-def run_on_ray(assignment: Assignment) -> None:
-    settings = assignment.recipe.train
+def run_on_ray(job: WorkerJob) -> None:
+    settings = job.recipe.train
     # Ray resumes a run whose name it has seen. Our checkpoints do the resuming, so each start has a new name.
-    ray_folder = storage.join(assignment.out, FOLDER, "ray")
-    storage.remove(assignment.failure_path)
+    ray_folder = storage.join(job.out, FOLDER, "ray")
+    storage.remove(job.failure_path)
     with cluster.session(), tempfile.TemporaryDirectory() as scratch:
-        cluster.connect(assignment.recipe.ray_address)
-        cluster.check_shared(assignment.recipe.ray_address, assignment.out)
+        cluster.connect(job.recipe.ray_address)
+        cluster.check_shared(job.recipe.ray_address, job.out)
         from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -53,7 +54,7 @@ def run_on_ray(assignment: Assignment) -> None:
 
         share = cluster.divide(settings.workers, settings.device)
         resources = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
-        config = {"assignment": assignment, "threads": share.threads, "environment": cluster.tracking_environment()}
+        config = {"job": job, "threads": share.threads, "environment": cluster.tracking_environment()}
         backend = "nccl" if share.gpus else "gloo"
         trainer = TorchTrainer(
             _worker,
@@ -73,10 +74,10 @@ def run_on_ray(assignment: Assignment) -> None:
         except SystemExit:  # how Ray Train answers Ctrl-C, with status 0
             raise KeyboardInterrupt from None
         except TrainingFailedError as error:
-            if not storage.exists(assignment.failure_path):
+            if not storage.exists(job.failure_path):
                 cause = first_line(Exception(str(error).strip().rpartition("\n")[2]))
                 raise KeystitchError(f"training failed: {cause}. The same command resumes it.") from error
     storage.remove(ray_folder)
-    if storage.exists(assignment.failure_path):
-        failure = storage.read_json(assignment.failure_path)
+    if storage.exists(job.failure_path):
+        failure = storage.read_json(job.failure_path)
         raise (UsageError if failure["usage"] else KeystitchError)(failure["message"])

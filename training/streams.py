@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from keystitch.dataset import Dataset, Group
+from keystitch.config.train import TrainSettings
 from keystitch.errors import UsageError
-from keystitch.settings import TrainSettings
-from keystitch.training.team import Team
+from keystitch.files.dataset import Dataset, Group
+from keystitch.training.process_group import ProcessGroup
 
 WINDOW_GROUPS = 16
 
@@ -65,7 +65,9 @@ class Draw(NamedTuple):
     """Pairs of its window that were left out; given with the window's first batch."""
 
 
-def stream(reader: Reader, settings: TrainSettings, seed: int, start: Position, team: Team) -> Iterator[Draw]:
+def stream(
+    reader: Reader, settings: TrainSettings, seed: int, start: Position, process_group: ProcessGroup
+) -> Iterator[Draw]:
     """The endless sequence of batches from `start` on, the same on every worker."""
     groups = reader.groups("train")
     windows = math.ceil(len(groups) / WINDOW_GROUPS)
@@ -74,14 +76,14 @@ def stream(reader: Reader, settings: TrainSettings, seed: int, start: Position, 
         epoch, window = divmod(count, windows)
         order = np.random.default_rng([seed, epoch]).permutation(len(groups))
         members = np.array_split(order, windows)[window]
-        return [reader.encode(groups[index]) for index in members[team.rank :: team.size]]
+        return [reader.encode(groups[index]) for index in members[process_group.rank :: process_group.size]]
 
     first = start.epoch * windows + start.window
     with ThreadPoolExecutor(1) as background:
         coming = background.submit(encode_share, first)
         for count in itertools.count(first):
             epoch, window = divmod(count, windows)
-            shares = team.gather(coming.result())
+            shares = process_group.gather(coming.result())
             pairs = [pair for turn in itertools.zip_longest(*shares, fillvalue=()) for group in turn for pair in group]
             if not pairs:
                 raise UsageError(f"{reader.data.folder}: the training texts have no relations to learn from")

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from keystitch import bundle, storage
-from keystitch.dataset import Dataset
-from keystitch.settings import Recipe
-from keystitch.training import companions, loop, models, parts
+from keystitch import storage
+from keystitch.config.recipe import Recipe
+from keystitch.files.dataset import Dataset
+from keystitch.models import bundle
+from keystitch.training import auxiliary, loop, models, parts
 from keystitch.training.checkpoints import FOLDER, Checkpoints, State
-from keystitch.training.team import Team
+from keystitch.training.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerJob:
     """Workers talk to the driver through files, so that either side can be restarted."""
 
     recipe: Recipe
@@ -36,25 +37,27 @@ class Assignment:
         done = loop.share_done(state, self.recipe.train)
         storage.write_json(self.progress_path, {"done": done, "points": state.history})
 
-    def work(self, team: Team) -> None:
+    def work(self, process_group: ProcessGroup) -> None:
         recipe, data = self.recipe, self.data
         tokenizer = storage.read_bytes(self.tokenizer_path).decode() if storage.exists(self.tokenizer_path) else None
         if self.part == parts.GENERATOR:
-            trainee = models.build_trainee(recipe, data.manifest["settings"]["method"], tokenizer)
-            if result := self._fit(trainee.course(data, recipe.train.label_smoothing), team):
-                models.export(trainee, recipe, data, result, self.out)
+            generator = models.build_generator(recipe, data.manifest["settings"]["method"], tokenizer)
+            if result := self._fit(generator.train_spec(data, recipe.train.label_smoothing), process_group):
+                models.export(generator, recipe, data, result, self.out)
             return
-        companion = companions.build(self.part.kind, recipe, data, tokenizer, team.device)
-        if result := self._fit(companion.course(), team):
-            result |= companion.export(storage.join(self.out, parts.WEIGHTS))
+        network = auxiliary.build(self.part.kind, recipe, data, tokenizer, process_group.device)
+        if result := self._fit(network.train_spec(), process_group):
+            result |= network.export(storage.join(self.out, parts.WEIGHTS))
             content = {"format_version": bundle.FORMAT_VERSION, "training": result}
             storage.write_json(storage.join(self.out, parts.RESULT), content)
 
-    def _fit(self, course: loop.Course, team: Team) -> dict[str, Any] | None:
+    def _fit(self, train_spec: loop.TrainSpec, process_group: ProcessGroup) -> dict[str, Any] | None:
         """The result, on the leading worker."""
-        state = loop.fit(course, self.recipe.train, self.recipe.seed, Checkpoints(self.out), team, self._report)
-        nodes = set(team.gather(team.node))
-        if not team.leads:
+        state = loop.fit(
+            train_spec, self.recipe.train, self.recipe.seed, Checkpoints(self.out), process_group, self._report
+        )
+        nodes = set(process_group.gather(process_group.node))
+        if not process_group.is_leader:
             return None
         history = {"format_version": bundle.FORMAT_VERSION, "points": state.history}
         storage.write_json(storage.join(self.out, bundle.HISTORY), history)
@@ -65,7 +68,7 @@ class Assignment:
             "pairs_too_long": state.too_long,
             "best_step": state.best_step or state.step,
             "best_validation_loss": state.best_loss,
-            "workers": team.size,
+            "workers": process_group.size,
             "nodes": len(nodes),
             "seconds": state.seconds,
             "cpu_seconds": state.cpu_seconds,

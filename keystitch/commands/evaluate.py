@@ -25,10 +25,12 @@ def evaluate(
     if report and not report.lower().endswith((".html", ".htm")):
         raise UsageError(f"--report {report}: the report is an .html file")
     with logged():
-        from keystitch import console, storage, tracking, workflow
+        from keystitch import storage
         from keystitch.evaluation import scoring
         from keystitch.evaluation.systems import read_system
-        from keystitch.recipe import load_recipe
+        from keystitch.files.recipes import load_recipe
+        from keystitch.runtime import console, tracking
+        from keystitch.workflows import stages
 
         fluency = {"language_model": None} if language_model == "none" else given(language_model=language_model)
         settings = load_recipe(recipe, assignments or (), given(task=task, evaluate=fluency | given(judge=judge)))
@@ -44,9 +46,7 @@ def evaluate(
             for system, result in zip(systems, evaluation["systems"], strict=True):
                 lineage = system.summary and system.summary["data_fingerprint"]
                 with parent.child(f"evaluate {storage.name(system.name)}") as run:
-                    workflow.log_evaluation(
-                        run, settings, result, [storage.absolute(report)] if report else [], lineage
-                    )
+                    stages.log_evaluation(run, settings, result, [storage.absolute(report)] if report else [], lineage)
         if as_json:
             print(json.dumps(evaluation), file=console.stdout())
         else:
@@ -84,8 +84,8 @@ def tally(
     from rich.box import SIMPLE_HEAD
     from rich.table import Table
 
-    from keystitch import console
     from keystitch.evaluation import ballots
+    from keystitch.runtime import console
 
     result = ballots.tally(key, sheets)
     if as_json:

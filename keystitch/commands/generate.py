@@ -17,15 +17,15 @@ from keystitch.commands.options import (
 from keystitch.errors import UsageError
 
 if TYPE_CHECKING:
-    from keystitch.decoding import Decoding
+    from keystitch.config.recipe import Recipe
     from keystitch.files.requests import Columns
-    from keystitch.settings import Recipe
+    from keystitch.models.decoding import Decoding
 
 
 def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", *, as_json: bool) -> None:
-    from keystitch import console
     from keystitch.files import outputs
     from keystitch.inference.generator import Generator
+    from keystitch.runtime import console
 
     [row] = Generator(decoding, recipe.generate.device, recipe.generate.batch_size).generate([request])
     if as_json:
@@ -48,11 +48,12 @@ def _many(
     import shutil
     import tempfile
 
-    from keystitch import console, tracking, workflow
+    from keystitch.runtime import console, tracking
+    from keystitch.workflows import stages
 
     with tempfile.TemporaryDirectory() as scratch, tracking.parent_run(recipe.tracking, recipe.name, None) as parent:
         target = f"{scratch}/rows.jsonl" if out in (None, "-") else str(out)
-        summary = workflow.generate(parent, recipe, requests, target, decoding, columns=columns, **how)
+        summary = stages.generate(parent, recipe, requests, target, decoding, columns=columns, **how)
         if target == out:
             print(f"{out}: {summary['rows']:,} rows, {summary['failed']:,} failed", file=console.stdout())
         else:
@@ -71,20 +72,21 @@ def _duration(seconds: float) -> str:
 
 
 def _sample(requests: list[str], count: int, decoding: "Decoding", recipe: "Recipe", columns: "Columns") -> None:
-    from keystitch import console, networks
     from keystitch.files import outputs
-    from keystitch.inference.trial import sample
+    from keystitch.inference.bulk.sample import sample
+    from keystitch.models import networks
+    from keystitch.runtime import console
 
-    trial, settings = sample(requests, count, decoding, recipe.generate, columns), recipe.generate
-    for row in trial.rows:
+    sampled, settings = sample(requests, count, decoding, recipe.generate, columns), recipe.generate
+    for row in sampled.rows:
         print(outputs.as_json(row), file=console.stdout())
     on_gpu = networks.choose_device(settings.device).type == "cuda"
     workers = (settings.gpus or settings.actors) if on_gpu else settings.actors
-    spread = (trial.seconds if on_gpu else trial.cpu_seconds) / (workers or 1)
-    failed = sum(bool(row["error"]) for row in trial.rows)
+    spread = (sampled.seconds if on_gpu else sampled.cpu_seconds) / (workers or 1)
+    failed = sum(bool(row["error"]) for row in sampled.rows)
     console.say(
-        f"{len(trial.rows):,} rows tried, {failed:,} failed. All {trial.total:,} would take about "
-        f"{_duration(trial.seconds)} in one process here"
+        f"{len(sampled.rows):,} rows tried, {failed:,} failed. All {sampled.total:,} would take about "
+        f"{_duration(sampled.seconds)} in one process here"
         + (f", or {_duration(spread)} on {workers} {'GPUs' if on_gpu else 'cores'}." if workers else ".")
     )
 
@@ -163,11 +165,12 @@ def generate(
     if order not in (None, "fixed", "free"):
         raise UsageError(f"--order {order}: it is fixed or free")
     with logged():
-        from keystitch import registry
-        from keystitch.decoding import Decoding
+        from keystitch.config.tasks import TASKS
         from keystitch.files.cells import alternatives, split_triple
+        from keystitch.files.recipes import load_recipe
         from keystitch.files.requests import Columns
-        from keystitch.recipe import load_recipe
+        from keystitch.models.decoding import Decoding
+        from keystitch.runtime import mlflow_client
 
         decode = given(avoid=avoid or None, no_figures=no_figures or None, outputs=outputs, beam=beam, seed=seed)
         decode |= given(length_penalty=length_penalty, temperature=temperature, top_p=top_p, precision=precision)
@@ -180,14 +183,14 @@ def generate(
             column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
         )
         if out and not overwrite and not sample:
-            from keystitch.inference.bulk import pinned
+            from keystitch.inference.bulk.job import pinned
 
             model = pinned(model, out)
-        with registry.using(settings.tracking.uri):
+        with mlflow_client.using(settings.tracking.uri):
             decoding = Decoding.choose(model, method, given(identifier=settings.decode.identifier))
             decoding = decoding.changed(settings.decode_changes(decoding.method) | decode)
             if not requests:
-                if not keywords and not relations and decoding.bundle.task != "summarization":
+                if not keywords and not relations and TASKS[decoding.bundle.task].main_field != "source":
                     raise UsageError(
                         "give keywords (-k storm -k ferry) or relations too; a source alone is for summaries"
                     )

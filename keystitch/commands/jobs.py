@@ -9,7 +9,7 @@ from keystitch.commands.options import AsJson, Assignments, given, logged
 from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
-    from keystitch.submission import Cluster
+    from keystitch.workflows.submission import Cluster
 
 Address = Annotated[str, typer.Option(envvar="RAY_API_SERVER_ADDRESS", help="The Ray dashboard: http://head:8265.")]
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="As submit printed it.")]
@@ -17,7 +17,7 @@ JobId = Annotated[str, typer.Argument(metavar="JOB", help="As submit printed it.
 
 def _follow(cluster: "Cluster", job: str) -> None:
     """Ends with the job's own exit status."""
-    from keystitch import console
+    from keystitch.runtime import console
 
     try:
         for text in cluster.follow(job):
@@ -33,7 +33,7 @@ def _follow(cluster: "Cluster", job: str) -> None:
 
 
 def _variables(assignments: list[str]) -> dict[str, str]:
-    from keystitch import credentials
+    from keystitch.runtime import credentials
 
     variables = {}
     for name, equals, value in (assignment.partition("=") for assignment in assignments):
@@ -77,8 +77,10 @@ def submit(
     if stage != "generate" and (model or not recipe):
         raise UsageError(f"{stage} takes a recipe and no --model. For a bulk generation, give --requests and --model.")
     with logged():
-        from keystitch import console, storage, submission
-        from keystitch.recipe import load_recipe
+        from keystitch import storage
+        from keystitch.files.recipes import load_recipe
+        from keystitch.runtime import console
+        from keystitch.workflows import submission
 
         running = given(
             requests=requests or None, actors=actors, gpus=gpus, engine="ray" if stage == "generate" else None
@@ -118,8 +120,8 @@ def status(
 ) -> None:
     """Show whether a job is pending, running, succeeded, failed or stopped."""
     with logged():
-        from keystitch import console
-        from keystitch.submission import Cluster
+        from keystitch.runtime import console
+        from keystitch.workflows.submission import Cluster
 
         cluster = Cluster.at(address)
         for one in [cluster.status(job)] if job else cluster.jobs():
@@ -131,8 +133,8 @@ def logs(
 ) -> None:
     """Print a job's log."""
     with logged():
-        from keystitch import console
-        from keystitch.submission import Cluster
+        from keystitch.runtime import console
+        from keystitch.workflows.submission import Cluster
 
         if follow:
             _follow(Cluster.at(address), job)
@@ -143,7 +145,7 @@ def logs(
 def stop(job: JobId, address: Address) -> None:
     """Stop a job. Submitting it again resumes it."""
     with logged():
-        from keystitch import console
-        from keystitch.submission import Cluster
+        from keystitch.runtime import console
+        from keystitch.workflows.submission import Cluster
 
         print(f"{job}  {Cluster.at(address).stop(job)['status']}", file=console.stdout())

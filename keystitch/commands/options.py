@@ -29,10 +29,11 @@ def given(**options: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def logged() -> Iterator[None]:
     """Keep the libraries' chatter out of the terminal, and say where it is when something unforeseen fails."""
-    from keystitch import bundle, console
     from keystitch.errors import KeystitchError, UsageError
+    from keystitch.runtime import console
+    from keystitch.storage import cache
 
-    folder = bundle.cache_folder() / "logs"
+    folder = cache.cache_folder() / "logs"
     log = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,7 +58,7 @@ def logged() -> Iterator[None]:
 
 
 def exit_on_errors(summary: Mapping[str, Any], max_error_rate: float) -> None:
-    from keystitch import console
+    from keystitch.runtime import console
 
     if summary["failed"]:
         console.warn(f"{summary['failed']:,} of {summary['rows']:,} rows failed. The first is {summary['first_error']}")

@@ -23,13 +23,15 @@ def retrain(
     Safe to call at any time. Options after -- go to Beam.
     """
     with logged():
-        from keystitch import console, retraining
-        from keystitch.lease import Busy
-        from keystitch.recipe import load_recipe
+        from keystitch.files.recipes import load_recipe
+        from keystitch.runtime import console
+        from keystitch.storage.lease import Busy
+        from keystitch.workflows import retraining
+        from keystitch.workflows.series import Series
 
         settings = load_recipe(recipe, assignments or ())
         try:
-            decision = retraining.retrain(retraining.Series.of(settings, out), context.obj, force=force)
+            decision = retraining.retrain(Series.of(settings, out), context.obj, force=force)
         except Busy as busy:
             decision = {"outcome": "busy", "reason": str(busy)}
         lines = {
@@ -51,11 +53,13 @@ def rollback(
 ) -> None:
     """Move the champion alias back."""
     with logged():
-        from keystitch import console, retraining
-        from keystitch.recipe import load_recipe
+        from keystitch.files.recipes import load_recipe
+        from keystitch.runtime import console
+        from keystitch.workflows import promotion
+        from keystitch.workflows.series import Series
 
         settings = load_recipe(recipe, assignments or ())
-        old, new = retraining.rollback(retraining.Series.of(settings, out), to)
+        old, new = promotion.rollback(Series.of(settings, out), to)
         print(f"version {new} of {settings.name} is the champion, in place of version {old}", file=console.stdout())
 
 
@@ -69,11 +73,12 @@ def schedule(
 ) -> None:
     """Call retrain on a schedule, with Prefect, until interrupted."""
     with logged():
-        from keystitch import retraining, scheduling, submission
-        from keystitch.recipe import load_recipe
+        from keystitch.files.recipes import load_recipe
+        from keystitch.workflows import scheduling, submission
+        from keystitch.workflows.series import Series
 
         settings = load_recipe(recipe, assignments or ())
-        series = retraining.Series.of(settings, out)
+        series = Series.of(settings, out)
         series.check()
         stage = ["submit", "--stage", "retrain", "--address", address] if address else ["retrain"]
         arguments = [*stage, recipe, "--out", series.folder, *(f"--set={one}" for one in assignments or ())]

@@ -17,26 +17,22 @@ from keystitch.commands.options import (
 )
 
 if TYPE_CHECKING:
-    from keystitch.workflow import Outcome
+    from keystitch.workflows.run import Outcome
 
 _SAMPLES = 6
-_EXAMPLES = {
-    "keywords": "-k economy -k jobs",
-    "dependency-placement": "-r 'chased nsubj cat' -r 'chased obj dog'",
-    "data-to-text": "-r 'Paella | country | Spain'",
-    "fact-editing": "-r 'Paella | country | Spain' --source 'Paella is from Italy.'",
-    "summarization": "--source 'The old bridge reopened on Monday after two years of repairs, officials said.'",
-}
 
 
 def _show(outcome: "Outcome", out: str, task: str) -> None:
     import pyarrow.parquet as pq
     from rich.text import Text
 
-    from keystitch import console, storage, workflow
+    from keystitch import storage
+    from keystitch.config.tasks import TASKS
     from keystitch.evaluation import scoring
+    from keystitch.runtime import console
+    from keystitch.workflows import run
 
-    results = console.results()
+    results, spec = console.results(), TASKS[task]
     for method, folder in outcome.outputs.items():
         results.print(f"\nSamples ({method})", style="bold")
         with storage.reading(storage.expand([folder])[0]) as file:
@@ -46,13 +42,13 @@ def _show(outcome: "Outcome", out: str, task: str) -> None:
             for span in filter(None, row["spans"] or []):
                 text.stylize("bold yellow", *span)
             asked = [*map(" / ".join, row["keywords"] or []), *map(" | ".join, row["relations"] or [])]
-            shown = [*asked, *filter(None, [row["source"]])] if task != "keywords" else asked
-            results.print("  " + ("; " if task != "keywords" else ", ").join(shown), style="dim")
+            shown = [*asked, *filter(None, [row["source"]])] if spec.has_relations else asked
+            results.print("  " + ("; " if spec.has_relations else ", ").join(shown), style="dim")
             results.print(Text("    ") + text, soft_wrap=True)
     scoring.show(outcome.evaluation)
     lines = {
-        "Report": storage.join(out, workflow.REPORT),
-        "Generate": f"keystitch generate {_EXAMPLES[task]} --model {shlex.quote(outcome.model)}",
+        "Report": storage.join(out, run.REPORT),
+        "Generate": f"keystitch generate {spec.example} --model {shlex.quote(outcome.model)}",
         "MLflow": outcome.viewer,
     }
     for label, line in given(**lines).items():
@@ -71,11 +67,11 @@ def run(
     to Beam.
     """
     with logged():
-        from keystitch import workflow
-        from keystitch.recipe import load_recipe
+        from keystitch.files.recipes import load_recipe
+        from keystitch.workflows import run
 
         settings = load_recipe(recipe, assignments or ())
-        outcome = workflow.run(settings, out, context.obj)
+        outcome = run.run(settings, out, context.obj)
         _show(outcome, out, settings.task)
         for summary in outcome.summaries:
             exit_on_errors(summary, settings.generate.max_error_rate)
@@ -96,13 +92,14 @@ def prepare(
 ) -> None:
     """Turn a corpus into training pairs. Options after -- go to Beam."""
     with logged():
-        from keystitch import console, tracking, workflow
-        from keystitch.recipe import load_recipe
+        from keystitch.files.recipes import load_recipe
+        from keystitch.runtime import console, tracking
+        from keystitch.workflows import stages
 
         changes = given(corpus=inputs, task=task, method=method, prepare=given(encoding=encoding))
         settings = load_recipe(recipe, assignments or (), changes)
         with tracking.parent_run(settings.tracking, settings.name, None) as parent:
-            manifest = workflow.prepare(parent, settings, out, beam_options=context.obj, overwrite=overwrite).manifest
+            manifest = stages.prepare(parent, settings, out, beam_options=context.obj, overwrite=overwrite).manifest
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest["dropped"].items()) or "none"
         print(f"{out}: read {manifest['read']:,}, kept {manifest['kept']:,}, dropped {dropped}", file=console.stdout())
         for split, size in manifest["splits"].items():
@@ -121,13 +118,15 @@ def train(
     The same command resumes from the last checkpoint.
     """
     with logged():
-        from keystitch import console, storage, tracking, workflow
-        from keystitch.dataset import Dataset
-        from keystitch.recipe import load_recipe
+        from keystitch import storage
+        from keystitch.files.dataset import Dataset
+        from keystitch.files.recipes import load_recipe
+        from keystitch.runtime import console, tracking
+        from keystitch.workflows import stages
 
         settings, dataset = load_recipe(recipe, assignments or ()), Dataset.open(data)
         with tracking.parent_run(settings.tracking, settings.name, storage.absolute(out)) as parent:
-            description = workflow.train(parent, settings, dataset, out, settings.name, overwrite=overwrite)
+            description = stages.train(parent, settings, dataset, out, settings.name, overwrite=overwrite)
         result = description["training"]
         loss = result["best_validation_loss"]
         best = "" if loss is None else f"; best validation loss {loss:.3f} at step {result['best_step']:,}"
@@ -146,7 +145,7 @@ def recipes(
     """List the shipped recipes, or print one."""
     import yaml
 
-    from keystitch.recipe import SHIPPED, load_recipe
+    from keystitch.files.recipes import SHIPPED, load_recipe
 
     if name or assignments:
         print(yaml.safe_dump(load_recipe(name, assignments or ()).model_dump(mode="json"), sort_keys=False), end="")

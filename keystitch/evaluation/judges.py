@@ -5,11 +5,14 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from keystitch import claims, console, dataset, storage
-from keystitch.dataset import Dataset
+from keystitch import storage
 from keystitch.errors import UsageError, first_line
 from keystitch.evaluation.metrics import Skipped
-from keystitch.relations import ROOT, Graph, Triple
+from keystitch.files import dataset
+from keystitch.files.dataset import Dataset
+from keystitch.runtime import console
+from keystitch.storage import claims
+from keystitch.text.relations import ROOT, Graph, Triple
 
 FORMAT_VERSION = 1
 #: Each text's arcs, by their words.

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from sacrebleu import BLEU
 from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
-from keystitch import sentences
 from keystitch.evaluation.systems import Answer
+from keystitch.text import sentences
 
 Statistics = NDArray[np.float64]
 

@@ -8,10 +8,10 @@ import torch
 from tokenizers import Tokenizer
 from torch.nn import functional
 
-from keystitch import bundle, networks
 from keystitch.errors import UsageError
 from keystitch.evaluation.metrics import Measure, Skipped
 from keystitch.evaluation.systems import Answer
+from keystitch.models import loading, networks
 
 _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 
@@ -19,7 +19,7 @@ _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 class Judge:
     def __init__(self, name: str) -> None:
         try:
-            found = bundle.resolve(name)
+            found = loading.resolve(name)
             self.model = networks.load_generator(found).to(networks.choose_device("auto"))
             self.tokenizer = Tokenizer.from_str(networks.tokenizer_json(networks.weights_folder(found)))
             config = self.model.config

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
-from keystitch import guarantee, relations
 from keystitch.evaluation import metrics
 from keystitch.evaluation.metrics import Measure, Skipped, ngrams, ratio, referenced
 from keystitch.evaluation.systems import Answer
-from keystitch.relations import Triple
+from keystitch.text import guarantee, relations
+from keystitch.text.relations import Triple
 
 
 def _triples(answer: Answer) -> list[Triple]:

@@ -11,9 +11,9 @@ import jinja2
 from matplotlib.figure import Figure
 
 from keystitch import storage
-from keystitch.bundle import read_history
 from keystitch.evaluation import scoring
 from keystitch.evaluation.systems import Answer, System
+from keystitch.models.bundle import read_history
 
 MAX_ROWS = 200
 

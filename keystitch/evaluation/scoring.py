@@ -8,11 +8,12 @@ import numpy as np
 from rich.box import SIMPLE_HEAD
 from rich.table import Table
 
-from keystitch import console
+from keystitch.config.tasks import DEFAULT_TASK, TASKS
+from keystitch.config.workflow import EvaluateSettings
 from keystitch.evaluation import judges, metrics, relation_metrics
 from keystitch.evaluation.metrics import Measure, Skipped
 from keystitch.evaluation.systems import Answer, System
-from keystitch.settings import EvaluateSettings
+from keystitch.runtime import console
 
 FORMAT_VERSION = 1
 Compute = Callable[[Sequence[Answer]], Measure | float]
@@ -37,16 +38,6 @@ _COMMON = {
     "meteor": Metric("METEOR", "NLTK, 13a tokens", metrics.meteor, True),
     "repetition": Metric("Repeats %", "texts with a 4-gram twice", metrics.repetition),
     "well_formed": Metric("Well formed %", "start and end as a sentence", metrics.well_formed),
-}
-
-
-_BY_TASK = {
-    "keywords": "keyword_coverage mean_words entropy_4 nist_2 nist_4 bleu_2 bleu_4 meteor perplexity repetition "
-    "well_formed",
-    "dependency-placement": "keyword_coverage uc lc relations_met mean_words bleu_4 meteor perplexity",
-    "data-to-text": "entities_kept relations_met mean_words bleu_4 bleu_seen bleu_unseen meteor",
-    "fact-editing": "entity_precision entity_recall relations_met mean_words bleu_4 sari",
-    "summarization": "keyword_coverage relations_met mean_words rouge_1 rouge_2 rouge_l",
 }
 
 
@@ -97,9 +88,9 @@ def metrics_of(task: str, settings: EvaluateSettings) -> dict[str, Metric]:
     for kind in "12L":
         compute = partial(own.rouge, kind=f"rouge{kind}", limit=settings.rouge_bytes)
         known[f"rouge_{kind.lower()}"] = Metric(f"ROUGE-{kind}", rouge, compute, True)
-    if task != "keywords":
+    if TASKS[task].has_relations:
         known["keyword_coverage"] = Metric("Words %", "required words met", metrics.keyword_coverage)
-    return {key: known[key] for key in ("satisfaction", *_BY_TASK[task].split())}
+    return {key: known[key] for key in ("satisfaction", *TASKS[task].metrics.split())}
 
 
 def resample(measure: Measure, samples: int) -> metrics.Statistics:
@@ -117,7 +108,7 @@ def _speed(system: System) -> dict[str, float]:
     if not system.summary:
         return {}
     seconds = max(system.summary["seconds"], 1e-9)
-    rates = {f"{name}_per_second": system.summary[name] / seconds for name in ("rows", "words")}
+    rates = {"rows_per_second": system.summary["rows"] / seconds, "words_per_second": system.summary["words"] / seconds}
     return {"seconds": seconds, "cpu_seconds": system.summary["cpu_seconds"], **rates}
 
 
@@ -179,7 +170,7 @@ def cell(result: dict[str, Any], key: str) -> str:
 
 
 def _labels(evaluation: dict[str, Any]) -> dict[str, str]:
-    chosen = metrics_of(evaluation.get("task", "keywords"), EvaluateSettings())
+    chosen = metrics_of(evaluation.get("task", DEFAULT_TASK), EvaluateSettings())
     return {key: metric.label for key, metric in chosen.items()}
 
 

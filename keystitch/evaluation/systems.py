@@ -7,14 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from keystitch import claims, guarantee, relations, storage
+from keystitch import storage
+from keystitch.config.tasks import DEFAULT_TASK, TASKS
 from keystitch.errors import RowError, UsageError
 from keystitch.files import outputs
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.requests import Columns
 from keystitch.files.tables import Record, column_key
-from keystitch.guarantee import Span
-from keystitch.request import FIELDS, Request
+from keystitch.storage import claims
+from keystitch.text import guarantee, relations
+from keystitch.text.guarantee import Span
+from keystitch.text.request import FIELDS, Request
 
 #: Columns of a task's requests that metrics read.
 _GIVEN = ("seen", "entities")
@@ -54,11 +57,11 @@ class Answer:
 class System:
     name: str
     answers: list[Answer]
-    summary: dict[str, Any] | None = None
+    summary: outputs.Summary | None = None
 
     @property
     def task(self) -> str:
-        return str((self.summary or {}).get("task", "keywords"))
+        return self.summary.get("task", DEFAULT_TASK) if self.summary else DEFAULT_TASK
 
     def _as_if(self, name: str, write: Callable[[Request], str | None]) -> "System":
         answers = [
@@ -75,10 +78,11 @@ class System:
     def trivial(self, task: str) -> "System | None":
         """What a task's models must beat: the draft as it is, or the source cut to the references' mean length."""
         lengths = [len(text.split()) for answer in self.answers for text in answer.references]
-        if task == "summarization" and lengths:
+        baseline = TASKS[task].trivial_baseline
+        if baseline == "lead" and lengths:
             words = round(statistics.mean(lengths))
             return self._as_if(f"first {words} words", lambda request: " ".join((request.source or "").split()[:words]))
-        return self._as_if("draft", lambda request: request.source) if task == "fact-editing" else None
+        return self._as_if("draft", lambda request: request.source) if baseline == "draft" else None
 
 
 class _OutputHeader:

@@ -7,15 +7,17 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, NotRequired
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from typing_extensions import TypedDict
 
 from keystitch import storage
 from keystitch.errors import RowError, UsageError
 from keystitch.files import spool
-from keystitch.request import FIELDS, read_field
+from keystitch.storage.claims import JobIdentity
+from keystitch.text.request import FIELDS, read_field
 
 FORMAT_VERSION = 1
 SUMMARY = "_summary.json"
@@ -60,6 +62,30 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 OutputRow = Mapping[str, Any]
+
+
+class Totals(TypedDict):
+    failed: int
+    errors: dict[str, int]
+    """Failed rows by error code."""
+    first_error: str | None
+    words: int
+    seconds: float
+    cpu_seconds: float
+
+
+class Summary(Totals):
+    """`_summary.json`, which marks an output as finished."""
+
+    format_version: int
+    fingerprint: str
+    model: str
+    task: NotRequired[str]
+    data_fingerprint: str | None
+    job: JobIdentity
+    rows: int
+    digest: str | None
+    """Of the output, if it is one file."""
 
 
 def is_single_file(out: str) -> bool:
@@ -141,7 +167,7 @@ def write_rows(
     stream.detach()
 
 
-def read_summary(out: str) -> dict[str, Any] | None:
+def read_summary(out: str) -> Summary | None:
     """What a finished job says of itself."""
     path = storage.join(job_folder(out), SUMMARY)
-    return storage.read_versioned(path, FORMAT_VERSION) if storage.exists(path) else None
+    return storage.read_record(path, Summary, FORMAT_VERSION) if storage.exists(path) else None

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keystitch import storage
+from keystitch.config.tasks import DEFAULT_TASK, TASKS
 from keystitch.errors import RowError, UsageError, suggestion
 from keystitch.files.cells import alternatives, split_cell, split_line, split_triples
 from keystitch.files.lines import read_lines
 from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.tables import Record, column_key
-from keystitch.request import FIELDS, Request, is_blank, misspelt_field, parse_request
+from keystitch.text.request import FIELDS, Request, is_blank, misspelt_field, parse_request
 
 #: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
 WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row", *RELATION_FIELDS)
@@ -61,12 +62,12 @@ class Columns:
     encoding: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Fields for the rows that leave them blank."""
-    task: str = "keywords"
+    task: str = DEFAULT_TASK
     """The model's. It says what a line of plain text is, and whether a source alone is a request."""
 
     @property
     def main_field(self) -> str:
-        return {"keywords": "keywords", "summarization": "source"}.get(self.task, "relations")
+        return TASKS[self.task].main_field
 
     @classmethod
     def from_options(cls, assignments: Iterable[str], keywords: Iterable[str], **options: Any) -> "Columns":
@@ -122,7 +123,7 @@ class Columns:
         if problem := self._misspelling(names):
             raise UsageError(f"{place}: {problem}")
         if not any(map(self.marks_header, names)):
-            option = "--keywords-column" if self.task == "keywords" else f"--column {self.main_field}=NAME"
+            option = "--keywords-column" if self.main_field == "keywords" else f"--column {self.main_field}=NAME"
             raise UsageError(f"{place}: no {self.main_field} column {found}. Name one with {option}.")
 
     def row(self, values: Mapping[str, Any], position: int, place: str = "", problem: str | None = None) -> Row:
@@ -172,7 +173,7 @@ def _records(path: str, columns: Columns) -> Iterator[Record]:
         raise UsageError(f"{path}: read as plain text, which has no columns. Name a table .csv or .tsv.")
     for number, text, problem in read_lines(path, columns.encoding):
         if text.strip() or problem:
-            value = split_line(text, columns.separator) if columns.task == "keywords" else text
+            value = split_line(text, columns.separator) if columns.main_field == "keywords" else text
             yield Record(f"line {number}", {columns.main_field: value}, problem)
 
 

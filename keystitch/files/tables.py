@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files.lines import MAX_LINE_BYTES, Line, read_lines
-from keystitch.request import is_blank
+from keystitch.text.request import is_blank
 
 _HEADER_WITHIN_ROWS = 30
 _DELIMITERS = ",;\t|"

@@ -1,16 +1,12 @@
 """What differs between tasks in the prepare job: how a file is read, and what is built from each example."""
 
-from keystitch.pipelines.tasks.base import Task
-from keystitch.pipelines.tasks.edits import FactEditing
-from keystitch.pipelines.tasks.facts import DataToText
-from keystitch.pipelines.tasks.plain import Keywords
-from keystitch.pipelines.tasks.summaries import Summarization
-from keystitch.pipelines.tasks.treebanks import DependencyPlacement
+import pkgutil
 
-TASKS: dict[str, type[Task]] = {
-    "keywords": Keywords,
-    "dependency-placement": DependencyPlacement,
-    "data-to-text": DataToText,
-    "fact-editing": FactEditing,
-    "summarization": Summarization,
-}
+from keystitch.config.methods import Method
+from keystitch.config.prepare import PrepareSettings
+from keystitch.config.tasks import TASKS
+from keystitch.pipelines.tasks.base import Task
+
+
+def load_task(name: str, settings: PrepareSettings, method: Method) -> Task:
+    return pkgutil.resolve_name(f"{__name__}.{TASKS[name].builder}")(settings, method)

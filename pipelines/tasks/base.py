@@ -9,16 +9,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from keystitch import pairs, storage
+from keystitch import storage
+from keystitch.config.methods import Method
+from keystitch.config.prepare import PrepareSettings
 from keystitch.errors import RowError, UsageError
 from keystitch.files.lines import COMPRESSED_SUFFIXES, Line, read_lines
 from keystitch.files.records import Format, read_records
 from keystitch.files.tables import Record, column_key
-from keystitch.pairs import Pair
 from keystitch.pipelines.corpus import MAX_NAMED_PROBLEMS, Sentence, Tally, clean
-from keystitch.relations import Graph, Triple
-from keystitch.request import read_field
-from keystitch.settings import Method, PrepareSettings
+from keystitch.text import pairs
+from keystitch.text.pairs import Pair
+from keystitch.text.relations import Graph, Triple
+from keystitch.text.request import read_field
 
 _MAX_CHARS_PER_WORD = 40
 

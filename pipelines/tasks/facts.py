@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from keystitch import relations
 from keystitch.errors import RowError
 from keystitch.files.cells import split_triples
 from keystitch.files.records import detect_format
@@ -13,8 +12,9 @@ from keystitch.files.tables import Record
 from keystitch.pipelines.corpus import Sentence, clean
 from keystitch.pipelines.tasks import supervision, webnlg
 from keystitch.pipelines.tasks.base import Built, ReferencedTask
-from keystitch.relations import Triple
-from keystitch.request import as_text, is_blank, read_field
+from keystitch.text import relations
+from keystitch.text.relations import Triple
+from keystitch.text.request import as_text, is_blank, read_field
 
 
 def read_facts(value: Any) -> list[Triple]:

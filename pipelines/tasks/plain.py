@@ -6,18 +6,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from keystitch.config.methods import build_pairs
 from keystitch.errors import RowError, UsageError
 from keystitch.files.cells import split_cell
 from keystitch.files.lines import MAX_LINE_BYTES, read_lines
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.tables import Record, column_key
-from keystitch.pairs import Example, Hints, build_pairs
 from keystitch.pipelines.corpus import Sentence, clean
 from keystitch.pipelines.keywords import extract_spans, given_spans
 from keystitch.pipelines.tasks.base import Built, Task
-from keystitch.request import as_text, is_blank, phrases
-from keystitch.sentences import ends_sentence, is_whole_sentence
-from keystitch.settings import MAX_KEYWORDS
+from keystitch.text.pairs import Example, Hints
+from keystitch.text.request import MAX_KEYWORDS, as_text, is_blank, phrases
+from keystitch.text.sentences import ends_sentence, is_whole_sentence
 
 
 @dataclass(frozen=True)

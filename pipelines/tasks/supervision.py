@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import sentencex
 
-from keystitch import relations
-from keystitch.guarantee import Span
-from keystitch.relations import NO_RELATION, Arc, Graph, Triple
+from keystitch.text import relations
+from keystitch.text.guarantee import Span
+from keystitch.text.relations import NO_RELATION, Arc, Graph, Triple
 
 
 def _without_words(text: str, arc: Arc, draws: random.Random) -> Graph | None:

@@ -12,12 +12,11 @@ import conllu
 from keystitch.errors import RowError, UsageError, first_line
 from keystitch.files.lines import read_lines
 from keystitch.files.tables import Record
-from keystitch.guarantee import Span
 from keystitch.pipelines.corpus import Sentence, clean
 from keystitch.pipelines.tasks.base import Built, Task
-from keystitch.relations import ROOT, Arc, Graph
-from keystitch.request import MAX_KEYWORD_CHARS
-from keystitch.settings import MAX_KEYWORDS
+from keystitch.text.guarantee import Span
+from keystitch.text.relations import ROOT, Arc, Graph
+from keystitch.text.request import MAX_KEYWORD_CHARS, MAX_KEYWORDS
 
 _CONTENT = ("ADJ", "NOUN", "VERB")
 _STREET = "Street|St|Avenue|Ave|Road|Rd|Boulevard|Blvd|Drive|Lane|Suite"

@@ -1,9 +1,9 @@
 import pytest
 
 from keystitch import UsageError
+from keystitch.config.workflow import EvaluateSettings
 from keystitch.evaluation import report, scoring
 from keystitch.evaluation.systems import read_system
-from keystitch.settings import EvaluateSettings
 from support.corpora import sentences, write_jsonl, write_lines
 
 SETTINGS = EvaluateSettings(language_model=None, bootstrap_samples=200)

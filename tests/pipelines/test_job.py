@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from keystitch import KeystitchError, UsageError, dataset
-from keystitch.pairs import show
+from keystitch import KeystitchError, UsageError
+from keystitch.files import dataset
 from keystitch.pipelines import blocks, steps
 from keystitch.pipelines.job import prepare
+from keystitch.text.pairs import show
 from support.corpora import read_jsonl, sentences, tiny_recipe, write_jsonl, write_lines
 
 ALL_FOR_TRAINING = {"test": 0, "validation": 0}

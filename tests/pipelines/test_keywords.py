@@ -3,8 +3,8 @@ import random
 import pytest
 
 from keystitch import UsageError
+from keystitch.config.prepare import KeywordSettings
 from keystitch.pipelines.keywords import extract_spans, keyword_count
-from keystitch.settings import KeywordSettings
 
 TEXT = "The World Health Organisation said on Monday that cholera had spread through northern Uganda after heavy rain."
 

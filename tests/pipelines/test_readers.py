@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from keystitch import UsageError, dataset
+from keystitch import UsageError
+from keystitch.files import dataset
 from keystitch.pipelines.job import prepare
 from keystitch.pipelines.tasks import supervision
 from keystitch.pipelines.tasks.treebanks import PERSONAL

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from keystitch.config.validation import merge
+from keystitch.files.recipes import load_recipe
 from keystitch.pipelines.job import prepare
-from keystitch.recipe import load_recipe, merge
 
 SHARED = Path(__file__).parents[3] / "shared"
 

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from keystitch.pairs import tag_names
+from keystitch.config.tasks import tag_names
 from support.corpora import sentences
 
 _SIDES = {

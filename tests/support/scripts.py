@@ -5,17 +5,19 @@ import math
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from keystitch.inference.demands import Deriver
-from keystitch.inference.methods import Context, Relating, answer
-from keystitch.inference.reseal import Inquiry
-from keystitch.inference.rules import Spelling
-from keystitch.inference.scores import Head
-from keystitch.inference.search import Scheduler
-from keystitch.networks import Layout
-from keystitch.pairs import tag_names
-from keystitch.request import parse_request
-from keystitch.settings import DecodeSettings
-from keystitch.vocabulary import Vocabulary
+from keystitch.config.generate import DecodeSettings
+from keystitch.config.tasks import tag_names
+from keystitch.inference.constraints.relations import ConstraintExtractor
+from keystitch.inference.constraints.spelling import Spelling
+from keystitch.inference.methods.answering import answer
+from keystitch.inference.methods.builder import Context
+from keystitch.inference.methods.relation_models import RelationModels
+from keystitch.inference.methods.relation_queries import QueryBatcher
+from keystitch.inference.runner.scores import Head
+from keystitch.inference.search.scheduler import Scheduler
+from keystitch.models.networks import Layout
+from keystitch.models.vocabulary import Vocabulary
+from keystitch.text.request import parse_request
 
 
 class ScriptedDecoder:
@@ -64,9 +66,11 @@ def decode(script, method, requests, identifier, **settings):
     tokenizer = Tokenizer(models.WordLevel({f"▁{word}": index for index, word in enumerate(words)}, "▁<unk>"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     vocabulary = Vocabulary(tokenizer.to_str(), {"eos": 0} | dict.fromkeys(tag_names("k2s"), 1))
-    relating = Relating(Deriver("keywords", identifier, False, 0.6), Inquiry(identifier), Inquiry(identifier))
+    relation_models = RelationModels(
+        ConstraintExtractor("keywords", identifier, False, 0.6), QueryBatcher(identifier), QueryBatcher(identifier)
+    )
     layout, decode = Layout(vocabulary, True, 0, 100), DecodeSettings(**{"max_tokens": 16, **settings})
-    context = Context(method, layout, Spelling(vocabulary), decode, {}, None, relating)
+    context = Context(method, layout, Spelling(vocabulary), decode, {}, None, relation_models)
     scheduler = Scheduler(ScriptedDecoder(script, words), Head(None, None, None), torch.device("cpu"), 8)
     results = dict(scheduler.run(answer(context, parse_request(request, 0)) for request in requests))
     return [results[index] for index in range(len(requests))]

@@ -102,7 +102,7 @@ def write_summaries(folder):
 
 
 def settings(folder):
-    """Tiny companions that learn these corpora in a second or two."""
+    """Tiny auxiliary networks that learn these corpora in a second or two."""
     encoder = {"encoder": models.save_encoder(folder), "width": 24, "dropout": 0, "rate_factor": 2}
     train = {"max_steps": 60, "learning_rate": 1e-2}
     lstm = {"width": 24, "hidden_width": 24, "arc_width": 12, "dropout": 0, "train": train | {"max_steps": 120}}

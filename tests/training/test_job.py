@@ -5,7 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from keystitch import Generator, KeystitchError, UsageError, bundle, claims
+from keystitch import Generator, KeystitchError, UsageError
+from keystitch.models import bundle
+from keystitch.storage import claims
 from keystitch.training import loop, streams
 from keystitch.training.job import train
 from support.checker import check
@@ -67,7 +69,7 @@ def test_fine_tuning(data, tmp_path, random_model, architecture, lora_rank):
 def test_resuming_is_exact(data, tmp_path, monkeypatch):
     recipe = tiny_recipe(model={"dropout": 0.2}, train={"max_steps": 20, "checkpoint_every_steps": 4})
     assert train(recipe, data, str(tmp_path / "whole"))["training"]["epochs"] > 1
-    step, taken = loop.Stepper.step, []
+    step, taken = loop.Trainer.step, []
 
     def interrupted(self, number, *rest):
         taken.append(number)
@@ -75,7 +77,7 @@ def test_resuming_is_exact(data, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return step(self, number, *rest)
 
-    monkeypatch.setattr(loop.Stepper, "step", interrupted)
+    monkeypatch.setattr(loop.Trainer, "step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(recipe, data, str(tmp_path / "broken"))
     half_written = tmp_path / "broken/checkpoints/step-000000012"
@@ -101,7 +103,7 @@ def test_two_workers_match_one(tmp_path, ray_cluster):
 
 def test_early_stopping_keeps_the_best_and_the_last(data, tmp_path, monkeypatch):
     losses = iter([9.0, 5.0, 4.0, 4.5, 4.2])
-    monkeypatch.setattr(loop.Stepper, "mean_loss", lambda self, held_out: next(losses))
+    monkeypatch.setattr(loop.Trainer, "mean_loss", lambda self, held_out: next(losses))
     recipe = tiny_recipe(train={"max_steps": 50, "validate_every_steps": 2, "patience": 2})
     result = train(recipe, data, str(tmp_path))["training"]
     assert (result["steps"], result["best_step"], result["best_validation_loss"]) == (8, 4, 4.0)
@@ -132,7 +134,7 @@ def test_a_new_starter_discards_no_training(data, tmp_path, random_model, monkey
     def ship(seed):
         folder = tmp_path / f"starter-{seed}"
         recipe = tiny_recipe(seed=seed, model={"pretrained": random_model("gpt2", None)}, train={"max_steps": 1})
-        monkeypatch.setattr(bundle, "_STARTER_FOLDER", folder)
+        monkeypatch.setattr(bundle, "STARTER_FOLDER", folder)
         return train(recipe, data, str(folder))["fingerprint"]
 
     recipe, out = tiny_recipe(model={"pretrained": "starter"}, train={"max_steps": 2}), str(tmp_path / "mine")

@@ -4,17 +4,17 @@ from collections import Counter
 import pytest
 import torch
 
-from keystitch import dataset
+from keystitch.config.train import TrainSettings
 from keystitch.errors import UsageError
-from keystitch.settings import TrainSettings
+from keystitch.files import dataset
 from keystitch.training import loop, models, streams
 from keystitch.training.batches import Batch
 from keystitch.training.checkpoints import State
+from keystitch.training.process_group import ProcessGroup
 from keystitch.training.streams import Position
-from keystitch.training.team import Team
 from support.corpora import sentences, tiny_data, tiny_recipe
 
-ALONE = Team(torch.device("cpu"))
+ALONE = ProcessGroup(torch.device("cpu"))
 
 
 @pytest.fixture
@@ -24,8 +24,8 @@ def data(tmp_path, monkeypatch):
     return tiny_data(tmp_path, sentences(300), method="staged")
 
 
-def course(data):
-    return models.build_trainee(tiny_recipe(), "staged", models.train_tokenizer(data, 420)).course(data, 0)
+def train_spec(data):
+    return models.build_generator(tiny_recipe(), "staged", models.train_tokenizer(data, 420)).train_spec(data, 0)
 
 
 def contents(batch):
@@ -33,7 +33,7 @@ def contents(batch):
 
 
 def test_an_epoch_has_each_pair_once_within_the_token_budget(data):
-    reader, settings = course(data).reader, TrainSettings(batch_tokens=128)
+    reader, settings = train_spec(data).reader, TrainSettings(batch_tokens=128)
     draws = list(itertools.takewhile(lambda d: d.epochs <= 2, streams.stream(reader, settings, 0, Position(), ALONE)))
     first = [pair for draw in draws if draw.epochs <= 1 for pair in contents(draw.batch)]
     second = [pair for draw in draws if draw.epochs > 1 for pair in contents(draw.batch)]
@@ -46,7 +46,7 @@ def test_an_epoch_has_each_pair_once_within_the_token_budget(data):
 
 
 def test_pairs_that_are_too_long_are_told_from_having_nothing_to_learn(data, monkeypatch):
-    reader = course(data).reader
+    reader = train_spec(data).reader
     with pytest.raises(UsageError, match="every pair is above"):
         next(streams.stream(reader, TrainSettings(max_pair_tokens=1), 0, Position(), ALONE))
     monkeypatch.setattr(type(reader), "encode", lambda self, group: [])  # as a predictor does for texts without arcs
@@ -56,21 +56,21 @@ def test_pairs_that_are_too_long_are_told_from_having_nothing_to_learn(data, mon
 
 def test_a_step_weighs_tokens_alike_however_they_are_batched(data):
     def gradient(cuts):
-        model = course(data)
+        model = train_spec(data)
         pairs = model.reader.encode(data.row_groups("train")[0])
-        stepper = loop.Stepper(model, TrainSettings(clip_norm=1e9), 0, ALONE)
-        stepper.step(0, [Batch(pairs[start:end], True) for start, end in itertools.pairwise(cuts)], 1e-3)
-        return [stepper.optimizer.state[weight]["exp_avg"] for weight in stepper.weights.values()]
+        trainer = loop.Trainer(model, TrainSettings(clip_norm=1e9), 0, ALONE)
+        trainer.step(0, [Batch(pairs[start:end], True) for start, end in itertools.pairwise(cuts)], 1e-3)
+        return [trainer.optimizer.state[weight]["exp_avg"] for weight in trainer.weights.values()]
 
     torch.testing.assert_close(gradient([0, 1, 4, 16]), gradient([0, 16]))
 
 
 def test_bfloat16_on_a_cpu_follows_the_gradient_of_float32(data):
     def gradient(precision):
-        model = course(data)
-        stepper = loop.Stepper(model, TrainSettings(precision=precision), 0, ALONE)
-        stepper.step(0, [Batch(model.reader.encode(data.row_groups("train")[0]), True)], 1e-3)
-        return torch.cat([stepper.optimizer.state[weight]["exp_avg"].flatten() for weight in stepper.weights.values()])
+        model = train_spec(data)
+        trainer = loop.Trainer(model, TrainSettings(precision=precision), 0, ALONE)
+        trainer.step(0, [Batch(model.reader.encode(data.row_groups("train")[0]), True)], 1e-3)
+        return torch.cat([trainer.optimizer.state[weight]["exp_avg"].flatten() for weight in trainer.weights.values()])
 
     exact, mixed = gradient("float32"), gradient("bfloat16")
     assert not exact.equal(mixed) and torch.cosine_similarity(exact, mixed, 0) > 0.99

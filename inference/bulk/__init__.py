@@ -1,0 +1,1 @@
+"""The bulk job: shards, retries and the Ray Data driver."""

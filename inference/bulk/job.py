@@ -1,0 +1,192 @@
+"""The bulk job: request files in, one output row per request out, in this process or on Ray Data."""
+
+import itertools
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import IO
+
+import pyarrow as pa
+
+from keystitch import storage
+from keystitch.config.generate import GenerateSettings
+from keystitch.errors import UsageError
+from keystitch.files import outputs, spool
+from keystitch.files.requests import Columns, find_requests
+from keystitch.inference.bulk import retries
+from keystitch.inference.bulk.scan import RequestScan, scan_requests
+from keystitch.inference.bulk.shards import WORK, Shards
+from keystitch.models.decoding import Decoding
+from keystitch.runtime import console, credentials
+from keystitch.storage import claims
+
+#: From here on, `--engine auto` finds Ray's start-up worth its time.
+RAY_FROM_ROWS = 5000
+_SHARDS_WANTED, _SMALLEST_SHARD, _LARGEST_SHARD = 32, 250, 5000
+_OWNED = (outputs.SUMMARY, WORK, "part-*.parquet")
+
+
+def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
+    folder = outputs.job_folder(out)
+    if folder != out:
+        summary = outputs.read_summary(out)
+        if storage.is_folder(out):
+            raise UsageError(f"{out}: is a folder, but its name asks for one file")
+        if not storage.exists(out):
+            is_stale = summary is not None
+        elif summary:
+            is_stale = summary["digest"] != storage.file_digest(out)
+        else:
+            is_stale = bool(claims.differences(folder, job))
+        if is_stale and storage.exists(out) and not overwrite:
+            raise UsageError(f"{out}: exists, and is not as this job left it. Add --overwrite to replace it.")
+        if is_stale:
+            storage.remove(folder)
+    claims.claim(folder, job, overwrite=overwrite, owned=_OWNED, shown=out)
+
+
+def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, decoding: Decoding) -> int:
+    """Write the requests as shards, and count those. A resumed job keeps the cut that it has."""
+    plan = shards.plan_path
+    if not storage.exists(plan):
+        size = shard_rows or min(max(math.ceil(rows / _SHARDS_WANTED), _SMALLEST_SHARD), _LARGEST_SHARD)
+        lines.seek(0)
+        for shard in range(math.ceil(rows / size)):
+            storage.write_bytes(shards.requests_path(shard), b"".join(itertools.islice(lines, size)))
+        storage.write_json(
+            plan,
+            {
+                "shards": math.ceil(rows / size),
+                "size": size,
+                "rows": rows,
+                "columns": str(shards.passed),
+                "model": decoding.bundle.reference,
+            },
+        )
+    return int(storage.read_json(plan)["shards"])
+
+
+def pinned(model: str | None, out: str) -> str | None:
+    """An alias is resolved once: an unfinished job goes on with its version, although the alias may have moved."""
+    out = storage.absolute(out)
+    plan = Shards(outputs.job_folder(out), False, pa.schema([])).plan_path
+    if not model or not model.startswith("models:/") or "@" not in model or outputs.read_summary(out):
+        return model
+    version = str(storage.read_json(plan).get("model", "")) if storage.exists(plan) else ""
+    if version.rpartition("/")[0] != model.partition("@")[0]:
+        return model
+    console.say(f"{out}: goes on with {version}, which it was started with")
+    return version
+
+
+def _run(
+    shards: Shards, count: int, rows: int, decoding: Decoding, settings: GenerateSettings, ray: str | None
+) -> None:
+    todo = sorted(set(range(count)) - shards.finished())
+    if not todo:
+        return
+    with console.progress("generate") as advance:
+        if settings.engine == "ray" or (
+            settings.engine == "auto" and (settings.actors or settings.gpus or rows >= RAY_FROM_ROWS)
+        ):
+            from keystitch.inference.bulk.ray_driver import run_on_ray
+
+            for done in run_on_ray(shards, todo, decoding, settings, ray):
+                advance(1 - (len(todo) - done) / count, f"{count - len(todo) + done} of {count} shards")
+            return
+        from keystitch.inference.generator import Generator
+
+        generator = Generator(decoding, settings.device, settings.batch_size)
+        counter = itertools.count(rows - min(rows, round(rows * len(todo) / count)) + 1)
+
+        def on_row() -> None:
+            done = min(next(counter), rows)
+            advance(done / rows, f"{done:,} of {rows:,} rows")
+
+        for shard in todo:
+            shards.generate(shard, generator, on_row)
+
+
+def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: Decoding) -> None:
+    several = ["candidates"] if decoding.settings.outputs > 1 else []
+    written = ["text", "spans", "score", "error", "error_code", *several, "method", "model"]
+    written += outputs.RELATION_FIELDS if decoding.identifying else ()
+    rows = (row for shard in range(count) for row in spool.read(shards.rows_path(shard)))
+    with storage.writing(out) as file:
+        suffix = "." + out.lower().rpartition(".")[2]
+        outputs.write_rows(file, suffix, rows, [*found.fields, *found.passed.names, *written], found.passed)
+
+
+def _totals(shards: Shards, count: int) -> outputs.Totals:
+    receipts = [shards.receipt(shard) for shard in range(count)]
+    errors = sum((Counter(receipt["errors"]) for receipt in receipts), Counter[str]())
+    busy, until = 0.0, 0.0  # time in which any worker was at work: no start-up, and no pause before a resume
+    for start, end in sorted((receipt["started"], receipt["started"] + receipt["seconds"]) for receipt in receipts):
+        busy, until = busy + max(0, end - max(start, until)), max(until, end)
+    return {
+        "failed": errors.total(),
+        "errors": dict(errors),
+        "first_error": next((receipt["first_error"] for receipt in receipts if receipt["first_error"]), None),
+        "words": sum(receipt["words"] for receipt in receipts),
+        "seconds": busy,
+        "cpu_seconds": sum(receipt["cpu_seconds"] for receipt in receipts),
+    }
+
+
+def generate(
+    inputs: Sequence[str],
+    out: str,
+    decoding: Decoding,
+    settings: GenerateSettings,
+    *,
+    columns: Columns | None = None,
+    ray_address: str | None = None,
+    overwrite: bool = False,
+    retry_failed: bool = False,
+) -> outputs.Summary:
+    """Answer every request in `inputs`, going on from the shards that are finished. Returns the job's summary."""
+    out, paths = storage.absolute(out), find_requests(inputs)
+    if inside := [path for path in paths if path == out or path.startswith(f"{out}/part-")]:
+        raise UsageError(f"{inside[0]}: is an input, and the output would replace it")
+    is_file = outputs.is_single_file(out)
+    with tempfile.TemporaryFile() as lines:
+        found = scan_requests(paths, replace(columns or Columns(), task=decoding.bundle.task), lines)
+        job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
+        shards, open_rows = Shards(outputs.job_folder(out), not is_file, found.passed), found.rows
+        if retry_failed:
+            open_rows = retries.reopen(shards, lines, found, job, out) or open_rows
+        else:
+            _claim(out, job, overwrite=overwrite)
+        if finished := outputs.read_summary(out):
+            console.skipped("generate")
+            return finished
+        count = _cut(shards, lines, found.rows, settings.shard_rows, decoding)
+    job = claims.recorded(shards.folder) or job  # after a retry, it names the earlier settings too
+    try:
+        _run(shards, count, open_rows, decoding, settings, ray_address)
+    except UsageError:
+        if (
+            not shards.finished() and "earlier" not in job
+        ):  # the user must change something, and should not need --overwrite for that
+            storage.remove(storage.join(shards.folder, WORK))
+        raise
+    if is_file:
+        _join(shards, count, out, found, decoding)
+    summary: outputs.Summary = {
+        "format_version": outputs.FORMAT_VERSION,
+        "fingerprint": storage.fingerprint(job),
+        "model": credentials.hidden(decoding.bundle.reference),
+        "task": decoding.bundle.task,
+        "data_fingerprint": decoding.bundle.description.get("data_fingerprint"),
+        "job": job,
+        "rows": found.rows,
+        **_totals(shards, count),
+        "digest": storage.file_digest(out) if is_file else None,
+    }
+    storage.write_json(storage.join(shards.folder, outputs.SUMMARY), summary)
+    storage.sweep(shards.folder)
+    if not summary["failed"]:  # otherwise a retry needs it
+        storage.remove(storage.join(shards.folder, WORK))
+    return summary

@@ -1,0 +1,77 @@
+"""Ray Data around the bulk job. Only shard numbers flow through it; each actor commits its own shards."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from keystitch.config.generate import GenerateSettings
+from keystitch.errors import KeystitchError, UsageError, message
+from keystitch.inference.bulk.shards import Shards
+from keystitch.models.decoding import Decoding
+from keystitch.runtime import cluster
+
+
+class _Actor:
+    def __init__(self, shards: Shards, model: dict[str, Any], settings: GenerateSettings, threads: int) -> None:
+        import torch
+
+        from keystitch.inference.generator import Generator
+
+        torch.set_num_threads(threads)
+        self.shards, self.problem = shards, ""
+        os.environ.update(model["environment"])
+        try:
+            decoding = Decoding.choose(model["reference"], model["method"], model["settings"])
+            if decoding.bundle.fingerprint != model["fingerprint"]:
+                raise UsageError(f"{model['reference']}: is another model on a worker than on the driver")
+            self.generator = Generator(decoding, settings.device, settings.batch_size)
+        except UsageError as error:  # raised here, Ray would restart the actor and bury the message
+            self.problem = str(error)
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
+        failure = ""
+        try:
+            for shard in [] if self.problem else batch["shard"]:
+                self.shards.generate(int(shard), self.generator)
+        except (KeystitchError, OSError) as error:
+            failure = message(error)
+        return {"problem": [self.problem] * len(batch["shard"]), "failure": [failure] * len(batch["shard"])}
+
+
+def run_on_ray(
+    shards: Shards, todo: Sequence[int], decoding: Decoding, settings: GenerateSettings, address: str | None
+) -> Iterator[int]:
+    """Yields the number of shards that are done, as it grows."""
+    with cluster.session():
+        cluster.connect(address)
+        cluster.check_shared(address, shards.folder)
+        import ray.data
+
+        share = cluster.divide(
+            settings.actors, settings.device, most=len(todo), may_share_gpus=True, gpus_wanted=settings.gpus
+        )
+        model = {
+            "reference": decoding.bundle.reference,
+            "fingerprint": decoding.bundle.fingerprint,
+            "method": decoding.method,
+            "settings": decoding.settings.model_dump(),
+            "environment": cluster.tracking_environment(),
+        }
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = False
+        context.op_resource_reservation_enabled = False  # there is one operator, and it may have everything
+        work = ray.data.from_items([{"shard": shard} for shard in todo], override_num_blocks=len(todo)).map_batches(
+            _Actor,
+            fn_constructor_args=(shards, model, settings, share.threads),
+            batch_size=1,
+            compute=ray.data.ActorPoolStrategy(size=share.workers, max_tasks_in_flight_per_actor=1),
+            num_cpus=share.cpus,
+            num_gpus=share.gpus,
+        )
+        yield 0
+        for done, batch in enumerate(work.iter_batches(batch_size=None, prefetch_batches=0), 1):
+            if problem := batch["problem"][0]:
+                raise UsageError(problem)
+            if failure := batch["failure"][0]:
+                raise KeystitchError(failure)
+            yield done

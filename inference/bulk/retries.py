@@ -1,0 +1,61 @@
+"""Reopening a bulk job's failed rows. The requests of those rows, the settings and the model may all have changed."""
+
+import itertools
+import json
+from typing import IO, Any
+
+from keystitch import storage
+from keystitch.errors import UsageError
+from keystitch.files import outputs
+from keystitch.inference.bulk.scan import RequestScan
+from keystitch.inference.bulk.shards import Shards
+from keystitch.storage import claims
+
+
+def _request(line: bytes) -> Any:
+    return {key: value for key, value in json.loads(line).items() if key != "place"}
+
+
+def _check_kept_rows(shards: Shards, shard: int, lines: list[bytes], out: str) -> None:
+    before = storage.read_bytes(shards.requests_path(shard)).splitlines()
+    changed = [json.loads(new) for old, new in zip(before, lines, strict=True) if _request(old) != _request(new)]
+    answered = shards.answered(shard) if changed else {}
+    if row := next((row for row in changed if row["position"] in answered), None):
+        raise UsageError(f"{row['place']}: has changed, but its row in {out} had not failed. --overwrite redoes all.")
+
+
+def reopen(shards: Shards, lines: IO[bytes], found: RequestScan, job: claims.JobIdentity, out: str) -> int:
+    """Make the job an unfinished one that has kept its good rows. Returns how many failed."""
+    earlier, summary = claims.recorded(shards.folder), outputs.read_summary(out)
+    if earlier is None or earlier["stage"] != "generate":
+        raise UsageError(f"{out}: no job has written there, so there are no failed rows to retry")
+    if summary and not summary["failed"]:
+        if earlier["requests"] != job["requests"]:
+            raise UsageError(f"{out}: has no failed row, and was made from other requests. --overwrite redoes all.")
+        return 0
+    plan = storage.read_json(shards.plan_path) if storage.exists(shards.plan_path) else {}
+    if "size" not in plan:
+        raise UsageError(f"{out}: what a retry needs was not kept with it. --overwrite redoes all.")
+    if summary and summary["digest"] and (not storage.exists(out) or summary["digest"] != storage.file_digest(out)):
+        raise UsageError(f"{out}: is not as its job left it. --overwrite redoes all.")
+    if plan["rows"] != found.rows or (shards.as_parquet and plan["columns"] != str(found.passed)):
+        raise UsageError(
+            f"{out}: a retry needs the same rows and columns ({plan['rows']} rows). --overwrite redoes all."
+        )
+    lines.seek(0)
+    for shard in range(plan["shards"]):
+        _check_kept_rows(shards, shard, list(itertools.islice(lines, plan["size"])), out)
+
+    storage.remove(storage.join(shards.folder, outputs.SUMMARY))
+    lines.seek(0)
+    failed, finished = 0, shards.finished()
+    for shard in range(plan["shards"]):
+        content = b"".join(itertools.islice(lines, plan["size"]))
+        errors = sum(shards.receipt(shard)["errors"].values()) if shard in finished else 0
+        if errors or shard not in finished:
+            storage.write_bytes(shards.requests_path(shard), content)
+            storage.remove(shards.receipt_path(shard))
+        failed += errors
+    history = [*earlier.get("earlier", []), {key: earlier[key] for key in earlier if key != "earlier"}]
+    claims.record(shards.folder, job | {"earlier": history})
+    return failed

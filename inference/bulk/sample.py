@@ -1,0 +1,39 @@
+"""Generating a few of a bulk job's rows, to see the text and to project the time."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from keystitch.config.generate import GenerateSettings
+from keystitch.files import spool
+from keystitch.files.requests import Columns, Row, find_requests
+from keystitch.inference.bulk.scan import scan_requests
+from keystitch.inference.generator import Generator
+from keystitch.models.decoding import Decoding
+
+
+class Sample(NamedTuple):
+    rows: list[dict[str, Any]]
+    total: int
+    seconds: float
+    """For all rows, in one process like this one."""
+    cpu_seconds: float
+
+
+def sample(
+    inputs: Sequence[str], count: int, decoding: Decoding, settings: GenerateSettings, columns: Columns
+) -> Sample:
+    """The rows are spread evenly over the input, whose start is often unlike the rest."""
+    with tempfile.TemporaryFile() as lines:
+        total = scan_requests(find_requests(inputs), replace(columns, task=decoding.bundle.task), lines).rows
+        count = min(count, total)
+        chosen = {(2 * index + 1) * total // (2 * count) for index in range(count)}
+        lines.seek(0)
+        requests = [Row(**spool.parse(line)) for position, line in enumerate(lines) if position in chosen]
+    generator = Generator(decoding, settings.device, settings.batch_size)
+    generator._generate_rows(requests[:1])  # a first row pays for tables that the others share
+    started, cpu_started = time.perf_counter(), time.process_time()
+    rows, scale = generator._generate_rows(requests), total / count
+    return Sample(rows, total, scale * (time.perf_counter() - started), scale * (time.process_time() - cpu_started))

@@ -1,0 +1,75 @@
+"""Requests are read through once before a bulk job starts, so that a bad file fails at once and costs nothing."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from keystitch import storage
+from keystitch.errors import UsageError
+from keystitch.files import outputs, spool
+from keystitch.files.requests import Columns, read_rows
+from keystitch.text.request import FIELDS
+
+MAX_PASSED_COLUMNS = 1000
+
+
+@dataclass(frozen=True)
+class RequestScan:
+    rows: int
+    fingerprint: str
+    fields: list[str]
+    """The request fields that any row has."""
+    passed: pa.Schema
+    """The user's own columns, each with a type that holds all its values."""
+
+
+def _widen(known: pa.DataType, values: list[Any]) -> pa.DataType:
+    """A column that mixes types becomes text."""
+    try:
+        schemas = [pa.schema({"column": kind}) for kind in (known, pa.array(values).type)]
+        wider = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except outputs.ARROW_ERRORS:
+        return pa.string()
+    return pa.string() if "struct<>" in str(wider) else wider  # Parquet has no empty struct
+
+
+def _declared_types(paths: Sequence[str], columns: Columns) -> dict[str, pa.DataType]:
+    """The types of passed columns, where all inputs are Parquet files that agree on them."""
+    schemas = []
+    for path in paths:
+        if not path.endswith(".parquet"):
+            return {}
+        with storage.reading(path) as file:
+            schemas.append(pq.read_schema(file))
+    if any(schema != schemas[0] for schema in schemas):
+        return {}
+    return columns.row({field.name: field.type for field in schemas[0]}, 0).extra
+
+
+def scan_requests(paths: Sequence[str], columns: Columns, copy: IO[bytes]) -> RequestScan:
+    """Copy the rows of `paths` to `copy`, a line each."""
+    digest, count, fields = hashlib.sha256(), 0, set[str]()
+    types: dict[str, pa.DataType] = {}
+    rows = read_rows(paths, columns)
+    while group := list(itertools.islice(rows, 1000)):
+        for row in group:
+            copy.write(spool.line(vars(row)))
+            digest.update(spool.line({**row.fields, "extra": row.extra, "problem": row.problem}))
+            fields.update(row.fields)
+        count += len(group)
+        names = dict.fromkeys(name for row in group for name in row.extra)
+        if len(names.keys() | types) > MAX_PASSED_COLUMNS:
+            raise UsageError(
+                f"{group[-1].place}: the rows so far have more than {MAX_PASSED_COLUMNS} different columns"
+            )
+        for name in names:
+            types[name] = _widen(types.get(name, pa.null()), [row.extra.get(name) for row in group])
+    if not count:
+        raise UsageError(f"{', '.join(paths)}: no requests in it")
+    passed = pa.schema(types | _declared_types(paths, columns))
+    return RequestScan(count, digest.hexdigest()[:16], [name for name in FIELDS if name in fields], passed)

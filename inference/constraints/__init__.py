@@ -1,0 +1,1 @@
+"""What a request allows next. Nothing here imports torch."""

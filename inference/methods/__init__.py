@@ -1,0 +1,1 @@
+"""The decoding methods, a file for each, and what they share."""

@@ -1,0 +1,130 @@
+"""Answering one request: its method searches, and each text that comes back is checked against the guarantee."""
+
+import hashlib
+import importlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from keystitch.errors import RowError
+from keystitch.inference.constraints.drafts import Constraints, usable_keywords
+from keystitch.inference.constraints.relations import RelationConstraints
+from keystitch.inference.methods import relation_checks
+from keystitch.inference.methods.builder import Context, SearchBuilder
+from keystitch.inference.methods.relation_queries import Probabilities
+from keystitch.inference.search.scheduler import Finished, Job
+from keystitch.inference.search.selection import Banks, Beam, Sampler, Selector
+from keystitch.text import guarantee, pairs
+from keystitch.text.guarantee import Span
+from keystitch.text.request import Request
+
+_RESCUE_BEAM = 8
+_SAMPLING_ROUNDS = 4
+#: A sample that would end too soon is started again, with the next of these credits. The last is never given up.
+_SAMPLING_CREDITS = (0.0, 1.0, 2.0, 3.0, 4.0, 6.0)
+
+
+class Candidate(NamedTuple):
+    text: str
+    spans: Sequence[Span | None]
+    score: float
+    relations: dict[str, Any] | None = None
+    """Further fields of its row."""
+
+
+def _check_supported(context: Context, request: Request) -> None:
+    if request.relations and not context.relation_models:
+        raise RowError(
+            "unsupported", f"{context.method} cannot honour relations. They need reseal, with an identifier."
+        )
+    if request.source and not context.plain and not context.trained_with.get("source"):
+        raise RowError("unsupported", "the model was not trained with a source. (`--column source=` passes it on.)")
+    if not context.spec.chooses_keywords and (not request.ordered or max(map(len, request.keywords)) > 1):
+        raise RowError("unsupported", f"{context.method} cannot honour free order or alternatives")
+
+
+def _valid(context: Context, request: Request, results: Sequence[Finished], count: int) -> list[Candidate]:
+    """The distinct texts, best first, each checked against the guarantee."""
+    distinct: dict[str, Candidate] = {}
+    by_met = context.settings.prefer_met
+    for finished in sorted(results, key=lambda finished: (-by_met * finished.state.met.bit_count(), -finished.score)):
+        text, spans = finished.state.draft.text, finished.state.draft.spans
+        promised = request if context.spec.guarantees_keywords else replace(request, keywords=())
+        if text not in distinct and guarantee.violation(promised, text, spans) is None:
+            spans = spans or guarantee.locate_request(request, text)
+            distinct[text] = Candidate(text, spans[: request.own_keywords], finished.score)
+        if len(distinct) == count:
+            break
+    return list(distinct.values())
+
+
+def _candidates(context: Context, derived: RelationConstraints, results: Sequence[Finished]) -> list[Candidate]:
+    """With relations, the identifier reads them. Rerank and RESEAL then prefer those that meet the most."""
+    settings, relation_models, wanted = context.settings, context.relation_models, context.settings.outputs
+    reranks = context.spec.reranks == "always" or (context.spec.reranks == "if_prefer_met" and settings.prefer_met)
+    valid = _valid(context, derived.request, results, max(settings.beam, wanted) if reranks else wanted)
+    if not relation_models:
+        return valid
+    read: list[tuple[Candidate, list[Probabilities]]] = []
+
+    def missed(entry: tuple[Candidate, list[Probabilities]]) -> int:
+        return sum(not relation_checks.is_met(answer, settings.gate_threshold) for answer in entry[1])
+
+    while len(read) < len(valid) and sum(not missed(entry) for entry in read) < wanted:  # none below could win
+        group = valid[len(read) : 3 * len(read) + wanted]
+        read += zip(
+            group, relation_checks.find(relation_models.identifier, derived, [one.text for one in group]), strict=True
+        )
+    best = (sorted(read, key=missed) if reranks else read)[:wanted]
+    return [
+        one._replace(relations=relation_checks.fields(derived, answers, settings.gate_threshold))
+        for one, answers in best
+    ]
+
+
+def answer(context: Context, request: Request) -> Job[list[Candidate]]:
+    """The job for one request. It raises a `RowError` rather than give a near miss."""
+    settings, spec = context.settings, context.spec
+    method = importlib.import_module(f"{__package__}.{spec.module}").search
+    _check_supported(context, request)
+    request = replace(request, avoid=(*request.avoid, *settings.avoid))
+    derived = context.relation_models.extract(request) if context.relation_models else RelationConstraints(request)
+    request = derived.request
+    keywords = usable_keywords(request)
+    Constraints(request, keywords, settings, styled=False).check_satisfiable()
+    placed = keywords if spec.guarantees_keywords else ()
+
+    def attempt(selector: Selector, *, rescue: bool = False) -> Job[list[Finished]]:
+        return method(
+            SearchBuilder(context, derived, Constraints(request, placed, settings, styled=not rescue), selector, rescue)
+        )
+
+    def beam(width: int, margin: float | None) -> Selector:
+        # With fewer places than banks, the highest banks would take them all, and the keywords would come in one run.
+        has_banks = settings.keyword_banks and spec.takes_credit and len(keywords) < settings.beam
+        return Banks(width) if has_banks or spec.banked else Beam(width, margin or math.inf)
+
+    def sample(*seed: int) -> Job[list[Finished]]:
+        for number, credit in enumerate(_SAMPLING_CREDITS):
+            end = None if number == len(_SAMPLING_CREDITS) - 1 else context.layout.vocabulary.tags[pairs.EOS.kind]
+            sampler = Sampler(settings.temperature, settings.top_p, (*seed, number) if number else seed, end, credit)
+            if found := (yield from attempt(sampler)):
+                break
+        return found
+
+    results: list[Finished] = []
+    if settings.temperature:
+        row = int.from_bytes(hashlib.blake2b(request.id.encode(), digest_size=8).digest())
+        for draw in range(_SAMPLING_ROUNDS * settings.outputs):
+            results += yield from sample(settings.seed, row, draw)
+            if len(_valid(context, request, results, settings.outputs)) == settings.outputs:
+                break
+    else:
+        results = yield from attempt(beam(max(settings.beam, settings.outputs), settings.beam_margin))
+    if candidates := _candidates(context, derived, results):
+        return candidates
+    results = yield from attempt(beam(max(settings.beam, settings.outputs, _RESCUE_BEAM), None), rescue=True)
+    if candidates := _candidates(context, derived, results):
+        return candidates
+    raise RowError("search_failed", "no text was found that keeps every constraint. Loosen the bounds or `avoid`.")

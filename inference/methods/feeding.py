@@ -1,0 +1,49 @@
+"""Rules for the methods whose decoder reads the keywords as part of the sentence."""
+
+from collections.abc import Hashable
+
+from keystitch.inference.constraints.drafts import Draft
+from keystitch.inference.methods.writing import Cursor, Placement, Writing
+from keystitch.inference.search.selection import Outcome
+
+
+class Feeding(Writing):
+    """Methods whose decoder reads the keywords in the sentence. It may also spell one out by itself."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tokens: dict[str, tuple[int, ...]] = {}
+        self._choices: dict[Hashable, tuple[list[int], list[tuple[int, Placement]]]] = {}
+
+    def tokens(self, text: str) -> tuple[int, ...]:
+        if text not in self._tokens:  # a tokenizer may drop a character altogether, and something must be fed
+            self._tokens[text] = tuple(self.vocabulary.encode(text) or self.vocabulary.encode(" x"))
+        return self._tokens[text]
+
+    def _placements(self, draft: Draft) -> tuple[list[int], list[tuple[int, Placement]]]:
+        """The distinct first tokens of what could be placed now, and each placement with its place among them."""
+        indices, glues = key = self.constraints.placeable(draft), self.constraints.may_glue(draft)
+        if key not in self._choices:
+            placements = [
+                Placement(index, word, glued, self.tokens(word if glued else " " + word))
+                for index in indices
+                for word in self.constraints.keywords[index]
+                for glued in ((False, True) if glues else (False,))
+            ]
+            firsts = list(dict.fromkeys(placement.tokens[0] for placement in placements))
+            self._choices[key] = firsts, [(firsts.index(placement.tokens[0]), placement) for placement in placements]
+        return self._choices[key]
+
+    def _claim(self, draft: Draft) -> Draft | None:
+        for index in self.constraints.placeable(draft):
+            for word in self.constraints.keywords[index]:
+                if draft.text.endswith(word) and (claimed := self.constraints.claim(draft, index, word)):
+                    return claimed
+        return None
+
+    def _write(self, state: Cursor, token: int) -> Outcome | None:
+        if state.draft.remaining and not state.partial and not state.draft.text.endswith(" "):
+            firsts, placements = self._placements(state.draft)
+            if token in firsts and any(placement.tokens == (token,) for _, placement in placements):
+                return None  # that is the placement itself
+        return super()._write(state, token)

@@ -1,0 +1,31 @@
+"""The infilling baseline: T5's objective, all segments in one sequence."""
+
+from collections.abc import Sequence
+
+from keystitch.inference.methods.builder import SearchBuilder
+from keystitch.inference.methods.writing import Cursor, Placement, Writing
+from keystitch.inference.search.scheduler import Finished, Job
+from keystitch.inference.search.selection import Move
+from keystitch.text import pairs
+
+
+class Infill(Writing):
+    """Each numbered mark places a keyword. Only the next mark is allowed, so none can be dropped."""
+
+    def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
+        tags = self.vocabulary.tags
+        return tags[pairs.SLOTS[state.draft.remaining[0] + 1].kind], tags[pairs.GLUE.kind]
+
+    def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
+        index, (slot, glue) = state.draft.remaining[0], self._watched_for_keywords(state)
+        word = self.constraints.keywords[index][0]
+        moves = [Move(watched[0], slot, Placement(index, word, False, (slot,)))]
+        if self.constraints.may_glue(state.draft):
+            moves.append(Move(watched[1], glue, Placement(index, word, True, (glue, slot))))
+        return moves
+
+
+def search(builder: SearchBuilder) -> Job[list[Finished]]:
+    source = pairs.infill_source([choices[0] for choices in builder.constraints.keywords])
+    first_slot = builder.context.layout.vocabulary.tags[pairs.SLOTS[0].kind]
+    return (yield [builder.build(Infill, source, Cursor(builder.constraints.start, queue=(first_slot,)))])[0]

@@ -1,0 +1,1 @@
+"""The forward pass, its cache and its kernels."""

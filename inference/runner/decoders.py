@@ -1,0 +1,235 @@
+"""Running a model one token at a time for many searches, each of which holds a slot."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from keystitch.inference.runner.architectures import Network, Stack
+
+_GROWTH = 32
+
+
+class Feed(NamedTuple):
+    """One entry per live hypothesis, ordered by slot and then by beam."""
+
+    slots: Tensor
+    beams: Tensor
+    parents: Tensor
+    """The beam of the last step that this one continues."""
+    tokens: Tensor
+
+
+class Decoder(Protocol):
+    """Slots in use are always 0 to n - 1."""
+
+    refills: bool
+    """Whether searches may be admitted while others are under way."""
+
+    def reset(self, capacity: int) -> None:
+        """Forget every slot, and make room for this many."""
+
+    def admit(self, prompts: Sequence[Sequence[int]]) -> None:
+        """Read prompts into the next free slots."""
+
+    def release(self, slot: int) -> None:
+        """Free a slot. The last one in use takes its place."""
+
+    def step(self, feed: Feed) -> Tensor:
+        """What the next token's scores are computed from, a row per hypothesis."""
+
+
+class _Packing:
+    """Moves rows between their packed form and the (slots, places) grid that attention needs."""
+
+    def __init__(self, stack: Stack, slots: Tensor, places: Tensor, shape: tuple[int, int]) -> None:
+        self.stack, self.shape = stack, shape
+        self.cells = None if len(slots) == shape[0] * shape[1] else slots * shape[1] + places
+
+    def grid(self, rows: Tensor) -> Tensor:
+        """(tokens, heads, size) to (slots, heads, places, size)."""
+        if self.cells is not None:
+            rows = rows.new_zeros(self.shape[0] * self.shape[1], *rows.shape[1:]).index_copy_(0, self.cells, rows)
+        return rows.unflatten(0, self.shape).transpose(1, 2)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+        stack = self.stack
+        mixed = functional.scaled_dot_product_attention(
+            self.grid(queries), keys, values, bias, scale=stack.scale, enable_gqa=stack.heads != stack.key_heads
+        )
+        rows = mixed.transpose(1, 2).flatten(0, 1).flatten(1)
+        return rows if self.cells is None else rows.index_select(0, self.cells)
+
+
+def _bias(visible: Tensor, like: Tensor, by_position: Tensor | None = None) -> Tensor:
+    """(slots, queries, keys) of booleans to what is added to the attention scores."""
+    shown = like.new_zeros(()) if by_position is None else by_position
+    return torch.where(visible[:, None], shown, torch.finfo(like.dtype).min / 2).contiguous()
+
+
+def _widened(tensor: Tensor, dimension: int, size: int, spare: int = _GROWTH) -> Tensor:
+    if tensor.shape[dimension] >= size:
+        return tensor
+    shape = list(tensor.shape)
+    shape[dimension] = size + spare
+    wider = tensor.new_zeros(shape)
+    wider.narrow(dimension, 0, tensor.shape[dimension]).copy_(tensor)
+    return wider
+
+
+class CachedDecoder:
+    """Our own forward pass, over a key-value cache that is never reordered or copied between hypotheses.
+
+    A slot's hypotheses share one pool of cache columns, and each has a mask of the columns that its past is in. When
+    the beam is reordered only masks move; a column that no mask holds any more is used again. The prompt and the
+    encoder's output are stored once per slot. Slots may be at different positions, so a free one is refilled at once.
+    """
+
+    refills = True
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.like = network.output_weight.new_zeros(())
+        self._allocate(0)
+
+    def reset(self, capacity: int) -> None:
+        self.used = 0
+        if capacity != len(self.cache):  # otherwise the next shard gets a cache that has already grown to size
+            self._allocate(capacity)
+
+    def _allocate(self, capacity: int) -> None:
+        stack, device = self.network.decoder, self.like.device
+        # (slots, layers, keys or values, heads, columns, size)
+        self.cache = self.like.new_zeros(capacity, len(stack.layers), 2, stack.key_heads, 0, stack.head_size)
+        self.memory = torch.zeros_like(self.cache)
+        self.visible = torch.zeros(capacity, 1, 0, dtype=torch.bool, device=device)  # (slots, beams, columns)
+        self.column_positions = torch.zeros(capacity, 0, dtype=torch.long, device=device)
+        self.positions = torch.zeros(capacity, dtype=torch.long, device=device)
+        self.prompt_lengths = torch.zeros_like(self.positions)
+
+    def _reserve(self, columns: int) -> None:
+        self.cache = _widened(self.cache, 4, columns)
+        self.visible = _widened(self.visible, 2, columns)
+        self.column_positions = _widened(self.column_positions, 1, columns)
+
+    def admit(self, prompts: Sequence[Sequence[int]]) -> None:
+        encoder, decoder, device = self.network.encoder, self.network.decoder, self.like.device
+        stack = encoder or decoder
+        new, longest = slice(self.used, self.used + len(prompts)), max(map(len, prompts))
+        lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        tokens = torch.tensor([token for prompt in prompts for token in prompt], dtype=torch.long, device=device)
+        columns = torch.arange(longest, device=device)
+        present = columns < lengths[:, None]
+        rows, positions = present.nonzero(as_tuple=True)
+        packing = _Packing(stack, rows, positions, (len(prompts), longest))
+        distances = (columns - columns[:, None])[None]
+        bias = _bias(present[:, None] & (distances <= (longest if encoder else 0)), self.like, stack.bias_at(distances))
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            keys, values = packing.grid(keys), packing.grid(values)
+            if not encoder:
+                self.cache[new, layer, 0, :, :longest], self.cache[new, layer, 1, :, :longest] = keys, values
+            return packing.attend(queries, keys, values, bias)
+
+        self._reserve(1 if encoder else longest)
+        hidden = stack(tokens, positions, attend)
+        self.visible[new] = False
+        self.prompt_lengths[new], self.positions[new] = lengths, 0 if encoder else lengths
+        self.used = new.stop
+        if not encoder:
+            self.visible[new, 0, :longest] = present
+            return
+        self.memory = _widened(self.memory, 4, longest)
+        for index, layer in enumerate(decoder.layers):
+            assert layer.memory
+            both = layer.memory(hidden).unflatten(1, (2, decoder.key_heads, decoder.head_size))
+            self.memory[:, index][rows + new.start, :, :, positions] = both
+
+    def release(self, slot: int) -> None:
+        self.used -= 1
+        if slot != self.used:
+            for tensor in (self.cache, self.memory, self.visible, self.column_positions):
+                tensor[slot] = tensor[self.used]
+            for tensor in (self.positions, self.prompt_lengths):
+                tensor[slot] = tensor[self.used]
+
+    def _place(self, feed: Feed, beams: int) -> tuple[Tensor, Tensor]:
+        """Give each hypothesis its parent's columns and a free one. Returns that one, and the masks cut to size."""
+        self.visible = _widened(self.visible, 1, beams, spare=0)
+        inherited = self.visible[feed.slots, feed.parents]
+        self.visible[: self.used] = False
+        self.visible[feed.slots, feed.beams] = inherited
+        self._reserve(int(self.visible[: self.used].any(1).sum(1).max()) + beams)
+        visible = self.visible[: self.used, :beams]
+        columns = visible.any(1).to(torch.uint8).argsort(dim=1, stable=True)[feed.slots, feed.beams]
+        visible[feed.slots, feed.beams, columns] = True
+        self.column_positions[feed.slots, columns] = self.positions[feed.slots]
+        return columns, visible[:, :, : int(visible.any(1).any(0).nonzero().max()) + 1]
+
+    def step(self, feed: Feed) -> Tensor:
+        stack, used, beams = self.network.decoder, self.used, int(feed.beams.max()) + 1
+        columns, visible = self._place(feed, beams)
+        width, read = visible.shape[2], int(self.prompt_lengths[:used].max())
+        distances = self.column_positions[:used, None, :width] - self.positions[:used, None, None]
+        bias = _bias(visible, self.like, stack.bias_at(distances))
+        cross_bias = _bias(torch.arange(read, device=bias.device) < self.prompt_lengths[:used, None, None], self.like)
+        packing = _Packing(stack, feed.slots, feed.beams, (used, beams))
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            all_keys, all_values = self.cache[:used, layer, :, :, :width].unbind(1)
+            all_keys[feed.slots, :, columns], all_values[feed.slots, :, columns] = keys, values
+            return packing.attend(queries, all_keys, all_values, bias)
+
+        def attend_across(layer: int, queries: Tensor) -> Tensor:
+            keys, values = self.memory[:used, layer, :, :, :read].unbind(1)
+            return packing.attend(queries, keys, values, cross_bias)
+
+        hidden = stack(feed.tokens, self.positions[feed.slots], attend, attend_across)
+        self.positions[:used] += 1
+        return hidden
+
+
+class TransformersDecoder:
+    """Any other architecture, through its own forward pass and cache. It gives logits, and cannot refill."""
+
+    refills = False
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.reset(0)
+
+    def reset(self, capacity: int) -> None:
+        self.first_rows: list[int] = []  # where each slot's hypotheses start in the last step's batch
+        self.cache: Any = None
+
+    def admit(self, prompts: Sequence[Sequence[int]]) -> None:
+        side = "right" if self.model.config.is_encoder_decoder else "left"
+        rows = [torch.tensor(prompt, dtype=torch.long, device=self.model.device) for prompt in prompts]
+        padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
+        self.prompts, self.mask = padded.clamp(0), (padded >= 0).long()
+        self.first_rows, self.cache = list(range(len(prompts))), None
+        if self.model.config.is_encoder_decoder:
+            self.encoded = self.model.get_encoder()(input_ids=self.prompts, attention_mask=self.mask)[0]
+
+    def release(self, slot: int) -> None:
+        self.first_rows[slot] = self.first_rows[-1]
+        self.first_rows.pop()
+
+    def step(self, feed: Feed) -> Tensor:
+        rows = torch.tensor(self.first_rows, device=feed.slots.device)[feed.slots] + feed.parents
+        self.first_rows = (feed.beams == 0).nonzero()[:, 0].tolist()
+        self.mask, tokens = self.mask[rows], feed.tokens[:, None]
+        if self.cache is not None:
+            self.cache.reorder_cache(rows)
+        if self.model.config.is_encoder_decoder:
+            self.prompts, self.encoded = self.prompts[rows], self.encoded[rows]  # a model may copy from the prompt
+            inputs = {"input_ids": self.prompts, "encoder_outputs": (self.encoded,), "decoder_input_ids": tokens}
+        else:
+            tokens = tokens if self.cache is not None else torch.cat((self.prompts[rows], tokens), 1)
+            self.mask = functional.pad(self.mask, (0, 1), value=1)
+            inputs = {"input_ids": tokens, "position_ids": (self.mask.cumsum(1) - 1).clamp(0)[:, -tokens.shape[1] :]}
+        output = self.model(**inputs, attention_mask=self.mask, cache=self.cache, use_cache=True)
+        self.cache = output.cache
+        return output.logits[:, -1]

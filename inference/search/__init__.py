@@ -1,0 +1,1 @@
+"""The search core, which knows no method."""

@@ -1,0 +1,188 @@
+"""The search core: many searches share each step, and a finished one's place is refilled (IPS, algorithm 1)."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from keystitch.errors import RowError
+from keystitch.inference.runner.decoders import Decoder, Feed
+from keystitch.inference.runner.scores import Head, Scores
+from keystitch.inference.search.selection import Hypothesis, Options, Rules, Selector
+
+Result = TypeVar("Result")
+
+#: Prompts are read once this share of the slots is free: reading them one at a time would waste the matrix products.
+_REFILL_SHARE = 1 / 8
+
+
+class Search(NamedTuple):
+    prompt: list[int]
+    first_token: int
+    state: Any
+    rules: Rules
+    selector: Selector
+    length_penalty: float
+    margin: float = math.inf
+    """A hypothesis is dropped when it is this many nats behind a finished one, at that one's rate per token."""
+    total_credit: float = 0.0
+    """Nats that the rules add on the way to any finished hypothesis. A search starts this far below zero."""
+
+
+class Finished(NamedTuple):
+    score: float
+    """`log_probability` over `length` to the power of the length penalty."""
+    log_probability: float
+    length: int
+    state: Any
+
+
+#: The work for one request. It yields searches, is sent each one's results (best first), and may then yield more.
+Job = Generator[list[Search], list[list[Finished]], Result]
+
+
+@dataclass
+class _Pending(Generic[Result]):
+    index: int
+    job: Job[Result]
+    results: list[list[Finished]] = field(default_factory=list)
+    open: int = 0
+
+
+@dataclass
+class _Slot:
+    search: Search
+    owner: _Pending[Any]
+    finished: list[Finished]
+    alive: list[Hypothesis] = field(default_factory=list)
+
+    def start(self) -> None:
+        self.finished.clear()
+        self.alive = [Hypothesis(-self.search.total_credit, 0, self.search.state, self.search.first_token)]
+
+    def advance(self, options: list[Options], scores: Scores) -> None:
+        search, self.alive = self.search, []
+        for child in search.selector.select(search.rules, options, scores):
+            if not math.isfinite(child.score):
+                continue
+            if child.done:
+                score = child.score / child.length**search.length_penalty
+                self.finished.append(Finished(score, child.score, child.length, child.state))
+            else:
+                self.alive.append(child)
+        if not self.finished or not self.alive:
+            return
+        # Enough finished hypotheses end the search, as in fairseq, but not while the likeliest of all is unfinished.
+        is_enough = len({search.rules.identity(done.state) for done in self.finished}) >= search.selector.width
+        if is_enough and max(done.log_probability for done in self.finished) >= max(h.score for h in self.alive):
+            self.alive = []
+        elif search.margin < math.inf:
+            rate = max(done.log_probability / done.length for done in self.finished)
+            self.alive = [child for child in self.alive if child.score > rate * child.length - search.margin]
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+
+
+class Scheduler:
+    def __init__(self, decoder: Decoder, head: Head, device: torch.device, capacity: int) -> None:
+        self.decoder, self.head, self.device, self.capacity = decoder, head, device, capacity
+
+    def _step(self, slots: list[_Slot]) -> None:
+        entries: list[tuple[int, int, int, int]] = []
+        offers, watched, scored = [], [], []
+        for number, slot in enumerate(slots):
+            rules = slot.search.rules
+            for beam, hypothesis in enumerate(slot.alive):
+                free_token_penalty, tokens = rules.free_token_penalty(hypothesis.state), rules.watched(hypothesis.state)
+                if (
+                    is_scored := bool(tokens) or free_token_penalty < math.inf
+                ):  # inside a forced keyword, nothing is chosen
+                    scored.append(len(entries))
+                    watched.append(tokens)
+                offers.append((free_token_penalty, len(scored) - 1 if is_scored else -1))
+                entries.append((number, beam, hypothesis.parent, hypothesis.token))
+        features = self.decoder.step(Feed(*torch.tensor(entries, device=self.device).T.contiguous()))
+        widest = max(slot.search.selector.width for slot in slots)
+        scores = self.head(features[scored or [0]], watched or [()], min(widest + 3, 24))
+        remaining = iter(offers)
+        for slot in slots:
+            rules, options = slot.search.rules, []
+            for hypothesis, (free_token_penalty, row) in zip(slot.alive, remaining, strict=False):
+                state, values = hypothesis.state, scores.watched[row]
+                options.append(
+                    Options(
+                        hypothesis,
+                        rules.moves(state, values),
+                        free_token_penalty - rules.free_token_bonus(state, values),
+                        row,
+                    )
+                )
+            slot.advance(options, scores)
+
+    @torch.inference_mode()
+    def _work(self, slots: list[_Slot], waiting: deque[_Slot]) -> list[_Slot]:
+        """Refill the batch, take one step, and return the slots that are done."""
+        free = self.capacity - len(slots)
+        if waiting and (not slots or (self.decoder.refills and free >= self.capacity * _REFILL_SHARE)):
+            new = [waiting.popleft() for _ in range(min(free, len(waiting)))]
+            for slot in new:
+                slot.start()
+            slots += new
+            self.decoder.admit([slot.search.prompt for slot in new])
+        self._step(slots)
+        done = []
+        for number in reversed(range(len(slots))):
+            if not slots[number].alive:
+                done.append(slots[number])
+                self.decoder.release(number)
+                slots[number] = slots[-1]
+                slots.pop()
+        return done
+
+    def run(self, jobs: Iterable[Job[Result]]) -> Iterator[tuple[int, Result | RowError]]:
+        """Each job's index and result, as they finish."""
+        upcoming = (_Pending(index, job) for index, job in enumerate(jobs))
+        waiting: deque[_Slot] = deque()
+        slots: list[_Slot] = []
+
+        def resume(pending: _Pending[Result]) -> Iterator[tuple[int, Result | RowError]]:
+            try:
+                searches = pending.job.send(pending.results) if pending.results else next(pending.job)
+            except StopIteration as end:
+                yield pending.index, end.value
+            except RowError as error:
+                yield pending.index, error
+            else:
+                pending.results, pending.open = [[] for _ in searches], len(searches)
+                waiting.extend(map(_Slot, searches, [pending] * len(searches), pending.results))
+
+        is_ready = False
+        while True:
+            while len(slots) + len(waiting) < self.capacity and (pending := next(upcoming, None)):
+                yield from resume(pending)
+            if not slots and not waiting:
+                return
+            try:
+                if not is_ready:
+                    self.decoder.reset(self.capacity)
+                    is_ready = True
+                done = self._work(slots, waiting)
+            except (MemoryError, RuntimeError) as error:
+                if not _is_out_of_memory(error) or self.capacity == 1:
+                    raise
+                self.capacity, is_ready = self.capacity // 2, False
+                logging.getLogger(__name__).warning("out of memory; going on with %d searches at once", self.capacity)
+                waiting.extendleft(slots)
+                slots.clear()
+                continue
+            for slot in done:
+                slot.finished.sort(key=lambda finished: -finished.score)
+                slot.owner.open -= 1
+                if not slot.owner.open:
+                    yield from resume(slot.owner)

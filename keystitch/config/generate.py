@@ -1,0 +1,113 @@
+"""Settings of decoding, and of the bulk job around it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+from pydantic import model_validator as validator
+
+from keystitch.config.base import Device, Phrase, Settings, Share
+
+
+class DecodeSettings(Settings):
+    """All that decides the text of an output."""
+
+    beam: Annotated[int, Field(ge=1, le=128)] = 5
+    """Hypotheses kept per request; 1 is greedy search."""
+    length_penalty: float = 1.0
+    """The summed log-probability is divided by the length to this power."""
+    keyword_weight: Share = 1.0
+    """How much the log-probability of forced keyword tokens counts in `single-pass`."""
+    keyword_credit: NonNegativeFloat = 2.0
+    """Nats by which `single-pass` and `infill` favour an unfinished text for each keyword that it has placed, so that
+    a beam does not put hard keywords off. Scores do not include it."""
+    keyword_banks: bool = False
+    """In place of that credit, share the beam among texts by how many keywords they have placed, as `dba` does.
+    It applies to a request that has fewer keywords than `beam`."""
+    words_per_keyword: PositiveFloat | None = None
+    """Aim at this many words per keyword, a third as many from the fifth on. Needs training with length hints."""
+    shortfall_penalty: NonNegativeFloat = 0.0
+    """Nats charged for each word by which a text falls short of that aim."""
+    max_tokens: Annotated[int, Field(ge=4, le=2048)] = 96
+    """Most tokens that the model writes beside the keywords; more if `min_words` needs them."""
+    no_repeat_words: NonNegativeInt = 4
+    """No run of this many words is written twice, across segments. 0 allows any."""
+    max_marks: PositiveInt | None = None
+    """Most punctuation marks in a row. A long run costs a model little, and raises a text's score per token."""
+    repetition_penalty: NonNegativeFloat = 0.0
+    """Nats charged for writing again a word of four or more letters that the text has, or a form of a keyword."""
+    whole_sentences: bool = False
+    """Start with a capital, digit or quote, close quotes and brackets, and end in sentence punctuation, wherever the
+    request leaves room for that."""
+    one_sentence: bool = False
+    """Start no second sentence, unless `min_words` is above 40 or the keywords leave no other way."""
+    figure_penalty: NonNegativeFloat = 0.0
+    """Nats charged for each digit or currency sign outside the keywords. Made-up dates are a beam's cheapest filler."""
+    avoid: tuple[Phrase, ...] = ()
+    """Added to every request's `avoid`."""
+    discourage: tuple[Phrase, ...] = ()
+    """Like `avoid`, but at a price: these are written only where nothing else fits nearly as well."""
+    discourage_penalty: NonNegativeFloat = 3.0
+    """Nats charged for each of them."""
+    no_figures: bool = False
+    """Write no digit or currency sign outside the keywords."""
+    outputs: Annotated[int, Field(ge=1, le=128)] = 1
+    """Distinct texts per request, as `candidates`."""
+    temperature: NonNegativeFloat = 0.0
+    """Above 0, texts are sampled instead of searched for."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that hold this much probability."""
+    seed: NonNegativeInt = 0
+    """With the row's id, fixes the draws."""
+    precision: Literal["float32", "bfloat16", "int8"] = "float32"
+    """`bfloat16` is for GPUs and `int8` for CPUs."""
+    beam_margin: PositiveFloat | None = None
+    """Drop a hypothesis that is this many nats behind the best."""
+    shortlist: Annotated[int, Field(ge=256)] | None = None
+    """Write only this many of the commonest tokens of the training data. Keywords are not affected."""
+    identifier: str | None = None
+    """A keystitch model whose relation identifier is used. Unset, the generator's own."""
+    gate_strength: NonNegativeFloat = 7.0
+    """RESEAL's λ: a word's probability is multiplied by exp(−λ(1−p)) for each relation that falls short."""
+    gate_threshold: Share = 0.5
+    """RESEAL's ρ: from this probability on, a relation is met."""
+    use_guide: bool = True
+    """Where the identifier has a guide, that steers the search, and the parser reads only finished texts."""
+    bank_words: bool = True
+    """`reseal` shares each bank's places by the words' tokens that are placed, as `dba` shares its beam."""
+    prefer_met: bool = True
+    """`reseal` ranks finished texts by the relations that they meet, and only then by score."""
+    keep_threshold: Share = 0.6
+    """An entity or a dependency of the source becomes a constraint above this probability of being kept."""
+
+
+class GenerateSettings(Settings):
+    """How a bulk job runs. None of it changes the text."""
+
+    requests: tuple[str, ...] = ()
+    """Request files for `keystitch run`. Unset, the test split's."""
+    engine: Literal["auto", "local", "ray"] = "auto"
+    """`auto` stays in-process for small inputs."""
+    actors: PositiveInt | None = None
+    """Ray actors, each with a copy of the model. Unset, one per GPU, or else one per core."""
+    gpus: PositiveInt | None = None
+    """GPUs that the actors share. Unset, all that the cluster has."""
+    device: Device = "auto"
+    """`auto` takes GPUs where there are any."""
+    batch_size: PositiveInt | None = None
+    """Searches in flight. Unset, it follows from the device and the beam."""
+    shard_rows: PositiveInt | None = None
+    """Rows per shard, the unit of work and of resuming. Unset, it follows from the input's size."""
+    max_error_rate: Share = 0.0
+    """Share of failed rows above which the exit status is 3."""
+
+    @validator(mode="after")
+    def _check(self) -> Self:
+        if self.gpus and (self.device == "cpu" or self.engine == "local"):
+            raise ValueError("gpus is for Ray actors on GPUs, so neither device: cpu nor engine: local")
+        return self

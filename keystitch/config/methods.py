@@ -1,0 +1,91 @@
+"""The table of methods. A record holds all that differs for one, and no other code compares a method's name."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from keystitch.text import pairs
+from keystitch.text.pairs import Example, Hints, Pair, Piece
+
+
+@dataclass(frozen=True)
+class PairFormat:
+    """What a model is trained on. Several methods may decode a model of one format."""
+
+    name: str
+    """As data sets record it."""
+    build: Callable[[Example, Hints], Iterator[Pair]]
+    extra_tags: tuple[Piece, ...] = ()
+    free_order: bool = True
+    """Whether keywords can be shown shuffled."""
+    end_mark: bool = False
+    """Whether the model predicts an end-of-segment mark beside each keyword's first token."""
+
+
+_SINGLE_PASS = PairFormat("single-pass", pairs.single_pass_pairs, end_mark=True)
+_STAGED = PairFormat("staged", pairs.staged_pairs, free_order=False)
+_INFILL = PairFormat("infill", pairs.infill_pairs, extra_tags=pairs.SLOTS, free_order=False)
+_K2S = PairFormat("k2s", pairs.k2s_pairs)
+
+
+@dataclass(frozen=True)
+class MethodSpec:
+    module: str
+    """In `keystitch.inference.methods`. Its function `search` is imported only when a model is loaded."""
+    pair_format: PairFormat
+    """What is trained for this method."""
+    decodes: tuple[PairFormat | None, ...]
+    """The models that it can decode. None is one that keystitch has not trained."""
+    guarantees_keywords: bool = True
+    chooses_keywords: bool = True
+    """Whether it honours free order and alternatives."""
+    banked: bool = False
+    """Whether it always shares the beam among banks, and so cannot sample."""
+    takes_credit: bool = False
+    """Whether its beam would put keywords off, without `keyword_credit` or `keyword_banks`."""
+    identifier: Literal["unused", "optional", "required"] = "unused"
+    """A relation identifier. A method that can use one serves the relation tasks."""
+    uses_guide: bool = False
+    """Whether the identifier reads prefixes during the search."""
+    reranks: Literal["never", "if_prefer_met", "always"] = "never"
+    """Whether finished texts are ranked by the relations that they meet."""
+
+
+_PLAIN_BEAM = MethodSpec("k2s", _K2S, (_K2S, _SINGLE_PASS), guarantees_keywords=False, identifier="optional")
+_DBA = MethodSpec("dba", _K2S, (_K2S, _SINGLE_PASS, None), banked=True, identifier="optional")
+
+#: A model's default is the method that it was trained for, or else the first here that can decode it.
+METHODS: dict[str, MethodSpec] = {
+    "single-pass": MethodSpec("single_pass", _SINGLE_PASS, (_SINGLE_PASS,), takes_credit=True),
+    "staged": MethodSpec("staged", _STAGED, (_STAGED,)),
+    "k2s": _PLAIN_BEAM,
+    "infill": MethodSpec("infill", _INFILL, (_INFILL,), chooses_keywords=False, takes_credit=True),
+    "dba": _DBA,
+    "reseal": replace(_DBA, module="reseal", identifier="required", uses_guide=True, reranks="if_prefer_met"),
+    "rerank": replace(_DBA, identifier="required", reranks="always"),
+    "base": _PLAIN_BEAM,  # RESEAL's name for it
+}
+#: The default for a relation task, and for any model that is given an identifier.
+RELATION_METHOD = "reseal"
+
+if TYPE_CHECKING:
+    Method = str
+else:
+    Method = Literal[tuple(METHODS)]
+
+
+def trained_as(method: Method) -> Method:
+    """The method whose pairs `method` is trained on. Several are only ways of decoding a `k2s` model."""
+    return METHODS[method].pair_format.name
+
+
+def methods_for(trained_for: Method | None) -> list[Method]:
+    """The methods that can decode a model, its default first."""
+    pair_format = METHODS[trained_for].pair_format if trained_for else None
+    usable = [name for name, spec in METHODS.items() if pair_format in spec.decodes]
+    return sorted(usable, key=lambda name: name != trained_for)
+
+
+def build_pairs(method: Method, example: Example, hints: Hints) -> list[Pair]:
+    start = pairs.preamble(example.source, hints.words)
+    return [Pair(start + source, target) for source, target in METHODS[method].pair_format.build(example, hints)]

@@ -1,0 +1,1 @@
+"""Model folders, the registry, and the networks and vocabularies in them."""

@@ -1,0 +1,109 @@
+"""A model folder, and what its `keystitch.json` says."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NotRequired, cast
+
+from typing_extensions import TypedDict
+
+from keystitch import storage
+from keystitch.config.tasks import DEFAULT_TASK
+from keystitch.errors import UsageError
+
+FORMAT_VERSION = 1
+FILE = "keystitch.json"
+HISTORY = "history.json"
+STARTER = "starter"
+#: The fingerprints of the starter models in earlier releases. Users' training jobs record them.
+FORMER_STARTERS = ("f84d27198c8c5088",)
+
+STARTER_FOLDER = Path(__file__).parents[1] / STARTER
+
+
+class TrainedWith(TypedDict, total=False):
+    """What a model was shown in training, and so can be asked for."""
+
+    length_hints: bool
+    free_order: bool
+    source: bool
+
+
+class BaseModelName(TypedDict):
+    name: str
+    revision: str
+
+
+class ModelDescription(TypedDict):
+    """`keystitch.json`."""
+
+    format_version: int
+    keystitch_version: NotRequired[str]
+    method: str
+    task: NotRequired[str]
+    data_fingerprint: NotRequired[str]
+    parts: dict[str, str]
+    """Each part's file or folder."""
+    base: NotRequired[BaseModelName]
+    """The hub model under an adapter."""
+    tags: dict[str, int]
+    """Each tag's token."""
+    trained_with: NotRequired[TrainedWith]
+    decode: NotRequired[dict[str, Any]]
+    """The decode settings that its recipe stated."""
+    training: NotRequired[dict[str, Any]]
+    companions: NotRequired[dict[str, dict[str, Any]]]
+    """The training results of the auxiliary networks."""
+    fingerprint: NotRequired[str]
+
+
+def read_description(folder: str) -> ModelDescription:
+    return storage.read_record(storage.join(folder, FILE), ModelDescription, FORMAT_VERSION)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A model on this machine's disk. A plain Transformers folder is one too, with no method of its own."""
+
+    reference: str
+    """How another machine finds the same model: an alias is resolved to its version."""
+    folder: Path
+    description: ModelDescription = field(default_factory=lambda: cast(ModelDescription, {}))
+    """Empty for a plain Transformers model."""
+
+    @property
+    def method(self) -> str | None:
+        return self.description.get("method")
+
+    @property
+    def task(self) -> str:
+        return str(self.description.get("task", DEFAULT_TASK))
+
+    def part(self, name: str) -> Path | None:
+        if not self.description:
+            return self.folder if name == "generator" else None
+        relative = self.description["parts"].get(name)
+        if relative is not None and not (self.folder / relative).exists():
+            raise UsageError(f"{self.reference}: its {name} ({relative}) is missing")
+        return self.folder / relative if relative else None
+
+    def names(self) -> list[str]:
+        """The files and folders that make up the model, `keystitch.json` last."""
+        return [*self.description["parts"].values(), FILE]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self.description.get("fingerprint") or content_fingerprint([self.folder])
+
+
+def read_history(folder: str) -> list[dict[str, float]]:
+    """The loss curve that training left beside a model, if it is still there."""
+    path = storage.join(str(STARTER_FOLDER) if folder == STARTER else folder, HISTORY)
+    return storage.read_versioned(path, FORMAT_VERSION)["points"] if storage.exists(path) else []
+
+
+def content_fingerprint(paths: list[Path]) -> str:
+    files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+    return storage.fingerprint(
+        [storage.file_digest(str(file)) for file in files if file.suffix in (".json", ".safetensors")]
+    )

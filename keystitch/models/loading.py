@@ -1,0 +1,79 @@
+"""Finding the model that a reference names: a folder, a hub name, a URI or a registry's entry."""
+
+import functools
+import os
+from pathlib import Path
+
+from keystitch import storage
+from keystitch.errors import UsageError, first_line
+from keystitch.models import bundle
+from keystitch.models.bundle import FILE, STARTER, Bundle
+from keystitch.storage.cache import cache_folder, caching
+
+_HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt"]
+
+
+def download_from_hub(name: str, revision: str | None = None) -> Path:
+    """Weights only ever come as safetensors, and code never."""
+    from huggingface_hub import snapshot_download
+
+    fetch = functools.partial(
+        snapshot_download, name, revision=revision, allow_patterns=_HUB_FILES, ignore_patterns=["onnx/*", "coreml/*"]
+    )
+    try:
+        folder = Path(fetch(local_files_only=True))
+        if (folder / FILE).exists() or {"config.json", "tokenizer.json", "model.safetensors"} <= set(
+            os.listdir(folder)
+        ):
+            return folder
+    except (OSError, ValueError):
+        pass
+    try:
+        return Path(fetch())
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise UsageError(f"{name}: no such folder, and the model hub did not give it ({first_line(error)})") from error
+
+
+def _download_from_storage(uri: str) -> Path:
+    marker = next((name for name in (FILE, "config.json") if storage.exists(storage.join(uri, name))), None)
+    if marker is None and storage.exists(storage.join(uri, "model", FILE)):  # the output of `keystitch run`
+        return _download_from_storage(storage.join(uri, "model"))
+    if marker is None:
+        raise UsageError(f"{uri}: no {FILE} or config.json, so it is not a model")
+    if marker == FILE:
+        names = [*bundle.read_description(uri)["parts"].values(), FILE]
+    else:
+        names = [name for name in storage.children(uri) if name.endswith((".json", ".safetensors", ".model", ".txt"))]
+    stamps = [storage.file_digest(storage.join(uri, name)) for name in ([FILE] if marker == FILE else names)]
+    folder = cache_folder() / "models" / storage.fingerprint([uri, stamps])
+    with caching(folder) as partial:
+        for name in names if partial else []:
+            storage.copy(storage.join(uri, name), f"{partial}/{storage.name(name)}")
+    return folder
+
+
+def resolve(reference: storage.Location | None) -> Bundle:
+    """The model at a folder, hub name, URI or `models:/name@alias`. Without one, the starter model."""
+    name = os.fspath(reference or STARTER)
+    if name.startswith("models:/"):
+        from keystitch.models.registry import download_version
+
+        name, folder = download_version(name)
+    elif name == STARTER:
+        folder = bundle.STARTER_FOLDER
+    elif not storage.is_local(storage.absolute(name)):
+        folder = _download_from_storage(name)
+    elif os.path.exists(storage.absolute(name)):
+        name = storage.absolute(name)
+        folder = Path(name)
+    elif name.count("/") > 1 or name.startswith((".", "/", "~")):
+        raise UsageError(f"{name}: no such folder")
+    else:
+        folder = download_from_hub(name)
+    if (folder / FILE).exists():
+        return Bundle(name, folder, bundle.read_description(str(folder)))
+    if (folder / "config.json").exists():
+        return Bundle(name, folder)
+    if (folder / "model" / FILE).exists():  # the output of `keystitch run`
+        return resolve(folder / "model")
+    raise UsageError(f"{name}: no {FILE} or config.json, so it is not a model, or its training has not finished")

@@ -1,0 +1,84 @@
+"""MLflow's model registry: putting a bundle in, and getting one out."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from keystitch import __version__, storage
+from keystitch.errors import UsageError, first_line
+from keystitch.models import bundle
+from keystitch.runtime.mlflow_client import client
+from keystitch.storage import cache
+
+_DATA = "bundle"
+
+
+def aliased(store: Any, name: str, alias: str) -> Any:
+    """The version that has the alias, if one does."""
+    found = store.search_registered_models(f"name = '{name}'")
+    return (
+        store.get_model_version_by_alias(name, alias)
+        if found and alias in store.get_registered_model(name).aliases
+        else None
+    )
+
+
+def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: str) -> str:
+    """Register `model` as a pyfunc, unless it is there already, and point `alias` at it. Returns its version."""
+    import mlflow.pyfunc
+
+    if not store.search_registered_models(f"name = '{name}'"):
+        store.create_registered_model(name)
+    decode = storage.fingerprint(model.description["decode"])
+    versions = store.search_model_versions(f"name = '{name}' and tags.fingerprint = '{model.fingerprint}'")
+    versions = [version for version in versions if version.tags.get("decode", decode) == decode]
+    if not versions:
+        with tempfile.TemporaryDirectory() as scratch:
+            for part in model.names():
+                storage.copy(str(model.folder / part), f"{scratch}/{_DATA}/{part}")
+            # A loader module, so that nothing is pickled.
+            mlflow.pyfunc.save_model(
+                f"{scratch}/model",
+                loader_module="keystitch.pyfunc",
+                data_path=f"{scratch}/{_DATA}",
+                pip_requirements=[f"keystitch=={__version__}"],
+            )
+            store.log_artifacts(run_id, f"{scratch}/model", "model")
+        tags = {
+            "fingerprint": model.fingerprint,
+            "data_fingerprint": model.description["data_fingerprint"],
+            "method": model.method,
+        }
+        source = f"{store.get_run(run_id).info.artifact_uri}/model"
+        versions = [store.create_model_version(name, source, run_id, tags | {"decode": decode})]
+    store.set_registered_model_alias(name, alias, versions[0].version)
+    return str(versions[0].version)
+
+
+def download_version(reference: str) -> tuple[str, Path]:
+    """`models:/name@alias` or `models:/name/version`, as the latter, and the bundle's folder."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or os.environ.get("MLFLOW_REGISTRY_URI")
+    if not uri:
+        raise UsageError(f"{reference}: set MLFLOW_TRACKING_URI to its store, such as sqlite:///runs/demo/mlflow.db")
+    if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
+        raise UsageError(f"{reference}: MLFLOW_TRACKING_URI is {uri}, and there is no such file")
+    store = client(uri)
+    from mlflow.artifacts import download_artifacts
+    from mlflow.exceptions import MlflowException
+
+    name, at, alias = reference.removeprefix("models:/").partition("@")
+    if not at and "/" not in name:
+        raise UsageError(f"{reference}: add an alias or a version, such as {reference}@latest-run")
+    try:
+        version = store.get_model_version_by_alias(name, alias) if at else store.get_model_version(*name.split("/", 1))
+        folder = cache.cache_folder() / "models" / storage.fingerprint([version.source, version.creation_timestamp])
+        with cache.caching(folder) as partial:
+            if partial:
+                fetched = download_artifacts(f"{version.source}/data/{_DATA}", dst_path=str(partial), tracking_uri=uri)
+                for entry in list(Path(fetched).iterdir()) if Path(fetched) != partial else []:
+                    shutil.move(entry, partial)
+    except (MlflowException, OSError) as error:
+        raise UsageError(f"{reference}: {first_line(error)}") from error
+    return f"models:/{version.name}/{version.version}", folder

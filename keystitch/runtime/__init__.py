@@ -1,0 +1,1 @@
+"""What a job runs on: Ray, MLflow, the console and the machine."""

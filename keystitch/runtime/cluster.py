@@ -1,0 +1,186 @@
+"""Ray: joining the user's cluster, or starting an embedded one that talks to nothing but this machine."""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from keystitch import storage
+from keystitch.errors import UsageError, first_line
+from keystitch.runtime import console, machine
+from keystitch.storage import claims
+
+_EMBEDDED_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Otherwise Ray learns its address by opening a socket towards a public one, and listens there.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_sessions: list[contextlib.ExitStack] = []
+_embedded = threading.Event()
+_ANSWER_SECONDS = 10
+#: A node may first have to install the job's dependencies.
+_NODE_SECONDS = 120
+
+
+@contextlib.contextmanager
+def session() -> Iterator[None]:
+    """A cluster that `connect` starts lives until the outermost session ends, so that stages share one."""
+    with contextlib.ExitStack() as cleanup:
+        _sessions.append(cleanup)
+        try:
+            yield
+        finally:
+            _sessions.pop()
+
+
+@contextlib.contextmanager
+def _private_home() -> Iterator[str]:
+    """The user's home, seen through links, plus the one file whose presence stops Ray's probe of cloud metadata."""
+    marker = "ray_bootstrap_config.yaml"
+    with tempfile.TemporaryDirectory(prefix="keystitch-home-") as folder:
+        Path(folder, marker).write_text("{}\n")
+        with contextlib.suppress(OSError):
+            for entry in Path.home().iterdir():
+                if entry.name != marker:
+                    Path(folder, entry.name).symlink_to(entry)
+        yield folder
+
+
+def _init(**options: Any) -> None:
+    """`ray.init`, without its handler for SIGTERM, which aborts the process before anything is cleaned up."""
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.WARNING, **options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _start_embedded(cleanup: contextlib.ExitStack) -> None:
+    cleanup.enter_context(machine.environment(**_EMBEDDED_ENVIRONMENT))
+    import ray
+
+    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:  # imported before the variable was set
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    home = cleanup.enter_context(_private_home())
+    _embedded.set()
+    cleanup.callback(_embedded.clear)
+    cleanup.enter_context(machine.no_children_left())
+    cleanup.callback(ray.shutdown)
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    with machine.environment(HOME=home, XDG_CACHE_HOME=cache):
+        _init(
+            address="local",
+            num_cpus=machine.cores(),
+            include_dashboard=False,
+            object_store_memory=200_000_000,  # data goes through files
+        )
+
+
+def connect(address: str | None) -> None:
+    """Inside a `session`. A connection that the caller has made is used as it is."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    if address in (None, "local"):
+        _start_embedded(_sessions[0])
+        return
+    import ray
+
+    try:
+        host, _, port = str(address).rpartition("/")[2].rpartition(":")
+        if host and port.isdecimal():  # Ray would go on trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _ANSWER_SECONDS).close()
+        _init(address=address)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{address}: no Ray cluster answers there ({first_line(error)})") from error
+    _sessions[0].callback(ray.shutdown)
+
+
+def is_embedded() -> bool:
+    return _embedded.is_set()
+
+
+def _problem_with(path: str) -> str | None:
+    try:
+        return None if storage.exists(path) else "does not see it"
+    except (UsageError, OSError) as error:
+        return f"cannot use it ({first_line(error)})"
+
+
+def check_shared(address: str | None, folder: str) -> None:
+    """Inside a `session`: that every node of the user's cluster, if any, sees a folder that has been claimed."""
+    if (address or os.environ.get("RAY_ADDRESS")) in (None, "local") or is_embedded():
+        return
+    connect(address)
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+    look, path = ray.remote(num_cpus=0, max_calls=1)(_problem_with), storage.join(folder, claims.FILE)
+    nodes = {
+        look.options(scheduling_strategy=OnNode(node["NodeID"], soft=False)).remote(path): node["NodeManagerAddress"]
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+    for answer in ray.wait(list(nodes), num_returns=len(nodes), timeout=_NODE_SECONDS)[0]:
+        with contextlib.suppress(
+            ray.exceptions.TaskUnschedulableError, ray.exceptions.WorkerCrashedError
+        ):  # it has left
+            if problem := ray.get(answer):
+                raise UsageError(f"{folder}: node {nodes[answer]} {problem}. Every node needs the same storage.")
+
+
+def tracking_environment() -> dict[str, str]:
+    """What a worker needs to find `models:/name/version`."""
+    return {name: os.environ[name] for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI") if name in os.environ}
+
+
+class Share(NamedTuple):
+    """How many workers there are, and what each gets."""
+
+    workers: int
+    cpus: float
+    gpus: float
+    threads: int
+
+
+def divide(
+    workers: int | None,
+    device: str,
+    *,
+    most: float = math.inf,
+    may_share_gpus: bool = False,
+    gpus_wanted: int | None = None,
+) -> Share:
+    """Divide the cluster among `workers`: by default one per GPU, or else one per core, up to `most`."""
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
+    on_gpus = bool(gpus_wanted) or device == "cuda" or (device == "auto" and gpus > 0)
+    workers = int(min(workers or gpus_wanted or max(gpus if on_gpus else cpus, 1), most))
+    needed = gpus_wanted or (1 if may_share_gpus else workers)
+    if on_gpus and gpus < needed:
+        if is_embedded():
+            raise UsageError(f"{gpus_wanted or workers} GPU workers are asked for, and this machine has {gpus:g} GPUs")
+        console.warn(f"{gpus_wanted or workers} GPUs are needed and the cluster has {gpus:g}; waiting for it to grow")
+    gpus = gpus_wanted or gpus
+    smallest = min((node["CPU"] for node in nodes if node.get("CPU")), default=1)
+    per_node = math.ceil(workers / max(1, sum(bool(node.get("CPU")) for node in nodes)))
+    each = max(cpus, 1) / workers
+    each = max(1, smallest // per_node) if each >= 1 else math.floor(100 * smallest / per_node) / 100
+    gpu = (1 / math.ceil(workers / gpus) if may_share_gpus and gpus else 1) if on_gpus else 0
+    # Threads that share cores with other work spin for each other, and run many times slower than one would.
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    threads = max(1, int(min(each, int(limit)) if limit.isdecimal() else each))
+    return Share(workers, min(each, 1) if on_gpus else each, math.floor(100 * gpu) / 100, threads)

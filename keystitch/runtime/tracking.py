@@ -1,0 +1,178 @@
+"""MLflow runs. Once work has begun, a store that is down costs a warning and never the work."""
+
+import contextlib
+import logging
+import os
+import shlex
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from keystitch import __version__, storage
+from keystitch.config.workflow import TrackingSettings
+from keystitch.errors import KeystitchError, UsageError, first_line
+from keystitch.runtime import console, credentials, mlflow_client
+from keystitch.storage import cache, threads
+
+_RETRY_SECONDS = 30
+_ANSWER_SECONDS = 15
+_PAUSE_SECONDS = 3
+
+
+def flatten(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in content.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def configured_uri(settings: TrackingSettings) -> str | None:
+    return settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
+
+
+class Tracker:
+    """Sends calls to the store in order, and keeps those that fail for later. Without a store it drops them."""
+
+    def __init__(self, settings: TrackingSettings, folder: str | None) -> None:
+        """`folder` gets the SQLite store, unless a URI is configured. With neither, nothing is tracked."""
+        self.settings, self.uri = settings, configured_uri(settings) if settings.enabled else None
+        self._waiting: deque[Callable[[], object]] = deque()
+        self._retry_at, self._sending = 0.0, threading.Lock()
+        artifacts = None
+        if settings.enabled and not self.uri and folder:
+            # SQLite cannot live on an object store.
+            local = Path(folder) if storage.is_local(folder) else cache.cache_folder() / storage.fingerprint(folder)
+            local.mkdir(parents=True, exist_ok=True)
+            self.uri, artifacts = f"sqlite:///{local}/mlflow.db", (local / "mlflow-artifacts").as_uri()
+        if not self.uri:
+            return
+        try:
+            self.store = mlflow_client.client(self.uri)
+            if self.uri.startswith("http"):
+                threads.within(_ANSWER_SECONDS, lambda: self.store.get_experiment_by_name(settings.experiment))
+            self.experiment = self._experiment(artifacts)
+        except Exception as error:  # each kind of store raises its own
+            cause = credentials.hidden(first_line(error))[:300]
+            raise UsageError(f"{self.shown_uri}: MLflow cannot be used there ({cause})") from error
+
+    def _experiment(self, artifacts: str | None) -> str:
+        name = self.settings.experiment
+        if found := self.store.get_experiment_by_name(name):
+            return str(found.experiment_id)
+        try:
+            return str(self.store.create_experiment(name, artifacts))
+        except Exception:
+            if found := self.store.get_experiment_by_name(name):  # another job was first
+                return str(found.experiment_id)
+            raise
+
+    @property
+    def shown_uri(self) -> str:
+        return credentials.hidden(self.uri or "")
+
+    def viewer_command(self) -> str:
+        if self.shown_uri.startswith("http"):
+            return self.shown_uri
+        program = Path(sys.executable).with_name("mlflow")
+        quiet = "MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI="
+        command = [str(program) if program.exists() else "mlflow", "ui", "--backend-store-uri", self.shown_uri]
+        return f"{quiet} {shlex.join(command)}"
+
+    def send(self, call: Callable[[], object]) -> None:
+        if self.uri:
+            self._waiting.append(call)
+            if time.monotonic() >= self._retry_at:
+                self._flush()
+
+    def _flush(self) -> None:
+        try:
+            with self._sending:
+                while self._waiting:
+                    self._waiting[0]()
+                    self._waiting.popleft()
+        except Exception as error:
+            logging.getLogger(__name__).warning("MLflow call failed", exc_info=True)
+            if not self._retry_at:
+                console.warn(f"MLflow failed ({credentials.hidden(first_line(error))[:200]}); the work goes on")
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def catch_up(self) -> None:
+        """For what cannot go on without the store."""
+        self._flush()
+        if self._waiting:
+            raise KeystitchError(f"{self.shown_uri}: MLflow is down. The same command goes on from here.")
+
+    def close(self, *, patiently: bool) -> None:
+        self._flush()
+        if self._waiting and patiently and self.settings.wait_minutes:
+            console.say(
+                f"the work is done; waiting up to {self.settings.wait_minutes:g} minutes for MLflow to take its record"
+            )
+            deadline = time.monotonic() + 60 * self.settings.wait_minutes
+            while self._waiting and time.monotonic() < deadline:
+                time.sleep(_PAUSE_SECONDS)
+                self._flush()
+        if self._waiting:
+            console.warn("MLflow did not get everything. The same command logs it again, and skips finished work.")
+
+
+class Run:
+    def __init__(self, tracker: Tracker, name: str, parent: "Run | None" = None) -> None:
+        self.tracker, self.id = tracker, ""
+
+        def create() -> None:
+            tags = {"keystitch.version": __version__} | ({"mlflow.parentRunId": parent.id} if parent else {})
+            self.id = tracker.store.create_run(tracker.experiment, tags=tags, run_name=name).info.run_id
+
+        tracker.send(create)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        status = "FINISHED" if kind is None else "KILLED" if kind is KeyboardInterrupt else "FAILED"
+        self.tracker.send(lambda: self.tracker.store.set_terminated(self.id, status))
+
+    def child(self, name: str) -> "Run":
+        return Run(self.tracker, name, self)
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        def log() -> None:
+            from mlflow.entities import Param
+
+            flat = flatten(settings).items()
+            params = [Param(key, credentials.hidden(str(value))[:500]) for key, value in flat]
+            self.tracker.store.log_batch(self.id, params=params)
+
+        self.tracker.send(log)
+
+    def log_metrics(self, values: Mapping[str, Any], step: int = 0) -> None:
+        """Those of `values` that are numbers."""
+        now = int(1000 * time.time())
+
+        def log() -> None:
+            from mlflow.entities import Metric
+
+            numbers = {key: value for key, value in flatten(values).items() if isinstance(value, int | float)}
+            self.tracker.store.log_batch(self.id, [Metric(key, value, now, step) for key, value in numbers.items()])
+
+        self.tracker.send(log)
+
+    def log_file(self, path: str) -> None:
+        if self.tracker.uri:
+            text = storage.read_bytes(path).decode()
+            self.tracker.send(lambda: self.tracker.store.log_text(self.id, text, storage.name(path)))
+
+
+@contextlib.contextmanager
+def parent_run(settings: TrackingSettings, name: str, folder: str | None) -> Iterator[Run]:
+    tracker = Tracker(settings, folder)
+    try:
+        with Run(tracker, name) as run:
+            yield run
+    finally:
+        tracker.close(patiently=sys.exception() is None)

@@ -1,0 +1,81 @@
+"""Resuming safely: an output folder records the job that owns it, so that two jobs never mix."""
+
+import fnmatch
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from typing_extensions import TypedDict
+
+from keystitch import storage
+from keystitch.errors import UsageError
+
+FORMAT_VERSION = 1
+FILE = "_job.json"
+
+#: All that decides what a job writes: its `stage`, the fingerprints of its inputs, and its settings.
+JobIdentity = dict[str, Any]
+
+
+class Owner(TypedDict):
+    """`_job.json`."""
+
+    format_version: int
+    job: JobIdentity
+
+
+def recorded(folder: str) -> JobIdentity | None:
+    """The identity of the job that owns `folder`, if one does."""
+    path = storage.join(folder, FILE)
+    return storage.read_record(path, Owner, FORMAT_VERSION)["job"] if storage.exists(path) else None
+
+
+def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        # A key on one side only is a setting that another release has, at its default.
+        for name in sorted(old.keys() & new.keys()):
+            yield from _differences(old[name], new[name], f"{key}.{name}" if key else name)
+    elif old != new:
+        yield f"{key} was {old}, is now {new}"
+
+
+def differences(folder: str, job: JobIdentity) -> list[str]:
+    return list(_differences(recorded(folder), job))
+
+
+def record(folder: str, job: JobIdentity) -> None:
+    storage.write_json(storage.join(folder, FILE), Owner(format_version=FORMAT_VERSION, job=job))
+
+
+def _owned(folder: str, patterns: Iterable[str]) -> list[str]:
+    names = storage.children(folder)
+    return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+
+
+def clear(folder: str, owned: Iterable[str]) -> None:
+    for name in _owned(folder, owned):
+        storage.remove(storage.join(folder, name))
+
+
+def claim(folder: str, job: JobIdentity, *, overwrite: bool, owned: Sequence[str], shown: str = "") -> None:
+    """Make `folder` this job's. Work of the same job stays; another's goes only with `overwrite`.
+
+    `owned` are glob patterns for the names that the job writes, completion marker first. Nothing else is removed.
+    """
+    previous = recorded(folder)
+    if previous is not None and previous["stage"] != job["stage"]:
+        raise UsageError(f"{folder}: holds the output of `keystitch {previous['stage']}`. Choose another folder.")
+    changes = list(_differences(previous, job))
+    if previous is not None and not changes:
+        return
+    if storage.exists(folder) and not storage.is_folder(folder):
+        raise UsageError(f"{folder}: is a file, and this command writes a folder")
+    stale = _owned(folder, owned)
+    if previous is None and stale:
+        raise UsageError(f"{folder}: holds {stale[0]}, which is no part of this job. Choose another folder.")
+    if previous is not None and stale and not overwrite:
+        raise UsageError(
+            f"{shown or folder}: was made with other inputs or settings ({'; '.join(changes[:3])}). "
+            "Add --overwrite to replace it."
+        )
+    clear(folder, owned)
+    record(folder, job)

@@ -1,0 +1,233 @@
+"""Files behind a local path or an object-store URI. Every write is atomic."""
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+from fsspec import AbstractFileSystem
+
+from keystitch.errors import UsageError, first_line
+from keystitch.storage import threads
+
+Location = str | os.PathLike[str]
+
+_ANSWER_SECONDS = 20
+_reached: set[tuple[str, ...]] = set()
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path
+
+
+def absolute(path: Location) -> str:
+    """A form of `path` that means the same to a worker with another working directory."""
+    text = os.fspath(path).removeprefix("file://")
+    return os.path.abspath(os.path.expanduser(text)) if is_local(text) else text.rstrip("/")
+
+
+def join(path: str, *names: str) -> str:
+    return "/".join([path.rstrip("/"), *names])
+
+
+def name(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def _first_contact(store: AbstractFileSystem, path: str) -> None:
+    """So that a wrong address or key fails in seconds, and with its cause."""
+    if (bucket := tuple(path.split("/")[:3])) in _reached:
+        return
+    try:
+        threads.within(_ANSWER_SECONDS, lambda: store.info(path))
+    except FileNotFoundError:
+        pass
+    except Exception as error:  # each store's client raises its own
+        raise UsageError(f"{path}: the store cannot be used ({first_line(error)})") from error
+    _reached.add(bucket)
+
+
+def filesystem(path: str) -> AbstractFileSystem:
+    protocol = "file" if is_local(path) else path.partition("://")[0]
+    try:
+        # Other processes write beside us, so a remembered listing would be stale.
+        store = fsspec.filesystem(protocol, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"{path}: {first_line(error)}") from error
+    if protocol != "file":
+        _first_contact(store, path)
+    return store
+
+
+def exists(path: str) -> bool:
+    return bool(filesystem(path).exists(path))
+
+
+def is_folder(path: str) -> bool:
+    return bool(filesystem(path).isdir(path))
+
+
+def size(path: str) -> int:
+    return int(filesystem(path).size(path))
+
+
+def children(folder: str) -> list[str]:
+    """The names directly inside `folder`, sorted; none if it is missing."""
+    if not is_folder(folder):
+        return []
+    return sorted(name(path) for path in filesystem(folder).ls(folder, detail=False))
+
+
+def remove(path: str) -> None:
+    if exists(path):
+        filesystem(path).rm(path, recursive=True)
+
+
+def _files_below(folder: str) -> Iterator[str]:
+    for child in children(folder):
+        path = join(folder, child)
+        if not child.startswith((".", "_")):
+            yield from _files_below(path) if is_folder(path) else [path]
+
+
+def expand(patterns: Iterable[str]) -> list[str]:
+    """The files that paths, folders and globs name, each once. Folders skip names that start with `.` or `_`."""
+    found: list[str] = []
+    for pattern in patterns:
+        path = absolute(pattern)
+        matches = [path] if exists(path) else []
+        if not matches and glob.has_magic(path):
+            store = filesystem(path)
+            matches = sorted(absolute(store.unstrip_protocol(match)) for match in store.glob(path))
+        files = [file for match in matches for file in (_files_below(match) if is_folder(match) else [match])]
+        if not files:
+            raise UsageError(f"{pattern}: {'the folder holds no files' if matches else 'no such file or folder'}")
+        found += files
+    return list(dict.fromkeys(found))
+
+
+def reading(path: str) -> IO[bytes]:
+    try:
+        return open(path, "rb") if is_local(path) else filesystem(path).open(path, "rb")
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read ({error.strerror or type(error).__name__})") from error
+
+
+@contextlib.contextmanager
+def writing(path: str, *, exclusive: bool = False) -> Iterator[IO[bytes]]:
+    """A file that appears at `path` whole, or not at all. An `exclusive` one replaces none: `FileExistsError`."""
+    if not is_local(path):
+        with tempfile.NamedTemporaryFile() as upload:
+            yield upload
+            upload.flush()
+            try:
+                filesystem(path).put_file(upload.name, path, mode="create" if exclusive else "overwrite")
+            except OSError as error:
+                error.filename, error.strerror = path, error.strerror or first_line(Exception(*error.args))
+                raise
+        return
+    target = Path(path)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        (os.link if exclusive else os.replace)(partial, target)
+    except OSError as error:
+        if error.filename in (None, str(partial)):  # a full disk names no file, and ours is a temporary one
+            error.filename = path
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
+def read_bytes(path: str) -> bytes:
+    with reading(path) as file:
+        return file.read()
+
+
+def write_json(path: str, content: Any) -> None:
+    write_bytes(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def create_json(path: str, content: Any) -> bool:
+    """A conditional write: of several processes that try, one succeeds."""
+    try:
+        with writing(path, exclusive=True) as file:
+            file.write(json.dumps(content).encode())
+    except OSError as error:
+        if isinstance(error, FileExistsError) or exists(path):
+            return False
+        raise
+    return True
+
+
+def sweep(folder: str) -> None:
+    """Remove the unfinished files that killed writers have left."""
+    for child in children(folder) if is_local(folder) else ():
+        if child.startswith(".") and child.endswith(".partial"):
+            Path(folder, child).unlink(missing_ok=True)
+
+
+def read_json(path: str) -> Any:
+    try:
+        return json.loads(read_bytes(path))
+    except ValueError as error:
+        raise UsageError(f"{path}: not valid JSON ({error})") from error
+
+
+def read_versioned(path: str, newest: int) -> dict[str, Any]:
+    """One of our own JSON files, refused if a later release wrote it."""
+    content = read_json(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise UsageError(f"{path}: no format_version, so keystitch did not write it")
+    if content["format_version"] > newest:
+        raise UsageError(
+            f"{path}: format version {content['format_version']} is newer than this release reads ({newest}). "
+            "Upgrade keystitch."
+        )
+    return content
+
+
+def copy(source: str, target: str) -> None:
+    """Copy a file, or a folder's visible files."""
+    if is_folder(source):
+        for file in _files_below(source):
+            copy(file, target + file.removeprefix(source))
+        return
+    with reading(source) as original, writing(target) as duplicate:
+        shutil.copyfileobj(original, duplicate)
+
+
+def file_digest(path: str) -> str:
+    """Changes when the content does. An object store's own checksum saves downloading the file."""
+    if not is_local(path):
+        details = filesystem(path).info(path)
+        if checksum := details.get("ETag") or details.get("crc32c"):
+            return fingerprint([checksum, details["size"]])
+    digest = hashlib.sha256()
+    with reading(path) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()[:16]
+
+
+def fingerprint(content: Any) -> str:
+    """A short name for any JSON value."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Requests, the guarantee, training pairs and relations, on plain strings."""

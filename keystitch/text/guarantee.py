@@ -1,0 +1,142 @@
+"""The guarantee, as checks on a string. The decoders steer by the same rules that each output is checked against."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import regex
+
+from keystitch.text.request import Request
+
+Span = tuple[int, int]
+
+_WORD = r"[\p{L}\p{N}\p{M}]"
+# Each pattern matches at a keyword's edge when the text runs on across it.
+_RUNS_ON_BEFORE = regex.compile(rf"(?<={_WORD})(?={_WORD})|(?<={_WORD}['’])(?=\p{{L}})|(?<=\d[.,:])(?=\d)|(?=\p{{M}})")
+_RUNS_ON_AFTER = regex.compile(
+    rf"(?<={_WORD})(?:{_WORD}|['’](?![sS](?!{_WORD}))\p{{L}})|(?<=\d)[.,:]\d|\p{{M}}"  # `'s` alone is a possessive
+)
+CONTROL_MARK = regex.compile(
+    r"\[(?:pred|blank|bos|eos|end|glue|free|words|source|start|slot\d+|UNK|PAD|MASK)\]"
+    r"|</?s>|<(?:unk|pad|mask|extra_id_\d+)>|<\|\w+\|>|[\ufffd⁇]"
+)
+FIGURE = regex.compile(r"[\p{N}\p{Sc}]")
+#: Characters after a keyword that can decide whether it runs on: an apostrophe, an s and a letter.
+EDGE_REACH = 3
+_MAX_TRIES = 1000
+
+
+def runs_on_before(text: str, start: int) -> bool:
+    return start > 0 and not text[start - 1].isspace() and _RUNS_ON_BEFORE.match(text, start) is not None
+
+
+def runs_on_after(text: str, end: int) -> bool:
+    return _RUNS_ON_AFTER.match(text, end) is not None
+
+
+def occurrences(text: str, keyword: str, start: int = 0) -> Iterator[Span]:
+    """Where `keyword` stands in `text` as a whole word."""
+    while (start := text.find(keyword, start)) >= 0:
+        if not runs_on_before(text, start) and not runs_on_after(text, start + len(keyword)):
+            yield start, start + len(keyword)
+        start += 1
+
+
+def overlaps(span: Span, others: Sequence[Span | None]) -> bool:
+    return any(other and span[0] < other[1] and other[0] < span[1] for other in others)
+
+
+def _apart(options: Sequence[Sequence[Span]], taken: list[Span | None], tries: Iterator[int]) -> list[Span] | None:
+    """One of each keyword's spans, so that none overlap. A phrase's first mention may cut into another's only one."""
+    if not options:
+        return []
+    for span, _ in zip((span for span in options[0] if not overlaps(span, taken)), tries, strict=False):
+        if (rest := _apart(options[1:], [*taken, span], tries)) is not None:
+            return [span, *rest]
+    return None
+
+
+def locate(
+    text: str, keywords: Sequence[Sequence[str]], *, ordered: bool, taken: Sequence[Span | None] = ()
+) -> list[Span | None]:
+    """A span of its own for each keyword that `text` has, and None for the others."""
+    found = [[span for word in choices for span in occurrences(text, word)] for choices in keywords]
+    if ordered:
+        # The longest chain of spans in order: for each end position, the best chain that ends there.
+        chains: dict[int, dict[int, Span]] = {0: {}}
+        for index, options in enumerate(found):
+            before = sorted(chains.items())
+            for span in options:
+                chain = max((chain for end, chain in before if end <= span[0]), key=len) | {index: span}
+                if len(chain) > len(chains.get(span[1], {})):
+                    chains[span[1]] = chain
+        best = max((chain for _, chain in sorted(chains.items())), key=len)
+        return [best.get(index) for index in range(len(keywords))]
+    order = sorted(range(len(keywords)), key=lambda index: -max(map(len, keywords[index])))  # phrases first
+    if apart := _apart([found[index] for index in order], list(taken), iter(range(_MAX_TRIES))):
+        return [span for _, span in sorted(zip(order, apart, strict=True))]
+    spans: list[Span | None] = [None] * len(keywords)
+    for index in order:
+        spans[index] = next((span for span in found[index] if not overlaps(span, [*spans, *taken])), None)
+    return spans
+
+
+def locate_request(request: Request, text: str) -> list[Span | None]:
+    own = locate(text, request.keywords[: request.own_keywords], ordered=request.ordered)
+    return own + locate(text, request.keywords[request.own_keywords :], ordered=False, taken=own)
+
+
+@functools.lru_cache(maxsize=1024)
+def avoid_pattern(phrases: tuple[str, ...]) -> regex.Pattern[str]:
+    """Matches any of `phrases` as whole words, in any letter case, spacing or kind of apostrophe."""
+
+    def whole(phrase: str) -> str:
+        body = r"\s+".join(regex.sub("['’]", "['’]", regex.escape(word)) for word in phrase.split())
+        before = f"(?<!{_WORD})" if regex.match(_WORD, phrase[0]) else ""
+        return before + body + (f"(?!{_WORD})" if regex.match(_WORD, phrase[-1]) else "")
+
+    # Longest first: a short match inside a keyword is exempt, and must not hide a long one that leaves it.
+    longest_first = sorted(phrases, key=lambda phrase: -len(phrase.casefold()))
+    return regex.compile("|".join(map(whole, longest_first)), regex.IGNORECASE | regex.FULLCASE)
+
+
+def outside_keywords(pattern: regex.Pattern[str], text: str, spans: Sequence[Span | None], start: int = 0) -> str:
+    """The first match from `start` on that does not lie inside a keyword, or an empty string."""
+    for match in pattern.finditer(text, start, overlapped=True):
+        if not any(span and span[0] <= match.start() and match.end() <= span[1] for span in spans):
+            return str(match[0])
+    return ""
+
+
+def _keyword_violation(request: Request, text: str, spans: Sequence[Span | None]) -> str | None:
+    if len(spans) != len(request.keywords):
+        return "there is not one span per keyword"
+    for index, (choices, span) in enumerate(zip(request.keywords, spans, strict=True)):
+        if span is None or text[span[0] : span[1]] not in choices:
+            return f"keyword {choices[0]!r} is missing"
+        if runs_on_before(text, span[0]) or runs_on_after(text, span[1]):
+            return f"keyword {choices[0]!r} is not a whole word"
+        if overlaps(span, spans[:index]):
+            return f"keyword {choices[0]!r} shares its span"
+        if (
+            request.ordered
+            and index < request.own_keywords
+            and any(earlier and earlier > span for earlier in spans[:index])
+        ):
+            return f"keyword {choices[0]!r} is out of order"
+    return None
+
+
+def violation(request: Request, text: str, spans: Sequence[Span | None]) -> str | None:
+    """How `text` breaks the guarantee, or None if it keeps it."""
+    if problem := _keyword_violation(request, text, spans):
+        return problem
+    if request.avoid and (match := outside_keywords(avoid_pattern(request.avoid), text, spans)):
+        return f"{match!r} was to be avoided"
+    if match := outside_keywords(CONTROL_MARK, text, spans):
+        return f"{match!r} is a control mark"
+    words = len(text.split())
+    if words < (request.min_words or 0) or words > (request.max_words or words):
+        return f"{words} words is outside the bounds"
+    if len(text) > (request.max_chars or len(text)):
+        return f"{len(text)} characters is above max_chars"
+    return None

@@ -1,0 +1,1 @@
+"""Chaining the stages: one run, rounds of retraining, schedules and submitted jobs."""

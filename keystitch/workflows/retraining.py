@@ -1,0 +1,97 @@
+"""Retraining in rounds: a challenger is trained whenever the corpus has changed, and may replace the champion."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keystitch import storage
+from keystitch.config.recipe import Recipe
+from keystitch.errors import UsageError
+from keystitch.evaluation import scoring
+from keystitch.evaluation.systems import read_system
+from keystitch.models import loading, registry
+from keystitch.models.decoding import Decoding
+from keystitch.pipelines.job import Inputs
+from keystitch.runtime import cluster
+from keystitch.runtime.tracking import Run
+from keystitch.workflows import gates, stages
+from keystitch.workflows.held_out import held_out_sets
+from keystitch.workflows.promotion import carry_out
+from keystitch.workflows.series import CHALLENGER, CHAMPION, DECISION, FORMAT_VERSION, Decision, Series, now
+
+
+def _fingerprint(recipe: Recipe, inputs: Inputs) -> str:
+    """Of the corpus, and of the settings that the recipe states for the model."""
+    stated = {"method", "prepare", "model", "train", "identifier", "predictor", "decode", "by_method"}
+    return storage.fingerprint(
+        [inputs.fingerprint, recipe.model_dump(mode="json", include=stated, exclude_defaults=True)]
+    )
+
+
+def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options: Sequence[str]) -> Decision:
+    recipe, store = series.recipe, run.tracker.store
+    champion = registry.aliased(store, recipe.name, CHAMPION)
+    models = {CHAMPION: f"models:/{recipe.name}/{champion.version}"} if champion else {}
+    data, prepared = stages.prepare_by_file(run, recipe, inputs, series.path("data"), beam_options)
+    sets = held_out_sets(series, number, data, champion)
+    if champion and recipe.retrain.start == "champion":
+        recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"pretrained": models[CHAMPION]})})
+    models[CHALLENGER] = series.round_path(number, "model")
+    stages.train(run, recipe, data, models[CHALLENGER], recipe.name, overwrite=True)
+    scores = {name: score(series, run, number, name, requests, models) for name, requests in sets.items()}
+    outcomes = gates.apply(series.rules(), scores)
+    run.tracker.catch_up()
+    version = registry.register(store, run.id, loading.resolve(models[CHALLENGER]), recipe.name, CHALLENGER)
+    return {
+        "outcome": "promoted" if all(outcome["passed"] for outcome in outcomes) else "rejected",
+        CHALLENGER: version,
+        CHAMPION: champion and str(champion.version),
+        "gates": outcomes,
+        "scores": scores,
+        "files": len(inputs.digests),
+        "prepared_files": list(map(storage.name, prepared)),
+        "data_fingerprint": data.manifest["fingerprint"],
+    }
+
+
+def retrain(series: Series, beam_options: Sequence[str] = (), *, force: bool = False) -> Decision:
+    """One round, or none if nothing has changed since the last. Raises `Busy` while another call is at work."""
+    recipe = series.recipe
+    series.check()
+    with series.exclusively() as lease:
+        series.claim()
+        inputs, last = Inputs.of(recipe, series.folder), series.last_decision()
+        if inputs.splits:
+            raise UsageError(
+                f"{min(inputs.splits)}: is named as held-out data. Retraining holds out its own; leave it out."
+            )
+        if last and not last["carried_out"]:
+            with series.tracked(f"{recipe.name} round {last['round']}, completed") as run:
+                last = carry_out(series, run.tracker.store, lease, last)
+        fingerprint = _fingerprint(recipe, inputs)
+        if last and last["fingerprint"] == fingerprint and not force:
+            return {"outcome": "unchanged", "round": last["round"]}
+        number = last["round"] + 1 if last else 1
+        with series.tracked(f"{recipe.name} round {number}") as run, cluster.session():
+            run.log_settings(recipe.model_dump(mode="json", exclude={"tracking"}))
+            cluster.check_shared(recipe.ray_address, series.folder)
+            decision = {"format_version": FORMAT_VERSION, "round": number, "fingerprint": fingerprint}
+            decision |= _compete(series, run, number, inputs, beam_options) | {"time": now(), "carried_out": False}
+            lease.check()
+            storage.write_json(series.round_path(number, DECISION), decision)
+            decision = carry_out(series, run.tracker.store, lease, decision)
+            run.log_file(series.round_path(number, DECISION))
+        for name in ("checkpoints", "training"):
+            storage.remove(series.round_path(number, "model", name))
+        return decision
+
+
+def score(series: Series, run: Run, number: int, name: str, requests: str, models: dict[str, str]) -> dict[str, Any]:
+    """Each model decodes with its own settings, as it does for whoever loads it."""
+    systems = []
+    for role, model in models.items():
+        out = series.round_path(number, f"{role}-{name}")
+        stages.generate(run, series.recipe, [requests], out, Decoding.choose(model, None, {}), overwrite=True)
+        systems.append(read_system(out, role))
+    scores = {one["name"]: one["metrics"] for one in scoring.evaluate(systems, series.recipe.evaluate)["systems"]}
+    run.log_metrics({name: scores})
+    return scores

@@ -1,0 +1,127 @@
+"""`keystitch run`: the four stages in a chain, for one method or several."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keystitch import storage
+from keystitch.config.methods import Method, trained_as
+from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS
+from keystitch.errors import UsageError
+from keystitch.files.dataset import Dataset
+from keystitch.files.outputs import Summary
+from keystitch.files.requests import find_requests
+from keystitch.models import loading
+from keystitch.models.decoding import Decoding
+from keystitch.runtime import cluster, console, mlflow_client
+from keystitch.runtime.tracking import Run, parent_run
+from keystitch.storage import claims
+from keystitch.workflows.stages import check_corpus, generate, log_evaluation, prepare, train
+
+METRICS, REPORT, JUDGE = "metrics.json", "report.html", "judge"
+
+
+def _with_judge(parent: Run, recipe: Recipe, data: Dataset, out: str) -> Recipe:
+    """Dependency placement is judged by another library's parser, which learns from the same treebank."""
+    if not TASKS[recipe.task].has_judge or recipe.evaluate.judge:
+        return recipe
+    from keystitch.evaluation import judges
+    from keystitch.evaluation.metrics import Skipped
+
+    folder = storage.join(out, JUDGE)
+    with parent.child(JUDGE) as run:
+        try:
+            run.log_metrics(judges.train(data, folder, recipe.evaluate.judge_epochs))
+        except Skipped as reason:
+            console.warn(f"UC and LC have no judge: {reason}")
+            return recipe
+    return recipe.model_copy(update={"evaluate": recipe.evaluate.model_copy(update={"judge": folder})})
+
+
+def _evaluate(recipe: Recipe, out: str, folders: dict[Method, str], summaries: Sequence[Summary]) -> dict[str, Any]:
+    from keystitch.evaluation import report, scoring
+    from keystitch.evaluation.systems import read_system
+
+    path = storage.join(out, METRICS)
+    settings = recipe.evaluate.model_dump()
+    if not TASKS[recipe.task].has_relations:
+        settings = {key: settings[key] for key in ("language_model", "bootstrap_samples")}
+    stamp = storage.fingerprint([[summary["fingerprint"] for summary in summaries], settings])
+    if storage.exists(path) and (kept := storage.read_versioned(path, scoring.FORMAT_VERSION))["fingerprint"] == stamp:
+        console.skipped("evaluate")
+        return kept
+    systems = [read_system(folder, method) for method, folder in folders.items()]
+    evaluation = scoring.evaluate(systems, recipe.evaluate) | {"fingerprint": stamp}
+    report.write_report(storage.join(out, REPORT), systems, evaluation)
+    storage.write_json(path, evaluation)
+    return evaluation
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outputs: dict[Method, str]
+    summaries: list[Summary]
+    evaluation: dict[str, Any]
+    model: str
+    viewer: str | None
+
+
+def _check_inputs(recipe: Recipe, out: str) -> None:
+    """What can be found wrong in a moment, before hours are spent."""
+    from keystitch.training.parts import borrowed
+
+    check_corpus(recipe, out)
+    find_requests(recipe.generate.requests)
+    if not recipe.generate.requests and not recipe.prepare.test:
+        raise UsageError("prepare.test is 0, so there is nothing to generate. Raise it, or set generate.requests.")
+    with mlflow_client.using(recipe.tracking.uri):
+        borrowed(recipe)
+        if recipe.model.pretrained:
+            loading.resolve(recipe.model.pretrained)
+    claims.claim(out, {"stage": "run"}, overwrite=False, owned=())
+
+
+def run(recipe: Recipe, out: str, beam_options: Sequence[str] = ()) -> Outcome:
+    """Every stage. One whose inputs and settings are unchanged is skipped, and any other is replaced."""
+    out = storage.absolute(out)
+    _check_inputs(recipe, out)
+    methods = list(dict.fromkeys([recipe.method, *recipe.compare]))
+    compares = len(methods) > 1
+    folders, summaries, models, siblings = {}, [], {}, {}
+    with parent_run(recipe.tracking, recipe.name, out) as parent, cluster.session(), contextlib.ExitStack() as runs:
+        parent.log_settings(recipe.model_dump(mode="json", exclude={"tracking"}))
+        cluster.check_shared(recipe.ray_address, out)
+
+        def make_model(branch: Run, own: Recipe, base: str, name: str) -> tuple[Dataset, str]:
+            data = prepare(branch, own, storage.join(base, "data"), beam_options=beam_options, overwrite=True)
+            train(branch, own, data, storage.join(base, "model"), name, overwrite=True)
+            return data, storage.join(base, "model")
+
+        # A relation task's methods are all ways of decoding one model.
+        common = (
+            make_model(parent, recipe, out, recipe.name) if not compares or TASKS[recipe.task].has_relations else None
+        )
+        for method in methods:
+            own = recipe.model_copy(update={"method": method})
+            siblings[method] = branch = runs.enter_context(parent.child(method)) if compares else parent
+            if compares:
+                console.say(method, "bold")
+            shared = trained_as(method)  # `dba` decodes the model of `k2s`
+            data, models[method] = common or make_model(
+                branch, own, storage.join(out, shared), f"{recipe.name}-{shared}"
+            )
+            folders[method] = storage.join(out, method, "output") if compares else storage.join(out, "output")
+            decoding = Decoding.choose(models[method], method, recipe.decode_changes(method), inherit=False)
+            requests = recipe.generate.requests or [data.requests("test")]
+            summaries.append(generate(branch, own, requests, folders[method], decoding, overwrite=True))
+        recipe = _with_judge(parent, recipe, data, out)
+        evaluation = _evaluate(recipe, out, folders, summaries)
+        files = [storage.join(out, METRICS), storage.join(out, REPORT)]
+        for branch, result, summary in zip(siblings.values(), evaluation["systems"], summaries, strict=True):
+            with branch.child("evaluate") as stage:
+                log_evaluation(stage, recipe, result, files, summary["data_fingerprint"])
+            branch.log_metrics(result["metrics"])
+    viewer = parent.tracker.viewer_command() if parent.tracker.uri else None
+    return Outcome(folders, summaries, evaluation, models[recipe.method], viewer)

@@ -1,0 +1,136 @@
+"""The stages, each logged as an MLflow run."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from keystitch import storage
+from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS
+from keystitch.errors import UsageError
+from keystitch.files import dataset, outputs
+from keystitch.files.dataset import Dataset
+from keystitch.files.requests import Columns
+from keystitch.models import bundle, loading, registry
+from keystitch.models.decoding import Decoding
+from keystitch.runtime import mlflow_client
+from keystitch.runtime.tracking import Run
+
+if TYPE_CHECKING:
+    from keystitch.pipelines.job import Inputs
+
+
+def _picked(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: record[key] for key in keys}
+
+
+def _log_data(run: Run, recipe: Recipe, data: Dataset) -> None:
+    manifest = data.manifest
+    run.log_settings({**manifest["settings"], "corpus": recipe.corpus, "data_fingerprint": manifest["fingerprint"]})
+    run.log_metrics(_picked(manifest, "read", "kept", "dropped", "splits"))
+    run.log_file(storage.join(data.folder, dataset.MANIFEST))
+
+
+def prepare(parent: Run, recipe: Recipe, out: str, *, beam_options: Sequence[str] = (), overwrite: bool) -> Dataset:
+    from keystitch.pipelines import job
+
+    with parent.child("prepare") as run:
+        data = job.prepare(recipe, out, beam_options=beam_options, overwrite=overwrite)
+        _log_data(run, recipe, data)
+    return data
+
+
+def prepare_by_file(
+    parent: Run, recipe: Recipe, inputs: "Inputs", out: str, beam_options: Sequence[str]
+) -> tuple[Dataset, list[str]]:
+    from keystitch.pipelines import job
+
+    with parent.child("prepare") as run:
+        data, prepared = job.prepare_by_file(recipe, inputs, out, beam_options)
+        _log_data(run, recipe, data)
+    return data, prepared
+
+
+def _register(run: Run, folder: str, name: str) -> None:
+    def log() -> None:
+        store = run.tracker.store
+        version = registry.register(store, run.id, loading.resolve(folder), name, run.tracker.settings.alias)
+        store.set_tag(run.id, "keystitch.model", f"models:/{name}/{version}")
+
+    run.tracker.send(log)
+
+
+def train(
+    parent: Run, recipe: Recipe, data: Dataset, out: str, name: str, *, overwrite: bool
+) -> bundle.ModelDescription:
+    """Train, and register the model as `name`."""
+    from keystitch.training import job
+
+    with parent.child("train") as run:
+        shown = {
+            "method",
+            "seed",
+            "model",
+            "train",
+            *(("identifier", "predictor") if TASKS[data.task].has_relations else ()),
+        }
+        settings = job.for_data(recipe, data).model_dump(mode="json", include=shown)
+        run.log_settings({**settings, "data_fingerprint": data.manifest["fingerprint"]})
+
+        def on_point(point: dict[str, float]) -> None:
+            run.log_metrics({key: value for key, value in point.items() if key != "step"}, int(point["step"]))
+
+        with mlflow_client.using(recipe.tracking.uri):
+            description = job.train(recipe, data, out, overwrite=overwrite, on_point=on_point)
+        run.log_metrics(description["training"] | description.get("companions", {}), description["training"]["steps"])
+        run.log_file(storage.join(storage.absolute(out), bundle.FILE))
+        _register(run, out, name)
+    return description
+
+
+def generate(
+    parent: Run,
+    recipe: Recipe,
+    requests: Sequence[str],
+    out: str,
+    decoding: Decoding,
+    *,
+    columns: Columns | None = None,
+    overwrite: bool,
+    retry_failed: bool = False,
+) -> outputs.Summary:
+    from keystitch.inference.bulk import job as bulk
+
+    with parent.child("generate") as run:
+        summary = bulk.generate(
+            requests,
+            out,
+            decoding,
+            recipe.generate,
+            columns=columns,
+            ray_address=recipe.ray_address,
+            overwrite=overwrite,
+            retry_failed=retry_failed,
+        )
+        lineage = {"model_reference": summary["model"], "data_fingerprint": summary["data_fingerprint"]}
+        run.log_settings({**summary["job"], **lineage, "generate": recipe.generate.model_dump(mode="json")})
+        rates = {
+            f"{key}_per_second": count / max(summary["seconds"], 1e-9)
+            for key, count in _picked(summary, "rows", "words").items()
+        }
+        run.log_metrics(_picked(summary, "rows", "failed", "errors", "seconds") | rates)
+        run.log_file(storage.join(outputs.job_folder(storage.absolute(out)), outputs.SUMMARY))
+    return summary
+
+
+def log_evaluation(run: Run, recipe: Recipe, result: dict[str, Any], files: Sequence[str], lineage: Any = None) -> None:
+    run.log_settings({**recipe.evaluate.model_dump(mode="json"), "data_fingerprint": lineage})
+    run.log_metrics(result["metrics"])
+    for path in files:
+        run.log_file(path)
+
+
+def check_corpus(recipe: Recipe, out: str) -> None:
+    from keystitch.pipelines.corpus import find_files
+
+    if inside := [path for path in find_files(recipe.corpus) if path.startswith(f"{out}/")]:
+        raise UsageError(f"{inside[0]}: the corpus takes in the output folder. Keep the two apart.")

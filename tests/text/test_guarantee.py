@@ -1,0 +1,67 @@
+import pytest
+
+from keystitch.text.guarantee import locate, violation
+from keystitch.text.request import parse_request
+
+
+def problem(text, *keywords, **fields):
+    request = parse_request({"keywords": list(keywords), **fields}, 0)
+    return violation(request, text, locate(text, request.keywords, ordered=request.ordered))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "text", "is_met"),
+    [
+        ("art", "Modern art.", True),
+        ("art", "An artist", False),
+        ("art", "A party", False),
+        ("art", "Art", False),
+        ("Britain", "Britain's coast", True),
+        ("Britain", "Britain’s coast", True),
+        ("oil", "oil-rich", True),
+        ("can", "I can't", False),
+        ("t", "I can't", False),
+        ("1,200", "1,200,000 people", False),
+        ("200", "1,200 people", False),
+        ("1,200", "Of 1,200, half left", True),
+        ("3", "3.5", False),
+        ("cafe", "cafe\u0301", False),
+        ("C++", "C++11", True),
+    ],
+)
+def test_whole_words(keyword, text, is_met):
+    assert (problem(text, keyword) is None) == is_met
+
+
+def test_each_keyword_has_its_own_span():
+    assert "missing" in problem("One day", "day", "day")
+    assert "missing" in problem("New York", "New York", "York")
+    assert problem("York, then New York", "New York", "York", order="free") is None
+
+
+def test_order():
+    assert problem("mice fear owls", "owls", "mice") is not None
+    assert problem("mice fear owls", "owls", "mice", order="free") is None
+    request = parse_request({"keywords": ["owls", "mice"]}, 0)
+    assert "out of order" in violation(request, "mice fear owls", [(10, 14), (0, 4)])
+
+
+def test_avoid():
+    assert "'ART'" in problem("ART for all", "all", avoid=["art"])
+    assert problem("A party for all", "all", avoid=["art"]) is None
+    assert problem("Late for the train", "for the train", avoid=["the"]) is None
+    assert "'on Friday'" in problem("Shut on Friday", "Friday", avoid=["on friday"])
+    assert problem("Die STRASSE hier", "hier", avoid=["straße"]) is not None
+
+
+def test_bounds_and_marks():
+    assert problem("a b c", "b", min_words=3, max_words=3, max_chars=5) is None
+    for bound in ({"min_words": 4}, {"max_words": 2}, {"max_chars": 4}):
+        assert problem("a b c", "b", **bound) is not None
+    assert "control mark" in problem("a </s> b", "b")
+    assert problem("a </s> b", "</s>") is None
+
+
+def test_a_phrase_yields_to_one_that_has_no_other_place():
+    text = "In Isk, Isk County, the Isk County fair."
+    assert locate(text, [["Isk, Isk"], ["Isk County"]], ordered=False) == [(3, 11), (24, 34)]

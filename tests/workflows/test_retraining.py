@@ -1,0 +1,190 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from keystitch import Generator, UsageError
+from keystitch.config.validation import merge
+from keystitch.config.workflow import Gate
+from keystitch.files import dataset
+from keystitch.files.dataset import Dataset
+from keystitch.files.recipes import load_recipe
+from keystitch.inference.bulk.shards import Shards
+from keystitch.models import registry
+from keystitch.runtime import mlflow_client
+from keystitch.workflows import gates, retraining, series
+from support.corpora import TINY, read_jsonl, sentences, write_lines
+from support.servers import kill, wait_for
+
+TEXT = sentences(400)
+ALWAYS, NEVER = ([{"metric": "satisfaction", key: limit}] for key, limit in (("at_least", 100), ("min_change", 1)))
+
+
+def test_gates_compare_on_each_set_and_say_why():
+    scores = {
+        "frozen": {"champion": {"bleu_4": 10.0, "perplexity": 50.0}, "challenger": {"bleu_4": 9.5, "perplexity": 60.0}},
+        "new": {"champion": {"bleu_4": 4.0}, "challenger": {"bleu_4": 3.4}},
+    }
+    rules = [Gate(metric="bleu_4", min_change=-0.5), Gate(metric="perplexity", max_change=20, at_most=55)]
+    outcomes = gates.apply(rules, scores)
+    assert [outcome["passed"] for outcome in outcomes] == [True, False, False, False]
+    assert (
+        outcomes[1]["reason"]
+        == "bleu_4 on the new set is 3.40 against the champion's 4.00; needs a change of at least -0.5"
+    )
+    assert outcomes[3]["reason"].endswith("could not be measured")
+    assert [
+        one["passed"] for one in gates.apply(rules, {"frozen": {"challenger": scores["frozen"]["challenger"]}})
+    ] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("retrain.gates=[{metric: blue_4, at_least: 1}]", "Did you mean 'bleu_4'"),
+        ("retrain.gates=[{metric: bleu_4, atleast: 1}]", "Did you mean 'at_least'"),
+        ("retrain.gates=[{metric: bleu_4}]", "a gate needs at_least"),
+        ("tracking.enabled=false", "needs tracking"),
+        ("corpus=absent.txt", "no such file"),
+    ],
+)
+def test_a_wrong_setting_fails_before_any_work(tmp_path, change, message):
+    with pytest.raises(UsageError, match=message):
+        recipe = load_recipe(None, [f"corpus={write_lines(tmp_path / 'a.txt', TEXT)}", change])
+        retraining.retrain(series.Series.of(recipe, str(tmp_path / "out")))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture(scope="module")
+def empty_store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("store") / "mlflow.db"
+    mlflow_client.client(f"sqlite:///{path}").search_experiments()
+    return path
+
+
+@pytest.fixture
+def retrain(cli, tmp_path, empty_store):
+    own = {"folder": "series", "held_out_share": 0.1, "gates": ALWAYS, "lease_seconds": 3}
+    (tmp_path / "tiny.yaml").write_text(
+        yaml.safe_dump(merge(TINY, {"name": "tiny", "corpus": "corpus", "retrain": own}))
+    )
+    write_lines(tmp_path / "corpus/a.txt", TEXT[:150])
+    (tmp_path / "series").mkdir()
+    shutil.copy(empty_store, tmp_path / "series")
+
+    def call(*arguments):
+        status, out, err = cli("retrain", "tiny.yaml", "--json", *arguments)
+        assert status == 0, err
+        return json.loads(out)
+
+    return call
+
+
+def champion(tmp_path):
+    return str(
+        registry.aliased(mlflow_client.client(f"sqlite:///{tmp_path}/series/mlflow.db"), "tiny", "champion").version
+    )
+
+
+def trained_on(tmp_path):
+    pairs = (
+        pair
+        for group in Dataset.open(f"{tmp_path}/series/data").row_groups("train")
+        for pair in dataset.read_pairs(group)
+    )
+    return {"".join(piece.text for piece in pair.target).strip() for pair in pairs}
+
+
+def held_out(tmp_path, name):
+    return {row["reference"] for row in read_jsonl(tmp_path / "series" / name)}
+
+
+@pytest.mark.engines
+def test_rounds_follow_the_corpus(retrain, cli, tmp_path):
+    first = retrain()
+    frozen, seen = held_out(tmp_path, "frozen.jsonl"), trained_on(tmp_path)
+    assert (first["outcome"], first["champion"], champion(tmp_path)) == ("promoted", None, "1")
+    (tmp_path / "corpus/a.txt").rename(tmp_path / "corpus/old.txt")
+    assert retrain() == {"outcome": "unchanged", "round": 1}
+
+    write_lines(tmp_path / "corpus/b.txt", [*TEXT[150:300], *frozen])  # the held-out sentences come again
+    second = retrain()
+    new = held_out(tmp_path, "rounds/00002/new.jsonl")
+    assert (second["outcome"], second["prepared_files"], champion(tmp_path)) == ("promoted", ["b.txt"], "2")
+    assert [list(second["scores"][name]) for name in ("frozen", "new")] == [["champion", "challenger"]] * 2
+    assert seen < trained_on(tmp_path) and new and new <= set(TEXT[150:300])
+    assert frozen == held_out(tmp_path, "frozen.jsonl") and not (frozen | new) & trained_on(tmp_path)
+    losses = [
+        json.loads((tmp_path / f"series/rounds/0000{n}/model/history.json").read_text())["points"][0] for n in (1, 2)
+    ]
+    assert losses[1]["validation_loss"] < losses[0]["validation_loss"]  # it went on from the champion
+
+    (tmp_path / "corpus/old.txt").unlink()
+    third = retrain(f"--set=retrain.gates={json.dumps(NEVER)}", "--set=retrain.start=afresh")
+    assert (third["outcome"], third["prepared_files"], champion(tmp_path)) == ("rejected", [], "2")
+    assert not seen & trained_on(tmp_path) and len(list((tmp_path / "series/data/parts").iterdir())) == 1
+    store = mlflow_client.client(f"sqlite:///{tmp_path}/series/mlflow.db")
+    assert "needs a change of at least 1" in store.get_model_version("tiny", "3").tags["keystitch.verdict"]
+
+    assert "would undo the held-out sets" in cli("retrain", "tiny.yaml", "--set=seed=1").err
+    assert cli("rollback", "tiny.yaml").status == 0 and champion(tmp_path) == "1"
+    assert (
+        "replaced no other" in cli("rollback", "tiny.yaml").err
+        and "it has 1, 2, 3" in cli("rollback", "tiny.yaml", "--to=9").err
+    )
+    assert retrain()["outcome"] == "unchanged" and champion(tmp_path) == "1"
+
+
+@pytest.mark.engines
+def test_a_call_yields_to_a_live_one_and_takes_over_from_a_killed_one(retrain, program, tmp_path):
+    process = program(
+        "retrain", "tiny.yaml", "--set=train={max_steps: 1000000, epochs: 1000000}", "--set=retrain.lease_seconds=8"
+    )
+    wait_for((tmp_path / "series/frozen.jsonl").exists, process=process)
+    assert retrain()["outcome"] == "busy"
+    kill(process)
+    assert (retrain()["outcome"], champion(tmp_path)) == ("promoted", "1")
+
+
+@pytest.mark.engines
+def test_a_crash_before_the_alias_moves_is_made_good(retrain, cli, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(series.Series, "carry_out", lambda *_: 1 / 0)
+        retrain()
+    assert (retrain()["outcome"], champion(tmp_path)) == ("unchanged", "1")
+
+    # A bulk job that is under way keeps its version when the alias moves on.
+    uri, generate = f"sqlite:///{tmp_path}/series/mlflow.db", Shards.generate
+    bulk = ["generate", write_lines(tmp_path / "r.txt", ["a", "b"]), "--shard-rows=1", f"--set=tracking.uri={uri}"]
+    bulk += ["--model", "models:/tiny@champion", "--out", "out.jsonl"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Shards, "generate", lambda self, shard, *rest: 1 / 0 if shard else generate(self, shard, *rest))
+        cli(*bulk)
+    assert (retrain("--force")["outcome"], champion(tmp_path)) == ("promoted", "2")
+    assert cli(*bulk).status == 0
+    assert {row["model"].partition("#")[0] for row in read_jsonl(tmp_path / "out.jsonl")} == {"models:/tiny/1"}
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    assert Generator.load("models:/tiny@champion").generate([["a"]])[0]["model"].startswith("models:/tiny/2#")
+
+
+@pytest.mark.slow
+def test_prefect_runs_a_round_on_schedule(retrain, program, tmp_path):
+    process = program("schedule", "tiny.yaml", "--cron", "* * * * *")
+    server = next(line for line in process.stderr if "runs are shown at" in line).split()[-1]
+
+    def completed():
+        import httpx
+
+        runs = httpx.post(f"{server}/api/flow_runs/filter", json={}, timeout=60).json()
+        assert not [run for run in runs if run["state_type"] in ("FAILED", "CRASHED")]
+        return [run for run in runs if run["state_type"] == "COMPLETED" and run["auto_scheduled"]]
+
+    wait_for((tmp_path / "series/rounds/00001/decision.json").exists, 400, process)
+    assert wait_for(completed) and champion(tmp_path) == "1"
+
+
+def test_a_wrong_schedule_fails_at_once(cli, tmp_path):
+    arguments = ["schedule", "laptop", f"--set=corpus={write_lines(tmp_path / 'a.txt', TEXT)}", "--cron"]
+    assert "five fields" in cli(*arguments, "61 * * * *").err
+    assert "no such zone" in cli(*arguments, "0 3 * * *", "--timezone", "Mars/Olympus").err
