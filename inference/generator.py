@@ -1,6 +1,7 @@
 """The public generator."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from keystitch.config.methods import METHODS, RELATION_METHOD
+from keystitch.config.methods import RELATION_METHOD, pair_format_of
 from keystitch.config.tasks import TASKS
 from keystitch.errors import RowError, UsageError
 from keystitch.files.outputs import RELATION_FIELDS
@@ -16,8 +17,10 @@ from keystitch.files.requests import Columns, Row
 from keystitch.inference.constraints.spelling import Spelling
 from keystitch.inference.methods.answering import Candidate, answer
 from keystitch.inference.methods.builder import Context, PlainPrompt
+from keystitch.inference.methods.entailment import Entailment
+from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.methods.relation_models import load_relation_models
-from keystitch.inference.runner.architectures import read_network
+from keystitch.inference.runner.architectures import Network, read_network
 from keystitch.inference.runner.decoders import CachedDecoder, TransformersDecoder
 from keystitch.inference.runner.kernels import linear_maker
 from keystitch.inference.runner.scores import Head
@@ -26,13 +29,13 @@ from keystitch.models import networks
 from keystitch.models.decoding import Decoding
 from keystitch.models.networks import Layout
 from keystitch.models.vocabulary import Vocabulary
+from keystitch.runtime import machine
 from keystitch.storage import Location
 from keystitch.text.pairs import END, EOS
 from keystitch.text.relations import RelationIdentifier
 
 #: Hypotheses in a batch, unless `batch_size` says otherwise.
 _HYPOTHESES = {"cpu": 240, "cuda": 1280}
-_COLUMNS = Columns()
 
 
 def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | None:
@@ -46,6 +49,14 @@ def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | Non
     commonest = load_file(path)["counts"].argsort(descending=True, stable=True)[:size].tolist()
     letters = [token for token, spelling in vocabulary.spellings.items() if len(spelling) == 1]
     return torch.tensor(sorted({*commonest, *letters, *vocabulary.tags.values()}))
+
+
+def _searches_in_memory(network: Network, tokens: int, device: torch.device) -> int:
+    """How many searches of this many tokens have room for their caches in a quarter of the device's memory."""
+    stack = network.decoder
+    per_token = 2 * len(stack.layers) * stack.key_heads * stack.head_size * network.output_weight.element_size()
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine.memory_bytes()
+    return int(memory / 4 / (per_token * tokens))
 
 
 def _plain_prompt(model: Any, tokenizer_json: str) -> PlainPrompt:
@@ -70,6 +81,8 @@ class Generator:
         bundle, settings, place = decoding.bundle, decoding.settings, networks.choose_device(device)
         make = linear_maker(settings.precision, place)
         model = networks.load_generator(bundle).requires_grad_(False).to(place)
+        if decoding.spec.takes_instruction and model.config.is_encoder_decoder:
+            raise UsageError(f"{bundle.reference}: {decoding.method} needs a decoder-only model. Choose dba.")
         if settings.precision == "bfloat16":
             for weight in model.parameters():  # but not the buffers, where rotary frequencies need their precision
                 weight.data = weight.data.bfloat16()
@@ -79,13 +92,16 @@ class Generator:
         network = read_network(model, make)
         if network is None and (settings.precision == "int8" or settings.shortlist):
             raise UsageError(f"{bundle.reference}: int8 and shortlist are not available for {model.config.model_type}")
-        set_aside = tags[END.kind] if bundle.method and METHODS[bundle.method].pair_format.end_mark else None
+        set_aside = tags[END.kind] if bundle.method and pair_format_of(bundle.method).end_mark else None
         width = 1 if settings.temperature else max(settings.beam, settings.outputs)
+        capacity = _HYPOTHESES[place.type] // max(width, 2)
+        if network and decoding.spec.takes_instruction:
+            capacity = min(capacity, _searches_in_memory(network, settings.max_tokens, place))
         self._scheduler = Scheduler(
             CachedDecoder(network) if network else TransformersDecoder(model),
             Head(network, make, set_aside, _shortlist(decoding, vocabulary)),
             place,
-            batch_size or max(1, _HYPOTHESES[place.type] // max(width, 2)),
+            batch_size or max(1, capacity),
         )
         layout = Layout.of(model.config, vocabulary)
         self._source_suffices = TASKS[bundle.task].main_field == "source"
@@ -97,7 +113,10 @@ class Generator:
             bundle.description.get("trained_with", {}),
             None if bundle.method else _plain_prompt(model, tokenizer_json),
             load_relation_models(decoding, model, layout, identifier),
+            None if bundle.method or layout.encoder_decoder else Prompter(decoding, vocabulary),
+            Entailment(settings.entailment_model, place) if settings.entailment_model else None,
         )
+        self._columns = decoding.columns(Columns())
         self._origin = {"method": decoding.method, "model": decoding.model_name}
 
     @classmethod
@@ -111,7 +130,7 @@ class Generator:
         identifier: Location | RelationIdentifier | None = None,
         **settings: Any,
     ) -> "Generator":
-        """Load a folder, a hub name, a URI or `models:/name@alias`; without one, the starter model.
+        """Load a folder, a hub name, a URI or `models:/name@alias`; without one, the default chat model.
 
         `identifier` is a model whose relation identifier is to be used, or an object of your own that is one.
         `settings` are those of a recipe's `decode` section, such as `beam=1`.
@@ -134,7 +153,12 @@ class Generator:
         if isinstance(requests, str | Mapping):
             raise UsageError('generate takes a list of requests, such as [{"keywords": ["storm", "ferry"]}]')
         records = (request if isinstance(request, Mapping) else {"keywords": request} for request in requests)
-        rows = [_COLUMNS.row({str(key): record[key] for key in record}, index) for index, record in enumerate(records)]
+        named = [{str(key): record[key] for key in record} for record in records]
+        rows = [self._columns.row(record, index) for index, record in enumerate(named)]
+        if (columns := self._columns.without_misfits(rows)) is not self._columns:
+            rows = [columns.row(record, index) for index, record in enumerate(named)]
+        for warning in columns.warnings(name for row in rows for name in row.extra):
+            warnings.warn(warning, stacklevel=2)
         return self._generate_rows(rows)
 
     def _job(self, row: Row) -> Job[list[Candidate]]:

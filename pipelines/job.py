@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from keystitch import storage
-from keystitch.config.methods import METHODS, trained_as
+from keystitch.config.methods import pair_format_of, trained_as
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
@@ -89,7 +89,7 @@ class _DatasetJob:
 def _settings(recipe: Recipe) -> dataset.DataSettings:
     if not TASKS[recipe.task].has_relations:
         keywords.ranker(recipe.prepare.keywords.extractor, recipe.prepare.language, 1)
-    if recipe.prepare.free_order_share and not METHODS[recipe.method].pair_format.free_order:
+    if recipe.prepare.free_order_share and not pair_format_of(recipe.method).free_order:
         raise UsageError(f"prepare.free_order_share: {recipe.method} shows keywords in their order. Set it to 0.")
     return {
         "task": recipe.task,

@@ -4,8 +4,7 @@ import itertools
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import IO
 
 import pyarrow as pa
@@ -18,6 +17,7 @@ from keystitch.files.requests import Columns, find_requests
 from keystitch.inference.bulk import retries
 from keystitch.inference.bulk.scan import RequestScan, scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
+from keystitch.models.bundle import STARTER
 from keystitch.models.decoding import Decoding
 from keystitch.runtime import console, credentials
 from keystitch.storage import claims
@@ -68,7 +68,24 @@ def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, de
     return int(storage.read_json(plan)["shards"])
 
 
-def pinned(model: str | None, out: str) -> str | None:
+def pinned(model: str | None, method: str | None, out: str) -> tuple[str | None, str | None]:
+    """The model and method of a job that is given again, where an alias has moved or a default has changed since."""
+    folder = outputs.job_folder(storage.absolute(out))
+    earlier = claims.recorded(folder) or {}
+    if (
+        "decode" in earlier and "draft_first" not in earlier["decode"]
+    ):  # from when `starter` and `dba` were the defaults
+        plan = Shards(folder, False, pa.schema([])).plan_path
+        record: Mapping[str, Any] = outputs.read_summary(storage.absolute(out)) or (
+            storage.read_json(plan) if storage.exists(plan) else {}
+        )
+        used = str(record.get("model", STARTER))
+        if used in (model or STARTER, storage.absolute(model or STARTER)):
+            return used, method or earlier["method"]
+    return _pinned_version(model, out), method
+
+
+def _pinned_version(model: str | None, out: str) -> str | None:
     """An alias is resolved once: an unfinished job goes on with its version, although the alias may have moved."""
     out = storage.absolute(out)
     plan = Shards(outputs.job_folder(out), False, pa.schema([])).plan_path
@@ -88,23 +105,28 @@ def _run(
     if not todo:
         return
     with console.progress("generate") as advance:
+        pace = console.pace("rows", rows)
+
+        def report(done: int) -> None:
+            advance(done / rows, pace(done))
+
         if settings.engine == "ray" or (
             settings.engine == "auto" and (settings.actors or settings.gpus or rows >= RAY_FROM_ROWS)
         ):
             from keystitch.inference.bulk.ray_driver import run_on_ray
 
             for done in run_on_ray(shards, todo, decoding, settings, ray):
-                advance(1 - (len(todo) - done) / count, f"{count - len(todo) + done} of {count} shards")
+                report(round(rows * (1 - (len(todo) - done) / count)))
             return
         from keystitch.inference.generator import Generator
 
         generator = Generator(decoding, settings.device, settings.batch_size)
-        counter = itertools.count(rows - min(rows, round(rows * len(todo) / count)) + 1)
+        counter = itertools.count(rows - min(rows, round(rows * len(todo) / count)))
 
         def on_row() -> None:
-            done = min(next(counter), rows)
-            advance(done / rows, f"{done:,} of {rows:,} rows")
+            report(min(next(counter), rows))
 
+        on_row()
         for shard in todo:
             shards.generate(shard, generator, on_row)
 
@@ -152,7 +174,7 @@ def generate(
         raise UsageError(f"{inside[0]}: is an input, and the output would replace it")
     is_file = outputs.is_single_file(out)
     with tempfile.TemporaryFile() as lines:
-        found = scan_requests(paths, replace(columns or Columns(), task=decoding.bundle.task), lines)
+        found = scan_requests(paths, decoding.columns(columns or Columns()), lines)
         job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
         shards, open_rows = Shards(outputs.job_folder(out), not is_file, found.passed), found.rows
         if retry_failed:
@@ -182,6 +204,7 @@ def generate(
         "data_fingerprint": decoding.bundle.description.get("data_fingerprint"),
         "job": job,
         "rows": found.rows,
+        "fields": found.fields,
         **_totals(shards, count),
         "digest": storage.file_digest(out) if is_file else None,
     }

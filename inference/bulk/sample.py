@@ -3,7 +3,6 @@
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from keystitch.config.generate import GenerateSettings
@@ -27,7 +26,7 @@ def sample(
 ) -> Sample:
     """The rows are spread evenly over the input, whose start is often unlike the rest."""
     with tempfile.TemporaryFile() as lines:
-        total = scan_requests(find_requests(inputs), replace(columns, task=decoding.bundle.task), lines).rows
+        total = scan_requests(find_requests(inputs), decoding.columns(columns), lines).rows
         count = min(count, total)
         chosen = {(2 * index + 1) * total // (2 * count) for index in range(count)}
         lines.seek(0)

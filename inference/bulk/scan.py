@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -13,6 +14,7 @@ from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
 from keystitch.files.requests import Columns, read_rows
+from keystitch.runtime import console
 from keystitch.text.request import FIELDS
 
 MAX_PASSED_COLUMNS = 1000
@@ -51,12 +53,15 @@ def _declared_types(paths: Sequence[str], columns: Columns) -> dict[str, pa.Data
     return columns.row({field.name: field.type for field in schemas[0]}, 0).extra
 
 
-def scan_requests(paths: Sequence[str], columns: Columns, copy: IO[bytes]) -> RequestScan:
-    """Copy the rows of `paths` to `copy`, a line each."""
+def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: IO[bytes]) -> RequestScan:
+    copy.seek(0)
+    copy.truncate()
     digest, count, fields = hashlib.sha256(), 0, set[str]()
     types: dict[str, pa.DataType] = {}
-    rows = read_rows(paths, columns)
+    rows = read_rows(paths, columns, stdin_copy)
     while group := list(itertools.islice(rows, 1000)):
+        if (narrower := columns.without_misfits(group)) is not columns:
+            return _scan(paths, narrower, copy, stdin_copy)
         for row in group:
             copy.write(spool.line(vars(row)))
             digest.update(spool.line({**row.fields, "extra": row.extra, "problem": row.problem}))
@@ -71,5 +76,13 @@ def scan_requests(paths: Sequence[str], columns: Columns, copy: IO[bytes]) -> Re
             types[name] = _widen(types.get(name, pa.null()), [row.extra.get(name) for row in group])
     if not count:
         raise UsageError(f"{', '.join(paths)}: no requests in it")
+    for warning in columns.warnings(types):
+        console.warn(warning)
     passed = pa.schema(types | _declared_types(paths, columns))
     return RequestScan(count, digest.hexdigest()[:16], [name for name in FIELDS if name in fields], passed)
+
+
+def scan_requests(paths: Sequence[str], columns: Columns, copy: IO[bytes]) -> RequestScan:
+    """Copy the rows of `paths` to `copy`, a line each."""
+    with tempfile.NamedTemporaryFile() as stdin_copy:
+        return _scan(paths, columns, copy, stdin_copy)

@@ -4,25 +4,21 @@ Every draft could still be finished within the request's bounds, and would keep 
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import regex
 
 from keystitch.config.generate import DecodeSettings
 from keystitch.errors import RowError
+from keystitch.inference.constraints.style import Style, reach
 from keystitch.text import guarantee, sentences
 from keystitch.text.guarantee import Span
+from keystitch.text.prompts import CHARS_PER_WORD
 from keystitch.text.request import Request
 
 #: Characters after which a keyword may follow without a space.
 _OPENERS = frozenset("\"'“‘„«([{¿¡-–—/$£€#@")
 _LONGEST_MARK = 24
-_MARK = r"[^\p{L}\p{N}\p{M} ]"
-_LAST_WORD = regex.compile(r"(?r)(?<![\p{L}\p{M}])[\p{L}\p{M}]{4,}$")
-#: Words that agree this far count as one, or else a model writes `Australian` and then needs `Australia` too.
-_STEM_LETTERS = 6
 _LONG_SENTENCE_WORDS = 40
-CHARS_PER_WORD = 6.2
 
 
 class Draft(NamedTuple):
@@ -50,32 +46,30 @@ def usable_keywords(request: Request) -> tuple[tuple[str, ...], ...]:
     return usable
 
 
-def _reach(phrases: tuple[str, ...]) -> int:
-    """How far back a match of one of `phrases` may start. Case folding may triple a length."""
-    return 3 * max(map(len, phrases), default=0) + 1
-
-
 class Constraints:
     """One request's rules. With `styled` off, the text need not be a whole sentence, and a keyword may repeat."""
 
     def __init__(
-        self, request: Request, keywords: tuple[tuple[str, ...], ...], settings: DecodeSettings, *, styled: bool
+        self,
+        request: Request,
+        keywords: tuple[tuple[str, ...], ...],
+        settings: DecodeSettings,
+        *,
+        styled: bool,
+        earlier: Sequence[str] = (),
     ) -> None:
         self.request, self.keywords = request, keywords
         self.min_words = request.min_words or 0
         self.max_words, self.max_chars = request.max_words or math.inf, request.max_chars or math.inf
         self.avoid = guarantee.avoid_pattern(request.avoid) if request.avoid else None
-        self.avoid_reach = _reach(request.avoid)
-        self.discouraged = guarantee.avoid_pattern(settings.discourage) if settings.discourage else None
-        self.discouraged_reach = _reach(settings.discourage)
-        self.no_figures = settings.no_figures
+        self.avoid_reach = reach(request.avoid)
+        self.style = Style(request, settings, earlier)
         self.whole_sentences = styled and settings.whole_sentences
-        self.one_sentence = styled and settings.one_sentence and self.min_words <= _LONG_SENTENCE_WORDS
-        self.no_repeat_words, self.keywords_may_repeat = settings.no_repeat_words, not styled
-        self.too_many_marks = settings.max_marks and regex.compile(rf"(?r)(?:{_MARK} ?){{{settings.max_marks + 1}}}$")
-        self.repetition_penalty = settings.repetition_penalty
-        words = (word for choices in request.keywords for word in " ".join(choices).lower().split())
-        self.keyword_stems = {word[:_STEM_LETTERS] for word in words}
+        is_long = self.min_words > _LONG_SENTENCE_WORDS or (request.min_sentences or 0) > 1
+        self.one_sentence = styled and settings.one_sentence and not is_long
+        self.keywords_may_repeat = not styled
+        self.opening = 0 if keywords and keywords[0] == (request.starts_with,) else None
+        self.closing = len(keywords) - 1 if keywords and keywords[-1] == (request.ends_with,) else None
         self._least = [(min(len(word.split()) for word in words), min(map(len, words)) + 1) for words in keywords]
         needed = [sum(least[side] for least in self._least) for side in (0, 1)]
         self.start = Draft("", 0, (None,) * len(keywords), tuple(range(len(keywords))), needed[0], needed[1])
@@ -91,6 +85,10 @@ class Constraints:
 
     def placeable(self, draft: Draft) -> tuple[int, ...]:
         request = self.request
+        if self.opening in draft.remaining:
+            return (0,)
+        if not request.ordered and self.closing in draft.remaining[1:]:
+            return draft.remaining[:-1]
         if request.ordered and request.relation_words:
             return (*draft.remaining[:1], *(index for index in draft.remaining[1:] if index >= request.own_keywords))
         return draft.remaining[:1] if request.ordered else draft.remaining
@@ -98,12 +96,19 @@ class Constraints:
     def missing_words(self, draft: Draft) -> int:
         return max(0, self.min_words - draft.words - draft.needed_words)
 
+    def missing_sentences(self, text: str) -> int:
+        least = self.request.min_sentences
+        return max(0, least - sentences.count_sentences(text)) if least else 0
+
     def spare_words(self, draft: Draft) -> float:
         """About how many more words fit beside the keywords to come."""
         by_chars = (self.max_chars - len(draft.text) - draft.needed_chars - 1) / CHARS_PER_WORD
         return min(self.max_words - draft.words - draft.needed_words, by_chars)
 
     def is_full(self, draft: Draft) -> bool:
+        """Whether the model may write nothing of its own here."""
+        if self.opening in draft.remaining or (self.closing is not None and not draft.remaining):
+            return True
         return len(draft.text) + draft.needed_chars >= self.max_chars + (not draft.text)
 
     def may_glue(self, draft: Draft) -> bool:
@@ -113,21 +118,11 @@ class Constraints:
         text, open_word = draft.text, draft.text.endswith(" ")
         words = draft.words + draft.needed_words + open_word
         chars = (len(text) or -1) + draft.needed_chars + open_word + 2 * max(0, self.min_words - words)
-        if self.whole_sentences and chars >= self.max_chars - len(draft.owed):  # keep room for the ending
+        if (
+            self.whole_sentences and self.closing is None and chars >= self.max_chars - len(draft.owed)
+        ):  # keep room for the ending
             chars += len(draft.owed) + bool(draft.remaining or not sentences.ends_sentence(text))
         return words <= self.max_words and chars <= self.max_chars
-
-    def _repeats(self, text: str) -> bool:
-        parts = text.rsplit(" ", self.no_repeat_words)
-        if len(parts) <= self.no_repeat_words or not parts[-1]:
-            return False
-        padded, run = " " + text.lower(), " " + text[len(parts[0]) + 1 :].lower()
-        start = padded.find(run)
-        while start + len(run) < len(padded):  # the last match is the run itself
-            if not padded[start + len(run)].isalnum():
-                return True
-            start = padded.find(run, start + 1)
-        return False
 
     def _allows(self, before: Draft, after: Draft) -> bool:
         """The checks that are the same for written text and for a keyword."""
@@ -137,11 +132,15 @@ class Constraints:
         if not self._fits(after):
             return False
         is_exempt = self.keywords_may_repeat and after.keyword_end != before.keyword_end
-        if self.no_repeat_words and not is_exempt and self._repeats(text):
+        if not is_exempt and self.style.repeats(text):
             return False
-        if self.whole_sentences and not old and text and not sentences.starts_sentence(text):
+        if self.whole_sentences and not old and text and self.opening is None and not sentences.starts_sentence(text):
             return False
-        if self.one_sentence and sentences.starts_another(text, old):
+        if self.one_sentence and self.closing is None and sentences.starts_another(text, old):
+            return False
+        if self.request.max_sentences and sentences.count_sentences(text) > self.request.max_sentences:
+            return False
+        if not self.style.is_grounded(text, is_finished=False):
             return False
         # An avoided word is barred as soon as it is spelt, even though more letters might have made it another.
         if self.avoid and guarantee.outside_keywords(self.avoid, text, after.spans, max(0, old - self.avoid_reach)):
@@ -158,13 +157,11 @@ class Constraints:
             piece = piece.lstrip()
         elif draft.text[-1] == " " == piece[0]:
             return None
-        if self.no_figures and guarantee.FIGURE.search(piece):
-            return None
         owed = sentences.unclosed(piece, draft.owed) if self.whole_sentences else ""
         if owed is None:
             return None
         text = draft.text + piece
-        if self.too_many_marks and self.too_many_marks.match(text):
+        if not self.style.allows(text, piece):
             return None
         words = draft.words + len(piece.split()) - (piece[:1] not in (" ", "") and draft.text[-1:] not in (" ", ""))
         after = Draft(text, words, *draft[2:-1], owed)
@@ -176,6 +173,8 @@ class Constraints:
         has_added_capital = index >= self.request.own_keywords and word[0].isupper() and word != self.keywords[index][0]
         if has_added_capital and draft.text and not sentences.ends_sentence(draft.text):
             return None
+        if index == self.closing and (self.missing_words(draft) or self.missing_sentences(f"{draft.text} {word}")):
+            return None
         gap = " " if draft.text and not glued else ""
         joins = bool(draft.text) and glued
         after = self.claim(draft._replace(text=draft.text + gap + word), index, word)
@@ -186,6 +185,8 @@ class Constraints:
         """Count the `word` that `draft` ends in as its keyword `index`."""
         start, end = len(draft.text) - len(word), len(draft.text)
         if start < draft.keyword_end or guarantee.runs_on_before(draft.text, start):
+            return None
+        if word in self.request.capitalised and not sentences.is_at_start(draft.text, start):
             return None
         return Draft(
             draft.text,
@@ -201,21 +202,10 @@ class Constraints:
     def may_finish(self, draft: Draft) -> bool:
         if draft.remaining or draft.words < self.min_words or draft.text[-1:] in (" ", ""):
             return False
-        return not self.whole_sentences or (not draft.owed and sentences.ends_sentence(draft.text))
-
-    def newly_discouraged(self, before: Draft, after: Draft) -> int:
-        """How many discouraged phrases end in what `after` has written since `before`."""
-        if self.discouraged is None:
-            return 0
-        old = len(before.text)
-        matches = self.discouraged.finditer(after.text, max(0, old - self.discouraged_reach), overlapped=True)
-        return sum(match.end() > old for match in matches)
-
-    def repetition_cost(self, draft: Draft) -> float:
-        """For the word that `draft` ends in."""
-        match = _LAST_WORD.match(draft.text)
-        if match is None:
-            return 0.0
-        word = match[0].lower()
-        earlier = guarantee.occurrences(draft.text[: match.start()].lower(), word)
-        return self.repetition_penalty if word[:_STEM_LETTERS] in self.keyword_stems or any(earlier) else 0.0
+        if self.missing_sentences(draft.text) or not self.style.is_grounded(draft.text, is_finished=True):
+            return False
+        return (
+            not self.whole_sentences
+            or self.closing is not None
+            or (not draft.owed and sentences.ends_sentence(draft.text))
+        )

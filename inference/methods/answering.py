@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from keystitch.config.methods import CHAT_METHOD
 from keystitch.errors import RowError
+from keystitch.inference.constraints import edges
 from keystitch.inference.constraints.drafts import Constraints, usable_keywords
 from keystitch.inference.constraints.relations import RelationConstraints
 from keystitch.inference.methods import relation_checks
@@ -15,9 +17,9 @@ from keystitch.inference.methods.builder import Context, SearchBuilder
 from keystitch.inference.methods.relation_queries import Probabilities
 from keystitch.inference.search.scheduler import Finished, Job
 from keystitch.inference.search.selection import Banks, Beam, Sampler, Selector
-from keystitch.text import guarantee, pairs
+from keystitch.text import forms, guarantee, pairs
 from keystitch.text.guarantee import Span
-from keystitch.text.request import Request
+from keystitch.text.request import NEWER_FIELDS, Request
 
 _RESCUE_BEAM = 8
 _SAMPLING_ROUNDS = 4
@@ -40,16 +42,25 @@ def _check_supported(context: Context, request: Request) -> None:
         )
     if request.source and not context.plain and not context.trained_with.get("source"):
         raise RowError("unsupported", "the model was not trained with a source. (`--column source=` passes it on.)")
-    if not context.spec.chooses_keywords and (not request.ordered or max(map(len, request.keywords)) > 1):
+    if request.instruction and not context.spec.takes_instruction:
+        raise RowError("unsupported", f"{context.method} takes no instruction. That needs {CHAT_METHOD}.")
+    for name in NEWER_FIELDS:
+        if getattr(request, name) and name not in context.spec.newer_fields:
+            raise RowError("unsupported", f"{context.method} cannot honour {name}")
+    if context.relation_models and (request.starts_with or request.ends_with):
+        raise RowError("unsupported", "a model with a relation identifier cannot honour starts_with or ends_with")
+    if not context.spec.chooses_keywords and (not request.ordered or max(map(len, request.keywords), default=0) > 1):
         raise RowError("unsupported", f"{context.method} cannot honour free order or alternatives")
 
 
 def _valid(context: Context, request: Request, results: Sequence[Finished], count: int) -> list[Candidate]:
     """The distinct texts, best first, each checked against the guarantee."""
     distinct: dict[str, Candidate] = {}
-    by_met = context.settings.prefer_met
-    for finished in sorted(results, key=lambda finished: (-by_met * finished.state.met.bit_count(), -finished.score)):
-        text, spans = finished.state.draft.text, finished.state.draft.spans
+    by_met = bool(context.relation_models) and context.settings.prefer_met
+    for finished in sorted(results, key=lambda finished: (by_met and -finished.state.met.bit_count(), -finished.score)):
+        text, spans = finished.state.text, finished.state.spans
+        if request.starts_with or request.ends_with:  # the search has had these among its keywords
+            spans = guarantee.locate_request(request, text)
         promised = request if context.spec.guarantees_keywords else replace(request, keywords=())
         if text not in distinct and guarantee.violation(promised, text, spans) is None:
             spans = spans or guarantee.locate_request(request, text)
@@ -59,13 +70,20 @@ def _valid(context: Context, request: Request, results: Sequence[Finished], coun
     return list(distinct.values())
 
 
-def _candidates(context: Context, derived: RelationConstraints, results: Sequence[Finished]) -> list[Candidate]:
+def _candidates(
+    context: Context, derived: RelationConstraints, results: Sequence[Finished], wanted: int
+) -> list[Candidate]:
     """With relations, the identifier reads them. Rerank and RESEAL then prefer those that meet the most."""
-    settings, relation_models, wanted = context.settings, context.relation_models, context.settings.outputs
+    settings, relation_models, source = context.settings, context.relation_models, derived.request.source
     reranks = context.spec.reranks == "always" or (context.spec.reranks == "if_prefer_met" and settings.prefer_met)
-    valid = _valid(context, derived.request, results, max(settings.beam, wanted) if reranks else wanted)
+    entailment = context.entailment if source else None
+    valid = _valid(context, derived.request, results, max(settings.beam, wanted) if reranks or entailment else wanted)
+    if entailment and source and len(valid) > 1:
+        values = entailment(source, [one.text for one in valid])
+        valid = [one._replace(score=one.score + value) for one, value in zip(valid, values, strict=True)]
+        valid.sort(key=lambda one: -one.score)
     if not relation_models:
-        return valid
+        return valid[:wanted]
     read: list[tuple[Candidate, list[Probabilities]]] = []
 
     def missed(entry: tuple[Candidate, list[Probabilities]]) -> int:
@@ -87,18 +105,24 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
     """The job for one request. It raises a `RowError` rather than give a near miss."""
     settings, spec = context.settings, context.spec
     method = importlib.import_module(f"{__package__}.{spec.module}").search
+    request = forms.with_settings(request, settings.model_dump(include=forms.SETTINGS))
     _check_supported(context, request)
-    request = replace(request, avoid=(*request.avoid, *settings.avoid))
     derived = context.relation_models.extract(request) if context.relation_models else RelationConstraints(request)
     request = derived.request
     keywords = usable_keywords(request)
     Constraints(request, keywords, settings, styled=False).check_satisfiable()
+    edges.check_satisfiable(request)
+    framed = request
+    if request.starts_with or request.ends_with:
+        framed = edges.with_edges(request, keywords)
+        keywords = framed.keywords
+        if not edges.may_overlap(framed):
+            Constraints(framed, keywords, settings, styled=False).check_satisfiable()
     placed = keywords if spec.guarantees_keywords else ()
 
-    def attempt(selector: Selector, *, rescue: bool = False) -> Job[list[Finished]]:
-        return method(
-            SearchBuilder(context, derived, Constraints(request, placed, settings, styled=not rescue), selector, rescue)
-        )
+    def attempt(selector: Selector, *, rescue: bool = False, earlier: Sequence[str] = ()) -> Job[list[Finished]]:
+        constraints = Constraints(framed, placed, settings, styled=not rescue, earlier=earlier)
+        return method(SearchBuilder(context, derived, constraints, selector, rescue))
 
     def beam(width: int, margin: float | None) -> Selector:
         # With fewer places than banks, the highest banks would take them all, and the keywords would come in one run.
@@ -113,8 +137,31 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
                 break
         return found
 
+    def diverse() -> Job[list[Candidate]]:
+        """One search for each text, which is charged for what it shares with those before it."""
+        chosen: list[Candidate] = []
+        spare: list[Finished] = []
+        for _ in range(settings.outputs):
+            earlier = [one.text for one in chosen]
+            found = yield from attempt(beam(settings.beam, settings.beam_margin), earlier=earlier)
+            fresh = [one for one in found if one.state.text not in earlier]
+            chosen += _candidates(context, derived, fresh, 1)
+            spare += fresh
+            if len(chosen) in (settings.outputs, len(earlier)):
+                break
+        rest = [one for one in spare if all(one.state.text != taken.text for taken in chosen)]
+        chosen += (
+            _candidates(context, derived, rest, settings.outputs - len(chosen))
+            if len(chosen) < settings.outputs
+            else []
+        )
+        return chosen if context.relation_models else sorted(chosen, key=lambda one: -one.score)
+
     results: list[Finished] = []
-    if settings.temperature:
+    if settings.outputs > 1 and settings.diversity and not settings.temperature:
+        if candidates := (yield from diverse()):
+            return candidates
+    elif settings.temperature:
         row = int.from_bytes(hashlib.blake2b(request.id.encode(), digest_size=8).digest())
         for draw in range(_SAMPLING_ROUNDS * settings.outputs):
             results += yield from sample(settings.seed, row, draw)
@@ -122,9 +169,9 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
                 break
     else:
         results = yield from attempt(beam(max(settings.beam, settings.outputs), settings.beam_margin))
-    if candidates := _candidates(context, derived, results):
+    if candidates := _candidates(context, derived, results, settings.outputs):
         return candidates
     results = yield from attempt(beam(max(settings.beam, settings.outputs, _RESCUE_BEAM), None), rescue=True)
-    if candidates := _candidates(context, derived, results):
+    if candidates := _candidates(context, derived, results, settings.outputs):
         return candidates
     raise RowError("search_failed", "no text was found that keeps every constraint. Loosen the bounds or `avoid`.")

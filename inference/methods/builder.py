@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 from keystitch.config.generate import DecodeSettings
 from keystitch.config.methods import METHODS, MethodSpec
 from keystitch.errors import RowError
-from keystitch.inference.constraints.drafts import CHARS_PER_WORD, Constraints, usable_keywords
+from keystitch.inference.constraints.drafts import Constraints, usable_keywords
 from keystitch.inference.constraints.relations import RelationConstraints
 from keystitch.inference.constraints.spelling import Spelling
+from keystitch.inference.constraints.tokens import TokenTable
+from keystitch.inference.methods.entailment import Entailment
+from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.methods.relation_models import RelationModels
 from keystitch.inference.methods.writing import OVERRUN_TOKENS, Cursor, Writing
 from keystitch.inference.search.scheduler import Search
@@ -20,6 +23,7 @@ from keystitch.models.bundle import TrainedWith
 from keystitch.models.networks import Layout
 from keystitch.text import pairs
 from keystitch.text.pairs import Piece
+from keystitch.text.prompts import CHARS_PER_WORD
 from keystitch.text.request import Request
 
 #: DBA's low banks would wander on to the token limit. Post and Vilar prune them at this distance.
@@ -28,7 +32,7 @@ _DBA_MARGIN = 20.0
 _USUAL_WORDS = 30
 #: Further keywords add a third as much to the length that is aimed at, or it would pass that of any sentence.
 _FULL_KEYWORDS = 4
-_TOKENS_PER_WORD = 3
+_TOKENS_PER_WORD, _WORDS_PER_SENTENCE = 3, 20
 
 
 class PlainPrompt(NamedTuple):
@@ -49,6 +53,12 @@ class Context:
     trained_with: TrainedWith
     plain: PlainPrompt | None = None
     relation_models: RelationModels | None = None
+    prompter: Prompter | None = None
+    entailment: Entailment | None = None
+
+    @functools.cached_property
+    def token_table(self) -> TokenTable:
+        return TokenTable(self.layout.vocabulary)
 
     @property
     def spec(self) -> MethodSpec:
@@ -102,12 +112,13 @@ class SearchBuilder:
     def build_from(self, kind: type[Writing], prompt: list[int], first: int, state: Cursor, **details: Any) -> Search:
         context, constraints = self.context, self.constraints
         layout, settings = context.layout, context.settings
+        least_words = max(constraints.min_words, _WORDS_PER_SENTENCE * ((self.request.min_sentences or 1) - 1))
         keywords = sum(max(len(word.encode()) for word in choices) + 2 for choices in constraints.keywords)
         room = layout.max_positions - (0 if layout.encoder_decoder else len(prompt)) - OVERRUN_TOKENS - 3
         if room - keywords < settings.max_tokens:  # bytes overstate tokens, but are quicker to count
             encode = layout.vocabulary.encode
             keywords = sum(max(len(encode(" " + word)) for word in choices) + 2 for choices in constraints.keywords)
-        budget = min(max(settings.max_tokens, _TOKENS_PER_WORD * constraints.min_words), room - keywords)
+        budget = min(max(settings.max_tokens, _TOKENS_PER_WORD * least_words), room - keywords)
         if len(prompt) > layout.max_positions or budget < max(1, constraints.min_words):
             raise RowError("unsupported", f"the request is too long for the model's {layout.max_positions} positions")
         wanted = (self._length_hint or 0) if settings.words_per_keyword else 0

@@ -1,6 +1,7 @@
 """Dynamic beam allocation (Post and Vilar, 2018), on a `k2s` model or on one that keystitch has not trained."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from keystitch.inference.methods.builder import SearchBuilder
@@ -48,10 +49,11 @@ def banked_search(
     if layout.encoder_decoder:
         beam = builder.build_from(kind, plain.encode(request.source or listed), layout.first_token, state, **details)
     else:
-        *prompt, last = (
-            layout.first_token,
-            *layout.vocabulary.encode(request.source or f"Keywords: {listed}\nSentence:"),
-        )
+        prompter = builder.context.prompter
+        assert prompter
+        shown = replace(request, keywords=builder.constraints.keywords)
+        text = layout.vocabulary.encode(request.source) if request.source else prompter.encode(shown)
+        *prompt, last = layout.first_token, *text
         beam = builder.build_from(continuing, prompt or [last], last, state, **details)
     return (yield [beam])[0]
 

@@ -10,7 +10,8 @@ from keystitch.inference.constraints.drafts import Constraints, Draft
 from keystitch.inference.constraints.spelling import Spelling
 from keystitch.inference.search.selection import Move, Outcome
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text import guarantee, pairs
+from keystitch.text import pairs
+from keystitch.text.guarantee import Span
 
 #: Past its token budget, a text may take this many more, at a cost that lets any other move win.
 OVERRUN_TOKENS = 12
@@ -35,6 +36,14 @@ class Cursor(NamedTuple):
     scores_queue: bool = False
     met: int = 0
     """In RESEAL, a bit for each relation that holds."""
+
+    @property
+    def text(self) -> str:
+        return self.draft.text
+
+    @property
+    def spans(self) -> Sequence[Span | None]:
+        return self.draft.spans
 
 
 class Placement(NamedTuple):
@@ -146,11 +155,7 @@ class Writing:
         penalty = self._word_penalty(state) if adds_word else 0.0
         if claimed := None if spelt[1] else self._claim(draft):
             return Outcome(Cursor(claimed, state.written + 1), -self.credit)
-        if self.settings.figure_penalty:
-            penalty += self.settings.figure_penalty * len(guarantee.FIGURE.findall(spelt[0]))
-        penalty += self.settings.discourage_penalty * constraints.newly_discouraged(state.draft, draft)
-        if constraints.repetition_penalty:
-            penalty += constraints.repetition_cost(draft)
+        penalty += constraints.style.penalty(draft.text, len(state.draft.text))
         return Outcome(Cursor(draft, state.written + 1, spelt[1]), penalty)
 
     def _finishing_gain(self, state: Cursor, of_end_token: float) -> float:

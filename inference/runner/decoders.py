@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from keystitch.inference.runner.architectures import Network, Stack
+from keystitch.inference.runner.prefixes import best_prefix, common_length
 
 _GROWTH = 32
+#: Prompts are read in groups of about this many tokens, which bounds the memory that attention takes.
+_READ_TOKENS = 8192
 
 
 class Feed(NamedTuple):
@@ -41,6 +44,14 @@ class Decoder(Protocol):
         """What the next token's scores are computed from, a row per hypothesis."""
 
 
+class _Prefix(NamedTuple):
+    """One layer's part of the shared prefix."""
+
+    keys: Tensor  # (key heads, columns, size)
+    values: Tensor
+    bias: Tensor  # (slots, 1, 1, columns): each slot sees as much as its prompt has
+
+
 class _Packing:
     """Moves rows between their packed form and the (slots, places) grid that attention needs."""
 
@@ -54,11 +65,28 @@ class _Packing:
             rows = rows.new_zeros(self.shape[0] * self.shape[1], *rows.shape[1:]).index_copy_(0, self.cells, rows)
         return rows.unflatten(0, self.shape).transpose(1, 2)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-        stack = self.stack
-        mixed = functional.scaled_dot_product_attention(
-            self.grid(queries), keys, values, bias, scale=stack.scale, enable_gqa=stack.heads != stack.key_heads
-        )
+    def _with_prefix(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, prefix: _Prefix) -> Tensor:
+        """One softmax over a prefix that all slots share and over each slot's own columns."""
+        slots, heads, places, size = queries.shape
+        grouped = (queries * self.stack.scale).reshape(slots, self.stack.key_heads, -1, size)
+        by_head = grouped.transpose(0, 1).flatten(1, 2)  # (key heads, slots x group x places, size)
+        of_prefix = (by_head @ prefix.keys.mT).unflatten(1, (slots, -1)).transpose(0, 1) + prefix.bias
+        own = (grouped @ keys.mT).view(slots, heads, places, -1).add_(bias).view(*grouped.shape[:3], -1)
+        weights = torch.cat((of_prefix, own), 3).softmax(3, dtype=torch.float32).to(values.dtype)
+        on_prefix, on_own = weights.split([of_prefix.shape[3], own.shape[3]], 3)
+        mixed = (on_prefix.transpose(0, 1).flatten(1, 2) @ prefix.values).unflatten(1, (slots, -1)).transpose(0, 1)
+        return (on_own @ values).add_(mixed).view(queries.shape)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, prefix: _Prefix | None = None
+    ) -> Tensor:
+        stack, queries = self.stack, self.grid(queries)
+        if prefix:
+            mixed = self._with_prefix(queries, keys, values, bias, prefix)
+        else:
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, bias, scale=stack.scale, enable_gqa=stack.heads != stack.key_heads
+            )
         rows = mixed.transpose(1, 2).flatten(0, 1).flatten(1)
         return rows if self.cells is None else rows.index_select(0, self.cells)
 
@@ -73,7 +101,7 @@ def _widened(tensor: Tensor, dimension: int, size: int, spare: int = _GROWTH) ->
     if tensor.shape[dimension] >= size:
         return tensor
     shape = list(tensor.shape)
-    shape[dimension] = size + spare
+    shape[dimension] = size + (spare and max(spare, size // 4))
     wider = tensor.new_zeros(shape)
     wider.narrow(dimension, 0, tensor.shape[dimension]).copy_(tensor)
     return wider
@@ -85,6 +113,7 @@ class CachedDecoder:
     A slot's hypotheses share one pool of cache columns, and each has a mask of the columns that its past is in. When
     the beam is reordered only masks move; a column that no mask holds any more is used again. The prompt and the
     encoder's output are stored once per slot. Slots may be at different positions, so a free one is refilled at once.
+    What a decoder-only model's prompts start with in common is read and stored once for all slots.
     """
 
     refills = True
@@ -92,31 +121,59 @@ class CachedDecoder:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.like = network.output_weight.new_zeros(())
+        self.prefix: Sequence[int] = ()
+        self.prefix_cache = self.like  # (layers, keys or values, heads, columns, size)
         self._allocate(0)
 
     def reset(self, capacity: int) -> None:
         self.used = 0
-        if capacity != len(self.cache):  # otherwise the next shard gets a cache that has already grown to size
+        if capacity != len(self.positions):  # otherwise the next shard gets a cache that has already grown to size
             self._allocate(capacity)
 
     def _allocate(self, capacity: int) -> None:
         stack, device = self.network.decoder, self.like.device
-        # (slots, layers, keys or values, heads, columns, size)
-        self.cache = self.like.new_zeros(capacity, len(stack.layers), 2, stack.key_heads, 0, stack.head_size)
+        # (layers, keys or values, slots, heads, columns, size). It grows to the slots and columns that are used.
+        self.cache = self.like.new_zeros(len(stack.layers), 2, 0, stack.key_heads, 0, stack.head_size)
         self.memory = torch.zeros_like(self.cache)
         self.visible = torch.zeros(capacity, 1, 0, dtype=torch.bool, device=device)  # (slots, beams, columns)
         self.column_positions = torch.zeros(capacity, 0, dtype=torch.long, device=device)
         self.positions = torch.zeros(capacity, dtype=torch.long, device=device)
-        self.prompt_lengths = torch.zeros_like(self.positions)
+        self.prompt_lengths, self.prefix_lengths = torch.zeros_like(self.positions), torch.zeros_like(self.positions)
 
     def _reserve(self, columns: int) -> None:
         self.cache = _widened(self.cache, 4, columns)
         self.visible = _widened(self.visible, 2, columns)
         self.column_positions = _widened(self.column_positions, 1, columns)
 
+    def _prefix_by_layer(self, slots: slice) -> Sequence[_Prefix | None]:
+        if not self.prefix:
+            return [None] * len(self.network.decoder.layers)
+        columns = torch.arange(len(self.prefix), device=self.like.device)
+        bias = _bias(columns < self.prefix_lengths[slots, None, None], self.like)
+        return [_Prefix(keys, values, bias) for keys, values in self.prefix_cache]
+
+    def _share(self, prefix: Sequence[int]) -> None:
+        """While no slot is in use. The first one is borrowed to read it."""
+        self._read([prefix])
+        known = int(self.prefix_lengths[0])
+        new = self.cache[:, :, 0, :, : len(prefix) - known]
+        self.prefix_cache = torch.cat((self.prefix_cache[:, :, :, :known], new), 3) if known else new.clone()
+        self.prefix = prefix
+        self._allocate(len(self.positions))
+        self.used = 0
+
     def admit(self, prompts: Sequence[Sequence[int]]) -> None:
+        if not self.network.encoder and not self.used and (prefix := best_prefix(prompts, self.prefix)) != self.prefix:
+            self._share(prefix)
+        self.cache = _widened(self.cache, 2, self.used + len(prompts), spare=0)
+        for start in range(0, len(prompts), group := max(1, _READ_TOKENS // max(map(len, prompts)))):
+            self._read(prompts[start : start + group])
+
+    def _read(self, prompts: Sequence[Sequence[int]]) -> None:
         encoder, decoder, device = self.network.encoder, self.network.decoder, self.like.device
         stack = encoder or decoder
+        known = [common_length(self.prefix, prompt[:-1]) for prompt in prompts]
+        prompts = [prompt[length:] for prompt, length in zip(prompts, known, strict=True)]
         new, longest = slice(self.used, self.used + len(prompts)), max(map(len, prompts))
         lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
         tokens = torch.tensor([token for prompt in prompts for token in prompt], dtype=torch.long, device=device)
@@ -124,35 +181,44 @@ class CachedDecoder:
         present = columns < lengths[:, None]
         rows, positions = present.nonzero(as_tuple=True)
         packing = _Packing(stack, rows, positions, (len(prompts), longest))
+        self.prefix_lengths[new] = offsets = torch.tensor(known, device=device)
+        prefixes = self._prefix_by_layer(new)
         distances = (columns - columns[:, None])[None]
         bias = _bias(present[:, None] & (distances <= (longest if encoder else 0)), self.like, stack.bias_at(distances))
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             keys, values = packing.grid(keys), packing.grid(values)
             if not encoder:
-                self.cache[new, layer, 0, :, :longest], self.cache[new, layer, 1, :, :longest] = keys, values
-            return packing.attend(queries, keys, values, bias)
+                self.cache[layer, 0, new, :, :longest], self.cache[layer, 1, new, :, :longest] = keys, values
+            return packing.attend(queries, keys, values, bias, None if encoder else prefixes[layer])
 
+        self.cache = _widened(self.cache, 2, new.stop, spare=0)
         self._reserve(1 if encoder else longest)
-        hidden = stack(tokens, positions, attend)
+        hidden = stack(tokens, positions + offsets[rows], attend)
         self.visible[new] = False
-        self.prompt_lengths[new], self.positions[new] = lengths, 0 if encoder else lengths
+        self.prompt_lengths[new], self.positions[new] = lengths, 0 if encoder else lengths + offsets
         self.used = new.stop
         if not encoder:
             self.visible[new, 0, :longest] = present
             return
-        self.memory = _widened(self.memory, 4, longest)
+        self.memory = _widened(_widened(self.memory, 2, self.cache.shape[2], spare=0), 4, longest)
         for index, layer in enumerate(decoder.layers):
             assert layer.memory
             both = layer.memory(hidden).unflatten(1, (2, decoder.key_heads, decoder.head_size))
-            self.memory[:, index][rows + new.start, :, :, positions] = both
+            self.memory[index][:, rows + new.start, :, positions] = both
 
     def release(self, slot: int) -> None:
         self.used -= 1
         if slot != self.used:
-            for tensor in (self.cache, self.memory, self.visible, self.column_positions):
-                tensor[slot] = tensor[self.used]
-            for tensor in (self.positions, self.prompt_lengths):
+            for tensor in (self.cache, self.memory) if self.network.encoder else (self.cache,):
+                tensor[:, :, slot] = tensor[:, :, self.used]
+            for tensor in (
+                self.visible,
+                self.column_positions,
+                self.positions,
+                self.prompt_lengths,
+                self.prefix_lengths,
+            ):
                 tensor[slot] = tensor[self.used]
 
     def _place(self, feed: Feed, beams: int) -> tuple[Tensor, Tensor]:
@@ -176,14 +242,15 @@ class CachedDecoder:
         bias = _bias(visible, self.like, stack.bias_at(distances))
         cross_bias = _bias(torch.arange(read, device=bias.device) < self.prompt_lengths[:used, None, None], self.like)
         packing = _Packing(stack, feed.slots, feed.beams, (used, beams))
+        prefixes = self._prefix_by_layer(slice(used))
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            all_keys, all_values = self.cache[:used, layer, :, :, :width].unbind(1)
+            all_keys, all_values = self.cache[layer, :, :used, :, :width]
             all_keys[feed.slots, :, columns], all_values[feed.slots, :, columns] = keys, values
-            return packing.attend(queries, all_keys, all_values, bias)
+            return packing.attend(queries, all_keys, all_values, bias, prefixes[layer])
 
         def attend_across(layer: int, queries: Tensor) -> Tensor:
-            keys, values = self.memory[:used, layer, :, :, :read].unbind(1)
+            keys, values = self.memory[layer, :, :used, :, :read]
             return packing.attend(queries, keys, values, cross_bias)
 
         hidden = stack(feed.tokens, self.positions[feed.slots], attend, attend_across)

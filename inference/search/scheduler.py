@@ -31,6 +31,8 @@ class Search(NamedTuple):
     """A hypothesis is dropped when it is this many nats behind a finished one, at that one's rate per token."""
     total_credit: float = 0.0
     """Nats that the rules add on the way to any finished hypothesis. A search starts this far below zero."""
+    top_tokens: int = 0
+    """How many of each hypothesis's likeliest tokens the selector needs at hand, if more than about its width."""
 
 
 class Finished(NamedTuple):
@@ -109,7 +111,8 @@ class Scheduler:
                 entries.append((number, beam, hypothesis.parent, hypothesis.token))
         features = self.decoder.step(Feed(*torch.tensor(entries, device=self.device).T.contiguous()))
         widest = max(slot.search.selector.width for slot in slots)
-        scores = self.head(features[scored or [0]], watched or [()], min(widest + 3, 24))
+        count = max(min(widest + 3, 24), *(slot.search.top_tokens for slot in slots))
+        scores = self.head(features[scored or [0]], watched or [()], count)
         remaining = iter(offers)
         for slot in slots:
             rules, options = slot.search.rules, []

@@ -38,7 +38,7 @@ class Rules(Protocol):
         """Nats charged for any freely chosen token, beside its log-probability; infinite where none may be chosen."""
 
     def watched(self, state: Any) -> Sequence[int]:
-        """The distinct tokens whose log-probabilities `moves` needs. It is asked of a whole batch before `moves` is."""
+        """The tokens whose log-probabilities `moves` needs. It is asked of a whole batch before `moves` is."""
 
     def free_token_bonus(self, state: Any, watched: Sequence[float]) -> float:
         """What any freely chosen token gains, because the rules take probability from the watched ones."""

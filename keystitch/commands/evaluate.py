@@ -34,7 +34,7 @@ def evaluate(
 
         fluency = {"language_model": None} if language_model == "none" else given(language_model=language_model)
         settings = load_recipe(recipe, assignments or (), given(task=task, evaluate=fluency | given(judge=judge)))
-        systems = [read_system(output) for output in outputs]
+        systems = [read_system(output, decode=settings.decode.model_dump()) for output in outputs]
         with tracking.parent_run(settings.tracking, settings.name, None) as parent:
             evaluation = scoring.evaluate(
                 systems, settings.evaluate, settings.task if "task" in settings.model_fields_set else None

@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     from keystitch.models.decoding import Decoding
 
 
-def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", *, as_json: bool) -> None:
+def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", columns: "Columns", *, as_json: bool) -> None:
     from keystitch.files import outputs
     from keystitch.inference.generator import Generator
     from keystitch.runtime import console
 
-    [row] = Generator(decoding, recipe.generate.device, recipe.generate.batch_size).generate([request])
+    generator = Generator(decoding, recipe.generate.device, recipe.generate.batch_size)
+    [row] = generator._generate_rows([decoding.columns(columns).row(request, 0)])
     if as_json:
         print(outputs.as_json(row), file=console.stdout())
     elif row["text"]:
@@ -40,6 +41,24 @@ def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", *, as_
     if row["error"]:
         console.say(f"error: {row['error']}")
         raise typer.Exit(3 if recipe.generate.max_error_rate < 1 else 0)
+
+
+def _show_prompt(requests: list[str] | dict[str, Any], decoding: "Decoding", columns: "Columns") -> None:
+    from keystitch.errors import RowError
+    from keystitch.files.requests import find_requests, read_rows
+    from keystitch.inference.methods.prompting import Prompter
+    from keystitch.runtime import console
+
+    if not decoding.spec.takes_instruction:
+        raise UsageError(f"--show-prompt is for guided. {decoding.method} takes no prompt in words.")
+    columns = decoding.columns(columns)
+    rows = [columns.row(requests, 0)] if isinstance(requests, dict) else read_rows(find_requests(requests), columns)
+    if (row := next(iter(rows), None)) is None:
+        raise UsageError(f"{', '.join(requests)}: no requests in it")
+    try:
+        print(Prompter(decoding).show(row.request()), file=console.stdout())
+    except RowError as error:
+        raise UsageError(str(error)) from None
 
 
 def _many(
@@ -62,15 +81,6 @@ def _many(
     exit_on_errors(summary, recipe.generate.max_error_rate)
 
 
-def _duration(seconds: float) -> str:
-    size, unit = next(
-        pair
-        for pair in ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
-        if seconds >= 2 * pair[0] or pair[0] == 1
-    )
-    return f"{seconds / size:.{0 if size == 1 else 1}f} {unit}"
-
-
 def _sample(requests: list[str], count: int, decoding: "Decoding", recipe: "Recipe", columns: "Columns") -> None:
     from keystitch.files import outputs
     from keystitch.inference.bulk.sample import sample
@@ -86,8 +96,8 @@ def _sample(requests: list[str], count: int, decoding: "Decoding", recipe: "Reci
     failed = sum(bool(row["error"]) for row in sampled.rows)
     console.say(
         f"{len(sampled.rows):,} rows tried, {failed:,} failed. All {sampled.total:,} would take about "
-        f"{_duration(sampled.seconds)} in one process here"
-        + (f", or {_duration(spread)} on {workers} {'GPUs' if on_gpu else 'cores'}." if workers else ".")
+        f"{console.duration(sampled.seconds)} in one process here"
+        + (f", or {console.duration(spread)} on {workers} {'GPUs' if on_gpu else 'cores'}." if workers else ".")
     )
 
 
@@ -105,17 +115,42 @@ def generate(
         str | None, typer.Option(help="A .jsonl, .csv, .tsv, .txt or .parquet file, or a folder for Parquet shards.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help="A folder, hub name, URI or models:/name@alias. [default: the starter model]")
+        str | None, typer.Option(help="A folder, hub name, URI, starter or models:/name@alias. [default: a chat model]")
     ] = None,
     method: Annotated[
         str | None,
-        typer.Option(help="single-pass, staged, k2s, infill, dba, reseal, rerank or base. [default: the model's]"),
+        typer.Option(
+            help="guided, single-pass, staged, k2s, infill, dba, reseal, rerank or base. [default: the model's]"
+        ),
     ] = None,
     identifier: Annotated[str | None, typer.Option(help="A model whose relation identifier is used.")] = None,
     order: Annotated[str | None, typer.Option(help="fixed or free, for rows that do not say.")] = None,
     min_words: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
     max_words: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
     max_chars: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
+    min_sentences: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
+    max_sentences: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
+    starts_with: Annotated[str | None, typer.Option(help="The exact start, for rows that do not say.")] = None,
+    ends_with: Annotated[str | None, typer.Option(help="The exact end, for rows that do not say.")] = None,
+    instruction: Annotated[str | None, typer.Option(help="What to write, for rows that do not say.")] = None,
+    template: Annotated[
+        str | None, typer.Option(help="Each row's instruction, from its columns: 'Describe {name}: {attributes}'.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system message, for a voice.")] = None,
+    examples: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Worked examples: requests, each with its text.")
+    ] = None,
+    show_prompt: Annotated[
+        bool, typer.Option("--show-prompt", help="Only print what the model would see for the first request.")
+    ] = False,
+    inflect: Annotated[bool, typer.Option("--inflect", help="A keyword may take any of its English forms.")] = False,
+    capitalise: Annotated[
+        bool, typer.Option("--capitalise", help="A keyword may take a capital at the start of a sentence.")
+    ] = False,
+    grounded: Annotated[bool, typer.Option("--grounded", help="No number that the request does not have.")] = False,
+    entailment_model: Annotated[
+        str | None, typer.Option(help="An NLI model, to prefer texts that follow from the source.")
+    ] = None,
     source: Annotated[str | None, typer.Option(help="Text to condition on, for rows that have none.")] = None,
     avoid: Annotated[list[str] | None, typer.Option(help="A word or phrase that no row may write.")] = None,
     no_figures: Annotated[
@@ -152,12 +187,26 @@ def generate(
 ) -> None:
     """Write text that contains the keywords.
 
-    With -k, -r or only --source, print one text. With request files, write a row per request to --out, or as JSON
-    Lines to standard output. The same command resumes an unfinished output.
+    With -k, -r, --instruction or --source, print one text. With request files, write a row per request to --out, or as
+    JSON Lines to standard output. The same command resumes an unfinished output.
     """
-    if bool(keywords or relations or (source and not requests)) == bool(requests):
-        raise UsageError("give either keywords (-k storm -k ferry), relations (-r 'chased obj dog') or request files")
-    for_files = (out, column, keywords_column, separator, encoding, actors, gpus, shard_rows, sample, retry_failed)
+    if bool(keywords or relations or ((source or instruction) and not requests)) == bool(requests):
+        raise UsageError(
+            "give either keywords (-k storm), relations (-r 'chased obj dog'), --instruction or request files"
+        )
+    for_files = (
+        out,
+        template,
+        column,
+        keywords_column,
+        separator,
+        encoding,
+        actors,
+        gpus,
+        shard_rows,
+        sample,
+        retry_failed,
+    )
     if not requests and (any(for_files) or engine == "ray"):
         raise UsageError("-k prints one sentence; the options for files and clusters need request files")
     if retry_failed and (overwrite or sample or out in (None, "-")):
@@ -174,31 +223,40 @@ def generate(
 
         decode = given(avoid=avoid or None, no_figures=no_figures or None, outputs=outputs, beam=beam, seed=seed)
         decode |= given(length_penalty=length_penalty, temperature=temperature, top_p=top_p, precision=precision)
-        decode |= given(identifier=identifier)
+        decode |= given(identifier=identifier, entailment_model=entailment_model, examples=examples or None)
+        decode |= given(instruction=instruction, template=template, system=system)
+        decode |= given(inflect=inflect or None, capitalise=capitalise or None, grounded=grounded or None)
         running = given(engine=engine, actors=actors, device=device, batch_size=batch_size, shard_rows=shard_rows)
         running |= given(max_error_rate=max_error_rate, gpus=gpus)
         settings = load_recipe(recipe, assignments or (), given(decode=decode, generate=running))
         defaults = given(order=order, min_words=min_words, max_words=max_words, max_chars=max_chars, source=source)
+        defaults |= given(min_sentences=min_sentences, max_sentences=max_sentences)
+        defaults |= given(starts_with=starts_with, ends_with=ends_with)
         columns = Columns.from_options(
             column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
         )
-        if out and not overwrite and not sample:
+        if out and not (overwrite or sample or show_prompt):
             from keystitch.inference.bulk.job import pinned
 
-            model = pinned(model, out)
+            model, method = pinned(model, method, out)
         with mlflow_client.using(settings.tracking.uri):
-            decoding = Decoding.choose(model, method, given(identifier=settings.decode.identifier))
-            decoding = decoding.changed(settings.decode_changes(decoding.method) | decode)
+            decoding = Decoding.for_recipe(model, method, settings, decode, columns)
             if not requests:
-                if not keywords and not relations and TASKS[decoding.bundle.task].main_field != "source":
+                if (
+                    not (keywords or relations or decoding.settings.instruction)
+                    and TASKS[decoding.bundle.task].main_field != "source"
+                ):
                     raise UsageError(
-                        "give keywords (-k storm -k ferry) or relations too; a source alone is for summaries"
+                        "give keywords (-k storm -k ferry) or relations too. A source alone needs an --instruction."
                     )
                 asked = given(
                     keywords=list(map(alternatives, keywords or ())),
                     relations=list(map(split_triple, relations or ())) or None,
                 )
-                _one(asked | defaults, decoding, settings, as_json=as_json)
+            if show_prompt:
+                _show_prompt(requests or asked, decoding, columns)
+            elif not requests:
+                _one(asked, decoding, settings, columns, as_json=as_json)
             elif sample:
                 _sample(requests, sample, decoding, settings, columns)
             else:

@@ -1,6 +1,6 @@
 """Settings of decoding, and of the bulk job around it."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -18,7 +18,7 @@ class DecodeSettings(Settings):
     """All that decides the text of an output."""
 
     beam: Annotated[int, Field(ge=1, le=128)] = 5
-    """Hypotheses kept per request; 1 is greedy search."""
+    """Hypotheses kept per request; 1 is greedy search. `guided` has [defaults of its own](guided.md#settings)."""
     length_penalty: float = 1.0
     """The summed log-probability is divided by the length to this power."""
     keyword_weight: Share = 1.0
@@ -54,10 +54,30 @@ class DecodeSettings(Settings):
     """Like `avoid`, but at a price: these are written only where nothing else fits nearly as well."""
     discourage_penalty: NonNegativeFloat = 3.0
     """Nats charged for each of them."""
+    inflect: bool = False
+    """A keyword may take any of its English forms."""
+    capitalise: bool = False
+    """A keyword may take a capital at the start of a sentence."""
+    grounded: bool = False
+    """Write no number that the request does not have, in digits or as an English word."""
+    entailment_model: str | None = None
+    """An NLI model, such as `facebook/bart-large-mnli`. It ranks finished texts by their agreement with `source`."""
+    instruction: str | None = None
+    """What to write, for rows that do not say."""
+    template: str | None = None
+    """Builds each row's instruction from its columns: `Describe {product_name}: {attributes}`."""
+    system: str | None = None
+    """The system message, for a voice. Unset, a built-in one."""
+    examples: tuple[str | dict[str, Any], ...] | None = None
+    """Worked examples: requests with a `reference`, or files of them. Unset, short texts get built-in ones."""
+    draft_first: bool = True
+    """`guided` keeps the model's greedy text where that meets the request, and searches only for the other rows."""
     no_figures: bool = False
     """Write no digit or currency sign outside the keywords."""
     outputs: Annotated[int, Field(ge=1, le=128)] = 1
     """Distinct texts per request, as `candidates`."""
+    diversity: NonNegativeFloat = 2.0
+    """With several outputs: nats charged for each pair of words that an earlier one has. 0 gives a beam's best."""
     temperature: NonNegativeFloat = 0.0
     """Above 0, texts are sampled instead of searched for."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -84,6 +104,14 @@ class DecodeSettings(Settings):
     """`reseal` ranks finished texts by the relations that they meet, and only then by score."""
     keep_threshold: Share = 0.6
     """An entity or a dependency of the source becomes a constraint above this probability of being kept."""
+
+
+#: The settings that build a prompt, and those that only a trained model has.
+PROMPT_SETTINGS = ("instruction", "template", "system", "examples")
+TRAINED_SETTINGS = (
+    *("keyword_weight", "keyword_credit", "keyword_banks", "words_per_keyword", "shortfall_penalty", "shortlist"),
+    *("identifier", "gate_strength", "gate_threshold", "use_guide", "bank_words", "prefer_met", "keep_threshold"),
+)
 
 
 class GenerateSettings(Settings):

@@ -1,9 +1,10 @@
 """The table of methods. A record holds all that differs for one, and no other code compares a method's name."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
+from keystitch.errors import UsageError
 from keystitch.text import pairs
 from keystitch.text.pairs import Example, Hints, Pair, Piece
 
@@ -32,8 +33,8 @@ _K2S = PairFormat("k2s", pairs.k2s_pairs)
 class MethodSpec:
     module: str
     """In `keystitch.inference.methods`. Its function `search` is imported only when a model is loaded."""
-    pair_format: PairFormat
-    """What is trained for this method."""
+    pair_format: PairFormat | None
+    """What is trained for this method, if anything is."""
     decodes: tuple[PairFormat | None, ...]
     """The models that it can decode. None is one that keystitch has not trained."""
     guarantees_keywords: bool = True
@@ -49,12 +50,23 @@ class MethodSpec:
     """Whether the identifier reads prefixes during the search."""
     reranks: Literal["never", "if_prefer_met", "always"] = "never"
     """Whether finished texts are ranked by the relations that they meet."""
+    takes_instruction: bool = False
+    """Whether the model is prompted in words, through its chat template if it has one."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Its own defaults for decode settings."""
+
+    @property
+    def newer_fields(self) -> tuple[str, ...]:
+        """Those of `request.NEWER_FIELDS` that it honours."""
+        edges = ("starts_with", "ends_with") if self.guarantees_keywords and self.identifier != "required" else ()
+        return (*["instruction"] * self.takes_instruction, *edges, "min_sentences", "max_sentences")
 
 
 _PLAIN_BEAM = MethodSpec("k2s", _K2S, (_K2S, _SINGLE_PASS), guarantees_keywords=False, identifier="optional")
 _DBA = MethodSpec("dba", _K2S, (_K2S, _SINGLE_PASS, None), banked=True, identifier="optional")
 
-#: A model's default is the method that it was trained for, or else the first here that can decode it.
+#: A model's default is the method that it was trained for, or `CHAT_METHOD` if it has a chat template, or else
+#: the first here that can decode it.
 METHODS: dict[str, MethodSpec] = {
     "single-pass": MethodSpec("single_pass", _SINGLE_PASS, (_SINGLE_PASS,), takes_credit=True),
     "staged": MethodSpec("staged", _STAGED, (_STAGED,)),
@@ -64,7 +76,15 @@ METHODS: dict[str, MethodSpec] = {
     "reseal": replace(_DBA, module="reseal", identifier="required", uses_guide=True, reranks="if_prefer_met"),
     "rerank": replace(_DBA, identifier="required", reranks="always"),
     "base": _PLAIN_BEAM,  # RESEAL's name for it
+    "guided": MethodSpec(
+        "guided",
+        None,
+        (None,),
+        takes_instruction=True,
+        defaults={"beam": 4, "max_tokens": 768, "no_repeat_words": 8, "max_marks": 6, "whole_sentences": True},
+    ),
 }
+CHAT_METHOD = "guided"
 #: The default for a relation task, and for any model that is given an identifier.
 RELATION_METHOD = "reseal"
 
@@ -74,9 +94,15 @@ else:
     Method = Literal[tuple(METHODS)]
 
 
+def pair_format_of(method: Method) -> PairFormat:
+    if (pair_format := METHODS[method].pair_format) is None:
+        raise UsageError(f"{method} needs no training. Run `keystitch generate`, or train for single-pass.")
+    return pair_format
+
+
 def trained_as(method: Method) -> Method:
     """The method whose pairs `method` is trained on. Several are only ways of decoding a `k2s` model."""
-    return METHODS[method].pair_format.name
+    return pair_format_of(method).name
 
 
 def methods_for(trained_for: Method | None) -> list[Method]:
@@ -88,4 +114,4 @@ def methods_for(trained_for: Method | None) -> list[Method]:
 
 def build_pairs(method: Method, example: Example, hints: Hints) -> list[Pair]:
     start = pairs.preamble(example.source, hints.words)
-    return [Pair(start + source, target) for source, target in METHODS[method].pair_format.build(example, hints)]
+    return [Pair(start + source, target) for source, target in pair_format_of(method).build(example, hints)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from keystitch.config.methods import METHODS, Method
+from keystitch.config.methods import Method, pair_format_of
 from keystitch.text import pairs
 
 
@@ -46,7 +46,8 @@ TASKS: dict[str, TaskSpec] = {
     "keywords": TaskSpec(
         "plain:Keywords",
         "keywords",
-        "keyword_coverage mean_words entropy_4 nist_2 nist_4 bleu_2 bleu_4 meteor perplexity repetition well_formed",
+        "keyword_coverage mean_words entropy_4 nist_2 nist_4 bleu_2 bleu_4 meteor perplexity self_bleu repetition "
+        "well_formed",
         "-k economy -k jobs",
     ),
     "dependency-placement": TaskSpec(
@@ -101,4 +102,4 @@ else:
 def tag_names(method: Method, task: Task = DEFAULT_TASK) -> list[str]:
     """The tags, beside `eos`, that a model needs tokens for."""
     triples = pairs.TRIPLE_TAGS if TASKS[task].has_relations else ()
-    return [tag.kind for tag in (*METHODS[method].pair_format.extra_tags, *pairs.COMMON_TAGS, *triples)]
+    return [tag.kind for tag in (*pair_format_of(method).extra_tags, *pairs.COMMON_TAGS, *triples)]

@@ -120,3 +120,16 @@ def meteor(answers: Sequence[Answer]) -> Measure:
         return ratio([(meteor_score(references, text), 1) for references, text in _tokenized(answers)])
     except LookupError:
         raise Skipped("WordNet is missing; `python -m nltk.downloader wordnet` gets it") from None
+
+
+def self_bleu(answers: Sequence[Answer]) -> Measure:
+    """Each of a row's several texts, scored against its others. Lower is more varied."""
+    groups = [[one["text"] for one in answer.noted("candidates")] for answer in answers]
+    if all(len(texts) < 2 for texts in groups):
+        raise Skipped
+    scorer = BLEU(effective_order=True)
+
+    def total(texts: list[str]) -> float:
+        return sum(scorer.sentence_score(text, texts[:at] + texts[at + 1 :]).score for at, text in enumerate(texts))
+
+    return ratio([(total(texts), len(texts)) if len(texts) > 1 else (0, 0) for texts in groups], 1)

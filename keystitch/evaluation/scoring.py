@@ -36,6 +36,7 @@ _COMMON = {
     "bleu_2": Metric("BLEU-2", "sacreBLEU, 13a", functools.partial(metrics.bleu, order=2), True),
     "bleu_4": Metric("BLEU-4", "sacreBLEU, 13a", functools.partial(metrics.bleu, order=4), True),
     "meteor": Metric("METEOR", "NLTK, 13a tokens", metrics.meteor, True),
+    "self_bleu": Metric("Self-BLEU", "sacreBLEU, among a row's candidates", metrics.self_bleu),
     "repetition": Metric("Repeats %", "texts with a 4-gram twice", metrics.repetition),
     "well_formed": Metric("Well formed %", "start and end as a sentence", metrics.well_formed),
 }

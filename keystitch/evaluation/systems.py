@@ -3,7 +3,7 @@
 import contextlib
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,9 +15,9 @@ from keystitch.files.records import detect_format, read_records
 from keystitch.files.requests import Columns
 from keystitch.files.tables import Record, column_key
 from keystitch.storage import claims
-from keystitch.text import guarantee, relations
+from keystitch.text import forms, guarantee, relations
 from keystitch.text.guarantee import Span
-from keystitch.text.request import FIELDS, Request
+from keystitch.text.request import FIELDS, NEWER_FIELDS, Request, fits
 
 #: Columns of a task's requests that metrics read.
 _GIVEN = ("seen", "entities")
@@ -117,7 +117,9 @@ def _with_words(request: Request, answer: Answer) -> Request:
     return replace(request, keywords=(*request.keywords, *words), relation_words=len(words))
 
 
-def _read_answer(record: Record, position: int, place: str, columns: Columns, *, from_cells: bool) -> Answer:
+def _read_answer(
+    record: Record, position: int, place: str, columns: Columns, decode: Mapping[str, Any], *, from_cells: bool
+) -> Answer:
     if record.problem:
         raise UsageError(f"{place}: {record.problem}")
     _OutputHeader().check_header(list(record.values), place)
@@ -126,31 +128,37 @@ def _read_answer(record: Record, position: int, place: str, columns: Columns, *,
         values = {name: outputs.unescape_cell(cell) if isinstance(cell, str) else cell for name, cell in values.items()}
         if str(values.get("reference")).startswith('["'):
             values["reference"] = json.loads(values["reference"])
-    row = columns.row({name: values[name] for name in (*FIELDS, "references") if name in values}, position)
+    own = {name for name in NEWER_FIELDS if name in columns.passed or not fits(values.get(name), name)}
+    row = columns.row({name: values[name] for name in (*FIELDS, "references") if name in values.keys() - own}, position)
     text, error = None if values["text"] is None else str(values["text"]), values.get("error")
-    notes = {name: values.get(name) for name in (*_GIVEN, *outputs.RELATION_FIELDS)}
+    notes = {name: values.get(name) for name in (*_GIVEN, *outputs.RELATION_FIELDS, "candidates")}
     unread = Answer(str(row.fields["id"]), None, text, [], error, notes)
     try:
-        request = _with_words(row.request(source_suffices=True), unread)
+        request = _with_words(forms.with_settings(row.request(source_suffices=True), decode), unread)
     except RowError as problem:
         return replace(unread, error=error or str(problem))
     return replace(_answer(unread.id, request, text, values.get("spans"), error), notes=notes)
 
 
-def read_system(output: str, name: str | None = None) -> System:
+def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] | None = None) -> System:
+    """`decode` says which forms of a keyword count, for an output that has no summary to say so."""
     path = storage.absolute(output)
     summary = outputs.read_summary(path)
     if storage.is_folder(path) and summary is None and claims.recorded(path):
         raise UsageError(f"{output}: its job has not finished. The command that started it resumes it.")
     answers: list[Answer] = []
-    columns = Columns()
+    job = summary["job"] if summary else {}
+    # After a retry, rows have been written under several settings, and are held to the most lenient.
+    tries = [one.get("decode", {}) for one in (job, *job.get("earlier", []))] + [decode or {}]
+    lenient = {key: any(one.get(key) for one in tries) for key in ("inflect", "capitalise")}
+    columns = Columns(passed={name: "" for name in NEWER_FIELDS if summary and name not in summary.get("fields", ())})
     for file in storage.expand([output]):
         kind = detect_format(file)
         if kind == "text":
             raise UsageError(f"{file}: plain text has no keywords to judge by. Generate to .jsonl, .csv or a folder.")
         for record in read_records(file, kind, _OutputHeader()):
             place = f"{file}, {record.place}"
-            answers.append(_read_answer(record, len(answers), place, columns, from_cells=kind == "delimited"))
+            answers.append(_read_answer(record, len(answers), place, columns, lenient, from_cells=kind == "delimited"))
     if not answers:
         raise UsageError(f"{output}: no rows in it")
     return System(name or output, answers, summary)

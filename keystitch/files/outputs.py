@@ -53,6 +53,8 @@ SCHEMA = pa.schema(
         "method": pa.string(),
         "model": pa.string(),
         **RELATION_FIELDS,
+        **dict.fromkeys(("instruction", "starts_with", "ends_with"), pa.string()),
+        **dict.fromkeys(("min_sentences", "max_sentences"), pa.int32()),
     },
     metadata={"keystitch_format_version": str(FORMAT_VERSION)},
 )
@@ -84,6 +86,8 @@ class Summary(Totals):
     data_fingerprint: str | None
     job: JobIdentity
     rows: int
+    fields: NotRequired[list[str]]
+    """The request fields that any row has. A column with the name of another is the user's own."""
     digest: str | None
     """Of the output, if it is one file."""
 
@@ -127,10 +131,10 @@ def _regular(row: OutputRow, name: str) -> Any:
 
 
 def to_table(rows: Sequence[OutputRow], passed: pa.Schema) -> pa.Table:
-    schema = pa.schema([*SCHEMA, *passed], SCHEMA.metadata)
+    schema = pa.schema([*(field for field in SCHEMA if field.name not in passed.names), *passed], SCHEMA.metadata)
     columns = []
     for field in schema:
-        values = [_regular(row, field.name) for row in rows]
+        values = [row.get(field.name) if field.name in passed.names else _regular(row, field.name) for row in rows]
         columns.append(pa.array(map(_as_string, values) if field.type == pa.string() else values, field.type))
     return pa.table(columns, schema=schema)
 

@@ -1,23 +1,25 @@
 """Request files: which column is which field, and what passes through."""
 
+import contextlib
 import functools
 import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import IO, Any
 
 from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK, TASKS
 from keystitch.errors import RowError, UsageError, suggestion
+from keystitch.files import templates
 from keystitch.files.cells import alternatives, split_cell, split_line, split_triples
 from keystitch.files.lines import read_lines
 from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.tables import Record, column_key
-from keystitch.text.request import FIELDS, Request, is_blank, misspelt_field, parse_request
+from keystitch.text.request import FIELDS, NEWER_FIELDS, Request, fits, is_blank, misspelt_field, parse_request
 
 #: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
 WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row", *RELATION_FIELDS)
@@ -64,6 +66,10 @@ class Columns:
     """Fields for the rows that leave them blank."""
     task: str = DEFAULT_TASK
     """The model's. It says what a line of plain text is, and whether a source alone is a request."""
+    template: str | None = None
+    """Builds each row's instruction."""
+    passed: Mapping[str, str] = field(default_factory=dict)
+    """The newer fields whose names are left to the user's own columns, each with the reason."""
 
     @property
     def main_field(self) -> str:
@@ -84,7 +90,9 @@ class Columns:
 
     @functools.cached_property
     def _fields_by_column(self) -> dict[str, str]:
-        found = {name: name for name in FIELDS if name not in self.mapping}
+        found = {name: name for name in FIELDS if name not in self.mapping and name not in self.passed}
+        if self.template:
+            found.pop("instruction", None)
         if "reference" not in self.mapping:
             found["references"] = "reference"
         if self.keywords:
@@ -113,7 +121,28 @@ class Columns:
         return None
 
     def marks_header(self, name: str) -> bool:
-        return "keywords" in self._meaning(name) or self._meaning(name)[0] in ("relations", self.main_field)
+        if column_key(name) in map(column_key, templates.columns_of(self.template or "")):
+            return True
+        return "keywords" in self._meaning(name) or self._meaning(name)[0] in (
+            "relations",
+            "instruction",
+            self.main_field,
+        )
+
+    def without_misfits(self, rows: Iterable[Row]) -> "Columns":
+        """A column that only shares a newer field's name, by the look of its values, is the user's own."""
+        passed = dict(self.passed)
+        for row in rows:
+            for name in row.fields.keys() & NEWER_FIELDS - passed.keys() - self.mapping.keys():
+                is_built = name == "instruction" and self.template
+                if not is_built and row.fields[name] != self.defaults.get(name) and not fits(row.fields[name], name):
+                    passed[name] = f"{str(row.fields[name])[:40]!r} ({row.place or f'row {row.position}'}) does not fit"
+        return self if passed == self.passed else replace(self, passed=passed)
+
+    def warnings(self, extra: Iterable[str]) -> list[str]:
+        """About those of a file's other columns that have a newer field's name."""
+        names = [name for name in dict.fromkeys(map(column_key, extra)) if name in self.passed]
+        return [f"the column {name} is passed through, and is no constraint: {self.passed[name]}" for name in names]
 
     def check_header(self, names: list[str], place: str) -> None:
         found = f"(found: {', '.join(name[:40] for name in names[:20])})"
@@ -122,7 +151,10 @@ class Columns:
                 raise UsageError(f"{place}: no column {column!r} {found}.")
         if problem := self._misspelling(names):
             raise UsageError(f"{place}: {problem}")
-        if not any(map(self.marks_header, names)):
+        if self.template and (problem := templates.problem_with(self.template, names)):
+            raise UsageError(f"{place}: {problem}")
+        has_source = "instruction" in self.defaults and any(self._meaning(name)[0] == "source" for name in names)
+        if not any(map(self.marks_header, names)) and not has_source:
             option = "--keywords-column" if self.main_field == "keywords" else f"--column {self.main_field}=NAME"
             raise UsageError(f"{place}: no {self.main_field} column {found}. Name one with {option}.")
 
@@ -132,7 +164,7 @@ class Columns:
         for column, value in values.items():
             name = self._meaning(column)[0]
             if name is None:
-                while column in WRITTEN or column in FIELDS or column in extra:
+                while column in WRITTEN or column in extra or (column in FIELDS and column not in self.passed):
                     column = f"input_{column}"
                 extra[column] = value
             elif name == "keywords":
@@ -145,6 +177,9 @@ class Columns:
             fields["avoid"] = split_cell(fields["avoid"], self.separator)
         if isinstance(fields.get("relations"), str):
             fields["relations"] = split_triples(fields["relations"])
+        if self.template:
+            problem = problem or templates.problem_with(self.template, values)
+            fields["instruction"] = templates.fill(self.template, values)
         identity = _numbers_as_text(fields.pop("id", position))
         fields = {
             "id": identity,
@@ -177,10 +212,11 @@ def _records(path: str, columns: Columns) -> Iterator[Record]:
             yield Record(f"line {number}", {columns.main_field: value}, problem)
 
 
-def _standard_input(columns: Columns) -> Iterator[Record]:
-    with tempfile.NamedTemporaryFile(suffix=".stdin") as copy:  # telling the format takes a second look
-        shutil.copyfileobj(sys.stdin.buffer, copy)
-        copy.flush()
+def _standard_input(columns: Columns, kept: IO[bytes] | None) -> Iterator[Record]:
+    with contextlib.nullcontext(kept) if kept else tempfile.NamedTemporaryFile() as copy:  # the format takes two looks
+        if not copy.tell():
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+            copy.flush()
         try:
             yield from _records(copy.name, columns)
         except UsageError as error:
@@ -191,11 +227,11 @@ def find_requests(inputs: Iterable[str]) -> list[str]:
     return [path for pattern in inputs for path in ([pattern] if pattern == "-" else storage.expand([pattern]))]
 
 
-def read_rows(paths: Iterable[str], columns: Columns) -> Iterator[Row]:
-    """The rows of files and of `-` (standard input), numbered from 0 across all of them."""
+def read_rows(paths: Iterable[str], columns: Columns, stdin_copy: IO[bytes] | None = None) -> Iterator[Row]:
+    """The rows of files and of `-` (standard input), numbered from 0. With `stdin_copy` they can be read again."""
     position = 0
     for path in paths:
         name = "standard input" if path == "-" else storage.name(path)
-        for record in _standard_input(columns) if path == "-" else _records(path, columns):
+        for record in _standard_input(columns, stdin_copy) if path == "-" else _records(path, columns):
             yield columns.row(record.values, position, f"{name}, {record.place}", record.problem)
             position += 1

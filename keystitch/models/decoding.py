@@ -4,13 +4,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from keystitch.config.generate import DecodeSettings
-from keystitch.config.methods import METHODS, RELATION_METHOD, Method, MethodSpec, methods_for
+from keystitch.config.generate import PROMPT_SETTINGS, TRAINED_SETTINGS, DecodeSettings
+from keystitch.config.methods import CHAT_METHOD, METHODS, RELATION_METHOD, Method, MethodSpec, methods_for
+from keystitch.config.recipe import Recipe
 from keystitch.config.validation import merge, validate
 from keystitch.errors import UsageError, suggestion
-from keystitch.models import loading
-from keystitch.models.bundle import Bundle
-from keystitch.storage import Location
+from keystitch.files.examples import read_examples
+from keystitch.files.requests import Columns
+from keystitch.models import chat, loading
+from keystitch.models.bundle import STARTER, Bundle
+from keystitch.storage import Location, fingerprint
+from keystitch.text.request import NEWER_FIELDS
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _prompts(settings: Mapping[str, Any]) -> list[str]:
+    return [name for name in PROMPT_SETTINGS if settings.get(name) is not None]
+
+
+def default_model(method: str | None, changes: Mapping[str, Any]) -> str:
+    """The starter, for a call that names a method or a setting that the default chat model has no use for."""
+    is_for_chat = METHODS[method].takes_instruction if method else changes.keys().isdisjoint(TRAINED_SETTINGS)
+    return DEFAULT_MODEL if is_for_chat else STARTER
 
 
 @dataclass(frozen=True)
@@ -26,21 +42,50 @@ class Decoding:
         cls, model: Location | None, method: str | None, changes: Mapping[str, Any], *, inherit: bool = True
     ) -> "Decoding":
         """The model's own method and, with `inherit`, its settings, under the caller's."""
+        return cls._with_defaults(model, method, changes, inherit=inherit).changed(changes)
+
+    @classmethod
+    def _with_defaults(
+        cls, model: Location | None, method: str | None, changes: Mapping[str, Any], *, inherit: bool
+    ) -> "Decoding":
+        """`changes` only decide the model and the method, where those are not named."""
         if method is not None and method not in METHODS:
             raise UsageError(f"no method {method!r}. {suggestion(method, METHODS)}")
-        bundle = loading.resolve(model)
+        method = method or (RELATION_METHOD if changes.get("identifier") else None)
+        bundle = loading.resolve(model or default_model(method, changes))
         if bundle.method and bundle.method not in METHODS:
             raise UsageError(f"{bundle.reference}: this release has no method {bundle.method!r}. Upgrade keystitch.")
         usable = methods_for(bundle.method)
-        method = method or (RELATION_METHOD if changes.get("identifier") else None)
         if method is not None and method not in usable:
             trained = f"trained for {bundle.method}" if bundle.method else "not trained by keystitch"
             raise UsageError(f"{bundle.reference}: was {trained}, so its methods are: {', '.join(usable)}")
-        own = bundle.description.get("decode", {}) if inherit else {}
-        return cls(bundle, method or usable[0], validate(DecodeSettings, own, bundle.reference)).changed(changes)
+        if not method and not bundle.method and (_prompts(changes) or chat.read_template(bundle.folder)):
+            method = CHAT_METHOD
+        method = method or usable[0]
+        own = {**METHODS[method].defaults, **(bundle.description.get("decode", {}) if inherit else {})}
+        return cls(bundle, method, validate(DecodeSettings, own, bundle.reference))
 
-    def changed(self, changes: Mapping[str, Any]) -> "Decoding":
+    @classmethod
+    def for_recipe(
+        cls, model: Location | None, method: str | None, recipe: Recipe, flags: Mapping[str, Any], columns: Columns
+    ) -> "Decoding":
+        """A recipe's settings depend on the method, which may depend on them. `flags` overrule those for one method."""
+        common = recipe.decode.model_dump(mode="json", exclude_unset=True)
+        if not model and not method and (recipe.by_method or "method" in recipe.model_fields_set):
+            model = default_model(recipe.method, common)
+        chosen = cls._with_defaults(model, method, common, inherit=True)
+        return chosen.changed(recipe.decode_changes(chosen.method) | dict(flags), columns)
+
+    def changed(self, changes: Mapping[str, Any], columns: Columns | None = None) -> "Decoding":
+        """`columns` are for reading files of examples."""
         settings = validate(DecodeSettings, merge(self.settings.model_dump(), changes), "decode settings")
+        if not self.spec.takes_instruction and (named := _prompts(settings.model_dump())):
+            raise UsageError(f"{named[0]} is for {CHAT_METHOD} with a chat model. {self.method} takes no prompt.")
+        if settings.examples:
+            readers = replace(columns or Columns(), template=settings.template)
+            settings = settings.model_copy(
+                update={"examples": read_examples(settings.examples, readers, settings.instruction)}
+            )
         if settings.top_p < 1 and not settings.temperature:
             raise UsageError("top_p applies to sampling, so give a temperature too")
         if self.spec.banked and settings.temperature:
@@ -70,7 +115,27 @@ class Decoding:
         decode = self.settings.model_dump(mode="json") | {
             "identifier": self.identifier_model and self.identifier_model.fingerprint
         }
-        return {"model": self.bundle.fingerprint, "method": self.method, "decode": decode}
+        template = {"chat_template": fingerprint(self.chat_template)} if self.spec.takes_instruction else {}
+        return {"model": self.bundle.fingerprint, "method": self.method, "decode": decode, **template}
+
+    @property
+    def chat_template(self) -> str | None:
+        return None if self.bundle.method else chat.read_template(self.bundle.folder)
+
+    def columns(self, given: Columns) -> Columns:
+        """How request files are read for this model. A field that the user has named is never passed through."""
+        named = {*given.mapping, *given.defaults}
+        honoured = ("min_sentences", "max_sentences") if self.identifying else self.spec.newer_fields
+        instruction = {"instruction": self.settings.instruction} if self.settings.instruction else {}
+        return replace(
+            given,
+            task=self.bundle.task,
+            template=self.settings.template,
+            defaults={**instruction, **given.defaults},
+            passed={
+                name: f"{self.method} cannot honour it" for name in NEWER_FIELDS if name not in {*honoured, *named}
+            },
+        )
 
     @property
     def model_name(self) -> str:

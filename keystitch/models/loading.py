@@ -10,7 +10,7 @@ from keystitch.models import bundle
 from keystitch.models.bundle import FILE, STARTER, Bundle
 from keystitch.storage.cache import cache_folder, caching
 
-_HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt"]
+_HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt", "chat_template.jinja"]
 
 
 def download_from_hub(name: str, revision: str | None = None) -> Path:
@@ -43,7 +43,11 @@ def _download_from_storage(uri: str) -> Path:
     if marker == FILE:
         names = [*bundle.read_description(uri)["parts"].values(), FILE]
     else:
-        names = [name for name in storage.children(uri) if name.endswith((".json", ".safetensors", ".model", ".txt"))]
+        names = [
+            name
+            for name in storage.children(uri)
+            if name.endswith((".json", ".safetensors", ".model", ".txt", ".jinja"))
+        ]
     stamps = [storage.file_digest(storage.join(uri, name)) for name in ([FILE] if marker == FILE else names)]
     folder = cache_folder() / "models" / storage.fingerprint([uri, stamps])
     with caching(folder) as partial:

@@ -38,7 +38,8 @@ class Vocabulary:
         self._byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
         if not self._byte_level and "▁" not in json.dumps(definition["decoder"], ensure_ascii=False):
             raise UsageError("the model's tokenizer is neither byte-level BPE nor SentencePiece, so it loses spaces")
-        added = {token["id"] for token in definition["added_tokens"]}
+        self.added: dict[str, int] = {token["content"]: token["id"] for token in definition["added_tokens"]}
+        added = set(self.added.values())
         definition |= {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
         definition |= {step: _without_added_spaces(definition[step]) for step in ("normalizer", "pre_tokenizer")}
         self._tokenizer = Tokenizer.from_str(json.dumps(definition))

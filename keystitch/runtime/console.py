@@ -98,3 +98,27 @@ def progress(stage: str) -> Iterator[Advance]:
             bar.update(task, completed=1)
         finally:
             _bars.pop()
+
+
+def duration(seconds: float) -> str:
+    units = ((86400, "days"), (3600, "hours"), (60, "minutes"))
+    return next(
+        (f"{seconds / size:.1f} {unit}" for size, unit in units if seconds >= 2 * size), f"{seconds:.0f} seconds"
+    )
+
+
+def pace(unit: str, total: int) -> Callable[[int], str]:
+    """From how many are done to a few words on the rate and the time left. The clock starts with the first call."""
+    first: list[tuple[int, float]] = []
+
+    def describe(done: int) -> str:
+        if not first:
+            first.append((done, time.monotonic()))
+        count, seconds = done - first[0][0], time.monotonic() - first[0][1]
+        if count <= 0 or seconds <= 0:
+            return f"{done:,} of {total:,} {unit}"
+        rate = count / seconds
+        speed = f"{rate:,.1f} a second" if rate >= 1 else f"{60 * rate:.1f} a minute"
+        return f"{done:,} of {total:,} {unit}, {speed}, {duration((total - done) / rate)} left"
+
+    return describe

@@ -18,6 +18,14 @@ def cores() -> int:
     return count
 
 
+def memory_bytes() -> int:
+    """Within its container's limit."""
+    size = int(psutil.virtual_memory().total)
+    with contextlib.suppress(OSError, ValueError):
+        size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size
+
+
 def end_processes(processes: list[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):

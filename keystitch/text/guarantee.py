@@ -1,15 +1,19 @@
 """The guarantee, as checks on a string. The decoders steer by the same rules that each output is checked against."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import regex
 
+from keystitch.text import numbers, sentences
 from keystitch.text.request import Request
 
 Span = tuple[int, int]
 
-_WORD = r"[\p{L}\p{N}\p{M}]"
+#: Chinese, Japanese, Thai and the like. Without spaces there are no word edges to see, so any occurrence counts.
+_UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Line_Break=Complex_Context}]"
+_WORD = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])"
+UNSPACED, WORD_CHARACTER = regex.compile(_UNSPACED), regex.compile(_WORD)
 # Each pattern matches at a keyword's edge when the text runs on across it.
 _RUNS_ON_BEFORE = regex.compile(rf"(?<={_WORD})(?={_WORD})|(?<={_WORD}['’])(?=\p{{L}})|(?<=\d[.,:])(?=\d)|(?=\p{{M}})")
 _RUNS_ON_AFTER = regex.compile(
@@ -55,11 +59,26 @@ def _apart(options: Sequence[Sequence[Span]], taken: list[Span | None], tries: I
     return None
 
 
+def mentions(text: str, choices: Sequence[str], capitalised: Container[str] = ()) -> list[Span]:
+    """Where any of `choices` stands. Those in `capitalised` count only at the start of a sentence."""
+    return [
+        span
+        for word in choices
+        for span in occurrences(text, word)
+        if word not in capitalised or sentences.is_at_start(text, span[0])
+    ]
+
+
 def locate(
-    text: str, keywords: Sequence[Sequence[str]], *, ordered: bool, taken: Sequence[Span | None] = ()
+    text: str,
+    keywords: Sequence[Sequence[str]],
+    *,
+    ordered: bool,
+    taken: Sequence[Span | None] = (),
+    capitalised: Container[str] = (),
 ) -> list[Span | None]:
     """A span of its own for each keyword that `text` has, and None for the others."""
-    found = [[span for word in choices for span in occurrences(text, word)] for choices in keywords]
+    found = [mentions(text, choices, capitalised) for choices in keywords]
     if ordered:
         # The longest chain of spans in order: for each end position, the best chain that ends there.
         chains: dict[int, dict[int, Span]] = {0: {}}
@@ -81,7 +100,9 @@ def locate(
 
 
 def locate_request(request: Request, text: str) -> list[Span | None]:
-    own = locate(text, request.keywords[: request.own_keywords], ordered=request.ordered)
+    own = locate(
+        text, request.keywords[: request.own_keywords], ordered=request.ordered, capitalised=request.capitalised
+    )
     return own + locate(text, request.keywords[request.own_keywords :], ordered=False, taken=own)
 
 
@@ -115,6 +136,8 @@ def _keyword_violation(request: Request, text: str, spans: Sequence[Span | None]
             return f"keyword {choices[0]!r} is missing"
         if runs_on_before(text, span[0]) or runs_on_after(text, span[1]):
             return f"keyword {choices[0]!r} is not a whole word"
+        if text[span[0] : span[1]] in request.capitalised and not sentences.is_at_start(text, span[0]):
+            return f"keyword {choices[0]!r} has a capital in mid-sentence"
         if overlaps(span, spans[:index]):
             return f"keyword {choices[0]!r} shares its span"
         if (
@@ -139,4 +162,14 @@ def violation(request: Request, text: str, spans: Sequence[Span | None]) -> str 
         return f"{words} words is outside the bounds"
     if len(text) > (request.max_chars or len(text)):
         return f"{len(text)} characters is above max_chars"
+    if request.min_sentences or request.max_sentences:
+        count = sentences.count_sentences(text)
+        if not (request.min_sentences or 0) <= count <= (request.max_sentences or count):
+            return f"{count} sentences is outside the bounds"
+    if not text.startswith(request.starts_with or ""):
+        return f"the text does not start with {request.starts_with!r}"
+    if not text.endswith(request.ends_with or ""):
+        return f"the text does not end with {request.ends_with!r}"
+    if request.numbers is not None and (number := numbers.invented(text, request.numbers)):
+        return f"the number {number} is not in the request"
     return None

@@ -10,12 +10,16 @@ from typing import Any
 from keystitch.errors import RowError
 
 BOUNDS = {"min_words": 400, "max_words": 1_000_000, "max_chars": 1_000_000}
-FIELDS = ("id", "keywords", "order", "avoid", *BOUNDS, "relations", "source", "reference")
+SENTENCE_BOUNDS = {"min_sentences": 100, "max_sentences": 1_000_000}
+#: Fields that the first release lacked. A user's column may have such a name and mean something else.
+NEWER_FIELDS = ("instruction", "starts_with", "ends_with", *SENTENCE_BOUNDS)
+FIELDS = ("id", "keywords", "order", "avoid", *BOUNDS, "relations", "source", "reference", *NEWER_FIELDS)
 
 MAX_ALTERNATIVES = 32
 MAX_KEYWORD_CHARS = 200
 MAX_AVOID = 1000
 MAX_SOURCE_CHARS = 20_000
+MAX_EDGE_CHARS = 1000
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,15 @@ class Request:
     references: tuple[str, ...] = ()
     relation_words: int = 0
     """How many of the keywords, at their end, come from relations. These may stand anywhere in the text."""
+    instruction: str | None = None
+    starts_with: str | None = None
+    ends_with: str | None = None
+    min_sentences: int | None = None
+    max_sentences: int | None = None
+    capitalised: frozenset[str] = frozenset()
+    """Forms of keywords that count only at the start of a sentence."""
+    numbers: frozenset[str] | None = None
+    """The only numbers that may be written, if that is limited."""
 
     @property
     def own_keywords(self) -> int:
@@ -40,7 +53,7 @@ class Request:
 
     def describe(self, separator: str = " · ") -> str:
         keywords = (" / ".join(choices) for choices in self.keywords[: self.own_keywords])
-        source = [self.source] if self.source and not self.own_keywords else []
+        source = [] if self.own_keywords else list(filter(None, [self.instruction, self.source]))
         return separator.join([*keywords, *map(" | ".join, self.relations), *source])
 
 
@@ -93,13 +106,13 @@ def _keywords(value: Any, field: str) -> tuple[tuple[str, ...], ...]:
 
 
 def _bound(value: Any, field: str) -> int:
-    least = 0 if field == "min_words" else 1
+    least, most = 0 if field.startswith("min_") else 1, (BOUNDS | SENTENCE_BOUNDS)[field]
     try:
         number = float(as_text(value, field))
     except ValueError:
         number = -1
-    if not least <= number <= BOUNDS[field] or number != int(number):
-        raise _invalid(f"{field} must be a whole number from {least} to {BOUNDS[field]}, not {str(value)[:40]!r}")
+    if not least <= number <= most or number != int(number):
+        raise _invalid(f"{field} must be a whole number from {least} to {most}, not {str(value)[:40]!r}")
     return int(number)
 
 
@@ -117,11 +130,11 @@ def _relations(value: Any, field: str) -> tuple[tuple[str, ...], ...]:
     return triples
 
 
-def _source(value: Any, field: str) -> str:
-    source = as_text(value, field)
-    if len(source) > MAX_SOURCE_CHARS:
-        raise _invalid(f"source has {len(source)} characters; the limit is {MAX_SOURCE_CHARS}")
-    return source
+def _passage(value: Any, field: str, limit: int = MAX_SOURCE_CHARS) -> str:
+    text = as_text(value, field)
+    if len(text) > limit:
+        raise _invalid(f"{field} has {len(text)} characters; the limit is {limit}")
+    return text
 
 
 _READERS = {
@@ -129,9 +142,11 @@ _READERS = {
     "keywords": _keywords,
     "order": _order,
     "avoid": lambda value, field: phrases(value, field, MAX_AVOID),
-    **dict.fromkeys(BOUNDS, _bound),
+    **dict.fromkeys(BOUNDS | SENTENCE_BOUNDS, _bound),
     "relations": _relations,
-    "source": _source,
+    "source": _passage,
+    "instruction": _passage,
+    **dict.fromkeys(("starts_with", "ends_with"), lambda value, field: _passage(value, field, MAX_EDGE_CHARS)),
     "reference": lambda value, field: tuple(as_text(entry, field) for entry in _as_list(value, field, 1000)),
 }
 
@@ -140,6 +155,14 @@ def read_field(row: Mapping[str, Any], field: str) -> Any:
     """One field in its regular shape; None where it is blank."""
     value = row.get(field)
     return None if is_blank(value) else _READERS[field](value, field)
+
+
+def fits(value: Any, field: str) -> bool:
+    try:
+        read_field({field: value}, field)
+    except RowError:
+        return False
+    return True
 
 
 def misspelt_field(name: str) -> str | None:
@@ -152,7 +175,7 @@ def misspelt_field(name: str) -> str | None:
 def parse_request(row: Mapping[str, Any], position: int, *, source_suffices: bool = False) -> Request:
     """The request in `row`, whose other keys are ignored."""
     fields = {field: read_field(row, field) for field in FIELDS}
-    if not fields["keywords"] and not fields["relations"] and not (source_suffices and fields["source"]):
+    if not any(fields[name] for name in ("keywords", "relations", "instruction", *["source"] * source_suffices)):
         raise _invalid(f"the request has no {'source' if source_suffices else 'keywords'}")
     return Request(
         id=fields["id"] or str(position),
@@ -165,6 +188,7 @@ def parse_request(row: Mapping[str, Any], position: int, *, source_suffices: boo
         relations=fields["relations"] or (),
         source=fields["source"],
         references=fields["reference"] or (),
+        **{name: fields[name] for name in NEWER_FIELDS},
     )
 
 

@@ -3,13 +3,14 @@
 import regex
 
 _START = regex.compile(r"""[\p{Lu}\p{Lt}\p{Lo}\p{N}\p{Pi}"'¿¡„]""")
-_END = regex.compile(r"""[.!?…。！？؟।] ?["'”’»)\]]*$""")
+_END = regex.compile(r"""[.!?…。！？؟।] ?["'”’»)\]」』）]*$""")
 # Not after a short capitalised word or a single letter, which may be an abbreviation: Sen. or U.S.
 # A footnote's number or a stray mark counts too, or a model would get round the rule by them.
 _SECOND = regex.compile(
     r"""(?<=(?:\p{Ll}{4}|\p{Lu}{3}|\d[\ds]|\d[a-z]{2}|\b[a-z]{2,3}|[)%])(?:\.["”]?|[!?]))"""
     r"""[ \p{Lu}\p{S}\p{Ps}“‹—†‡*}]|(?<=\p{Ll}{4}\.)\d"""
 )
+_BEFORE_FIRST_WORD = " \"'“‘„«(¿¡*-"
 _CLOSERS = {"(": ")", "[": "]", "“": "”", '"': '"'}
 _PAIRED = regex.compile('[()\\[\\]“”"]')
 
@@ -41,3 +42,16 @@ def unclosed(text: str, before: str = "") -> str | None:
 
 def is_whole_sentence(text: str) -> bool:
     return starts_sentence(text) and ends_sentence(text) and unclosed(text) == ""
+
+
+def is_at_start(text: str, position: int) -> bool:
+    """Whether a sentence or a line may start at `position`."""
+    before = text[:position].rstrip(_BEFORE_FIRST_WORD)
+    return not before or before.endswith("\n") or ends_sentence(before)
+
+
+def count_sentences(text: str) -> int:
+    """A heading or an item of a list is one too. Abbreviations are those of English."""
+    import sentencex
+
+    return sum(any(map(str.isalpha, part)) for part in sentencex.segment("en", text)) or int(bool(text.strip()))

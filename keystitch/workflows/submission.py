@@ -90,8 +90,18 @@ def portable(recipe: Recipe) -> Recipe:
     content.pop("ray_address", None)
     sections = [content.get(name, {}) for name in ("model", "identifier", "predictor", "decode", "evaluate")]
     for section in (*sections, content.get("identifier", {}).get("parser", {})):
-        for key in section.keys() & {"pretrained", "trained", "encoder", "identifier", "judge", "language_model"}:
+        for key in section.keys() & {
+            "pretrained",
+            "trained",
+            "encoder",
+            "identifier",
+            "judge",
+            "language_model",
+            "entailment_model",
+        }:
             section[key] = located(section[key])
+        if section.get("examples"):
+            section["examples"] = [located(one) if isinstance(one, str) else one for one in section["examples"]]
     if recipe.tracking.enabled and (uri := tracking.configured_uri(recipe.tracking)):
         if uri.startswith(("sqlite:", "file:")) or "://" not in uri:
             raise UsageError(f"{uri}: a cluster cannot reach this store. Set tracking.uri to an MLflow server.")

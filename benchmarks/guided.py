@@ -1,0 +1,163 @@
+"""`guided` against prompting, retrying and llguidance's mask, with the same model, prompt and examples."""
+
+import argparse
+import functools
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from keystitch import Generator, storage
+from keystitch.evaluation import metrics, scoring
+from keystitch.evaluation.metrics import Measure
+from keystitch.evaluation.systems import Answer
+from keystitch.files.recipes import load_recipe
+from keystitch.models.decoding import DEFAULT_MODEL, Decoding
+from keystitch.text import sentences
+from keystitch.text.request import Request, parse_request
+
+import trained
+from chat_peers import ChatPeers, is_satisfied
+from facts import dropped_and_added
+from judging import read_requests
+
+
+class Benchmark(NamedTuple):
+    rows: int
+    peer_tokens: int
+    grammar_chars: int | None = None
+
+
+SETS = {
+    "commongen-dev": Benchmark(200, 96, 120),
+    "e2e-dev": Benchmark(200, 128, 300),
+    "commongen-hard": Benchmark(20, 400),
+    "ifeval-lexical": Benchmark(28, 768),
+}
+SYSTEMS = ("prompt", "retry", "llguidance", "guided")
+_SAMPLES = 1000
+#: The settings that the peers have too.
+_SHARED = ("precision", "system", "examples")
+
+#: A text, any further candidates, and the CPU seconds that it took.
+Result = dict[str, Any]
+
+
+class Runner:
+    """Each row's result is kept, so that a run can be resumed, or shared among processes."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        changes = load_recipe(None, options.set).decode.model_dump(mode="json", exclude_unset=True)
+        self.decoding, self.folder = Decoding.choose(options.model, "guided", changes), Path(options.cache)
+        self.changes = changes
+
+    @functools.cached_property
+    def generator(self) -> Generator:
+        return Generator(self.decoding, "cpu")
+
+    def _generate(self, name: str, system: str, rows: Sequence[dict[str, Any]]) -> list[Result]:
+        requests = [parse_request(row, 0) for row in rows]
+        first = self.results(name, "prompt", rows) if system == "retry" else []
+        peers = ChatPeers(self.generator, str(self.decoding.bundle.folder), *SETS[name][1:])
+        started = time.process_time()
+        if system == "guided":
+            results = [{key: row.get(key) for key in ("text", "candidates")} for row in self.generator.generate(rows)]
+        elif system == "retry":
+            results = [{"text": text} for text in peers.retry(requests, [one["text"] for one in first])]
+        else:
+            results = [{"text": text} for text in getattr(peers, system)(requests)]
+        seconds = (time.process_time() - started + sum(one["seconds"] for one in first)) / len(rows)
+        return [result | {"seconds": seconds} for result in results]
+
+    def results(self, name: str, system: str, rows: Sequence[dict[str, Any]]) -> list[Result]:
+        relevant = {key: value for key, value in self.changes.items() if system == "guided" or key in _SHARED}
+        path = self.folder / f"{name}-{system}-{storage.fingerprint([self.decoding.bundle.reference, relevant])}.json"
+        known = storage.read_json(str(path)) if path.exists() else {}
+        if missing := [row for row in rows if row["id"] not in known]:
+            known |= zip((row["id"] for row in missing), self._generate(name, system, missing), strict=True)
+            storage.write_json(str(path), known)
+        return [known[row["id"]] for row in rows]
+
+
+def _measures(requests: Sequence[Request], results: Sequence[Result]) -> dict[str, Measure]:
+    rows = [(request, result["text"] or "") for request, result in zip(requests, results, strict=True)]
+    lowered = [
+        Answer(
+            "", Request("", (), references=tuple(map(str.lower, request.references))), text.lower(), [], None, result
+        )
+        for (request, text), result in zip(rows, results, strict=True)
+    ]
+    measures = {
+        "satisfied %": metrics.ratio([(is_satisfied(*row), 1) for row in rows]),
+        # An ending that the request dictates is not the system's choice.
+        "sentence end %": metrics.ratio(
+            [
+                (sentences.ends_sentence(text) or bool(one.ends_with and text.endswith(one.ends_with)), 1)
+                for one, text in rows
+            ]
+        ),
+        "words": metrics.ratio([(len(text.split()), 1) for _, text in rows], 1),
+    }
+    if requests[0].references:
+        measures["BLEU"] = metrics.bleu(lowered, 4)
+    if requests[0].source:
+        counts = [dropped_and_added(request.source or "", text) for request, text in rows]
+        measures["facts dropped %"] = metrics.ratio([(dropped, whole) for dropped, _, whole in counts])
+        measures["facts added %"] = metrics.ratio([(added, whole) for _, added, whole in counts])
+    if results[0].get("candidates"):
+        measures["self-BLEU"] = metrics.self_bleu(lowered)
+    return measures
+
+
+def _interval(samples: Any) -> str:
+    return "[{:.1f}, {:.1f}]".format(*np.percentile(samples, [2.5, 97.5]))
+
+
+def report(name: str, requests: Sequence[Request], by_system: dict[str, list[Result]]) -> None:
+    print(f"\n{name}, {len(requests)} rows; 95% bootstrap intervals")
+    if requests[0].source:
+        by_system = by_system | {"references": [{"text": one.references[0], "seconds": 0} for one in requests]}
+    bleus = {}
+    for system, results in by_system.items():
+        measures = _measures(requests, results)
+        if system == "references":
+            del measures["BLEU"]
+        samples = {key: scoring.resample(measure, _SAMPLES) for key, measure in measures.items()}
+        cells = [f"{key} {measure.value():.1f} {_interval(samples[key])}" for key, measure in measures.items()]
+        print(f"  {system:<11}{'; '.join(cells)}; CPU s a row {np.mean([one['seconds'] for one in results]):.2f}")
+        bleus |= {system: samples["BLEU"]} if "BLEU" in samples else {}
+    for system in bleus.keys() - {"guided"} if "guided" in bleus else ():
+        print(f"  BLEU, guided less {system}: {_interval(bleus['guided'] - bleus[system])}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
+    parser.add_argument("--split", choices=("even", "odd"), default="even", help="odd rows are for tuning")
+    parser.add_argument("--rows", type=int, help="of each set, spread evenly over the split")
+    parser.add_argument("--set", action="append", default=[], metavar="decode.KEY=VALUE")
+    parser.add_argument("--cache", default=".cache/benchmarks/guided", help="delete it after a change to the code")
+    parser.add_argument("--show", action="store_true", help="print every text")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    runner = Runner(options)
+    for name in options.sets:
+        split = read_requests(str(trained.DATA / f"benchmarks/{name}.jsonl"))[options.split == "odd" :: 2]
+        count = min(options.rows or SETS[name].rows, len(split))
+        rows = [split[index * len(split) // count] for index in range(count)]
+        by_system = {system: runner.results(name, system, rows) for system in options.systems}
+        for index, row in enumerate(rows if options.show else ()):
+            print(parse_request(row, 0).describe()[:200])
+            for system, results in by_system.items():
+                print(f"  {system:<11}{json.dumps(results[index]['text'], ensure_ascii=False)}")
+        report(name, [parse_request(row, 0) for row in rows], by_system)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""How well a text agrees with its source, by a natural language inference model."""
+
+from collections.abc import Sequence
+
+import torch
+import transformers
+
+from keystitch.errors import UsageError, first_line
+from keystitch.models import loading
+
+_BATCH = 8
+
+
+class Entailment:
+    def __init__(self, reference: str, device: torch.device) -> None:
+        folder = loading.resolve(reference).folder
+        try:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.model = transformers.AutoModelForSequenceClassification.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            ).to(device)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{reference}: cannot be loaded as a classifier ({first_line(error)})") from error
+        labels = {name.lower(): number for number, name in self.model.config.id2label.items()}
+        if "entailment" not in labels:
+            raise UsageError(f"{reference}: is no NLI model, since its labels are {', '.join(labels)}")
+        self.label = labels["entailment"]
+
+    @torch.inference_mode()
+    def __call__(self, source: str, texts: Sequence[str]) -> list[float]:
+        """For each text, the log-probability that `source` entails it."""
+        values: list[float] = []
+        for start in range(0, len(texts), _BATCH):
+            batch = list(texts[start : start + _BATCH])
+            inputs = self.tokenizer(
+                [source] * len(batch),
+                batch,
+                padding=True,
+                truncation=True,
+                max_length=self.model.config.max_position_embeddings - 2,
+                split_special_tokens=True,
+                return_tensors="pt",
+            )
+            values += self.model(**inputs.to(self.model.device)).logits.log_softmax(1)[:, self.label].tolist()
+        return values

@@ -1,0 +1,334 @@
+"""How `guided` chooses among a step's tokens: as the model would by itself, or steered towards the missing keywords."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import regex
+from numpy.typing import NDArray
+
+from keystitch.inference.constraints.matcher import Mask, Matcher, State
+from keystitch.inference.constraints.tokens import Tokens
+from keystitch.inference.runner.scores import Scores
+from keystitch.inference.search.selection import Hypothesis, Move, Options, Outcome, Rules, Sampler
+from keystitch.text import sentences
+from keystitch.text.prompts import CHARS_PER_WORD
+
+#: Of each hypothesis, this many of the likeliest tokens are considered, beside the steps towards keywords.
+TOP_TOKENS = 12
+
+#: All of the following are in nats. In a draft, for going on with a keyword that the model has begun.
+_COMPLETION_CREDIT = 3.0
+#: A keyword's credit is what it would have cost at its best place in the draft, and this much, within these limits.
+_EXTRA_CREDIT, _LEAST_CREDIT, _MOST_CREDIT = 2.0, 3.0, 9.0
+#: The credit rises as the room for each missing keyword shrinks. With many keywords, it must rise sooner.
+_PRESSURE = 2.5
+#: A hypothesis that is this far behind the best one is dropped.
+_MARGIN = 7.0
+#: For what a model would not write by itself: `a English`, a sentence in lower case, `there` because `the` is avoided.
+_UNGRAMMATICAL = 8.0
+#: For ending what should be the last sentence while a keyword is missing, which could then only be tacked on.
+_EARLY_END = 4.0
+#: Near a bound, a text may end after any sentence for this much, or after any word for this and its full stop's cost.
+_CUT_SHORT = 1.5
+#: Below this log-probability, a token is not the model's own choice.
+_UNLIKELY = -4.0
+_WORDS_PER_KEYWORD, _WORDS_PER_TOKEN = 3, 0.7
+#: Tokens that a hypothesis is assumed to get for nothing, in judging whether it could still beat a finished text.
+_LOOKAHEAD_TOKENS = 6
+_KEPT_TEXTS = 4
+_LAST_ARTICLE = regex.compile(r"(?r)(?<![\w'’-])[Aa]n?$")
+
+
+class MatcherRules:
+    """What the scheduler asks of a method. Only the log-probabilities to fetch matter; the selectors do the rest."""
+
+    def __init__(self, matcher: Matcher, end_tokens: Sequence[int]) -> None:
+        self.matcher, self.end_tokens = matcher, end_tokens
+        self.articles = [(matcher.table.spell(word) or (-1,))[-1] for word in (" a", " an")]
+        self._fixed = [(matcher.table.spell(".") or end_tokens)[0], *end_tokens]
+
+    def watched(self, state: State) -> Sequence[int]:
+        """A full stop, the end tokens, and the steps towards keywords."""
+        return [*self._fixed, *self.matcher.steps(state)["token"].tolist()]
+
+    def free_token_penalty(self, state: State) -> float:
+        return 0.0
+
+    def free_token_bonus(self, state: State, watched: Sequence[float]) -> float:
+        return 0.0
+
+    def moves(self, state: State, watched: Sequence[float]) -> Sequence[Move]:
+        return ()
+
+    def apply(self, state: State, token: int, action: Any) -> Outcome | None:
+        accepted = self.matcher.accept(state, token)
+        return accepted and Outcome(*accepted)
+
+    def identity(self, state: State) -> tuple[str, bytes]:
+        return state.text, state.partial
+
+    def bank(self, state: State) -> int:
+        return -len(state.missing)
+
+    def sub_bank(self, state: State) -> int:
+        return 0
+
+
+class _Candidates(NamedTuple):
+    """One hypothesis's: the model's own tokens, likeliest first, and then the steps towards keywords."""
+
+    hypothesis: Hypothesis
+    tokens: Tokens
+    values: NDArray[np.float64]
+    """Log-probabilities, less the penalties that stay in the score."""
+    noise: NDArray[np.float64]
+    steps: NDArray[np.void]
+    mask: Mask
+    end: float
+    full_stop: float
+
+    @property
+    def free(self) -> int:
+        return len(self.tokens) - len(self.steps)
+
+    @property
+    def is_cramped(self) -> bool:
+        """Whether a bound keeps the model from its first choice."""
+        return bool(self.mask.is_legal[0] and not self.mask.has_room[0])
+
+
+@dataclass
+class _Selector:
+    rules: MatcherRules
+    sampler: Sampler | None
+
+    def _noise(self, size: int, *position: int) -> NDArray[np.float64]:
+        """Ranking by log-probability and this is a draw at the temperature (the Gumbel-max trick)."""
+        if self.sampler is None:
+            return np.zeros(size)
+        return self.sampler.temperature * np.random.default_rng([*self.sampler.seed, *position]).gumbel(size=size)
+
+    def _own_tokens(self, own: Options, scores: Scores, count: int | None) -> tuple[Any, Any, Any]:
+        if self.sampler is None and count:
+            values = np.array(scores.top_values[own.row][:count])
+            return np.array(scores.top_tokens[own.row][:count]), values, np.zeros(len(values))
+        values, tokens = scores.whole(own.row)
+        noise = self._noise(len(values), own.hypothesis.length, own.hypothesis.token)
+        if self.sampler and self.sampler.top_p < 1 and count:
+            order = np.argsort(-values, kind="stable")
+            weights = np.exp((values[order] - values[order[0]]) / self.sampler.temperature).cumsum()
+            noise[order[np.searchsorted(weights, self.sampler.top_p * weights[-1]) + 1 :]] -= 1000
+        best = np.argsort(-(values + noise), kind="stable")[:count]
+        return tokens[best], values[best].astype(float), noise[best]
+
+    def _candidates(self, own: Options, scores: Scores, count: int | None = TOP_TOKENS) -> _Candidates:
+        matcher, state = self.rules.matcher, own.hypothesis.state
+        steps, ends = matcher.steps(state), len(self.rules.end_tokens)
+        watched = np.array(scores.watched[own.row][: 1 + ends + len(steps)])
+        free, values, noise = self._own_tokens(own, scores, count)
+        mask, of_steps = matcher.mask(state, free, steps), watched[1 + ends :]
+        mask.is_legal[: len(free)] &= ~np.isin(free, self.rules.end_tokens)
+        is_forced = steps["is_first"] & (of_steps < _UNLIKELY / 2)
+        if article := _LAST_ARTICLE.match(state.text):
+            of_steps -= _UNGRAMMATICAL * (
+                is_forced & (steps["article"] != "") & (steps["article"] != article[0].lower())
+            )
+        elif sentences.is_at_start(state.text, len(state.text)):
+            of_steps -= _UNGRAMMATICAL * (is_forced & steps["is_lower"])
+        if state.provisional is not None:
+            values -= _UNGRAMMATICAL * (values < _UNLIKELY / 2)
+        tokens, noise = np.concatenate((free, steps["token"])), np.pad(noise, (0, len(steps)))
+        end = float(np.logaddexp.reduce(watched[1 : 1 + ends]))
+        return _Candidates(
+            own.hypothesis, tokens, np.concatenate((values, of_steps)), noise, steps, mask, end, watched[0]
+        )
+
+    def _children(
+        self, all_candidates: Sequence[_Candidates], keys: Sequence[Any]
+    ) -> Iterator[tuple[float, Hypothesis]]:
+        """Best key first. The matcher reads the string only for those that are asked for."""
+        parents = np.repeat(np.arange(len(keys)), list(map(len, keys)))
+        places, flat = np.concatenate([np.arange(len(own)) for own in keys]), np.concatenate(keys)
+        charged: list[tuple[float, Hypothesis]] = []
+        seen: set[tuple[int, int]] = set()
+        for index in np.argsort(-flat, kind="stable")[: np.isfinite(flat).sum()].tolist():
+            while charged and charged[-1][0] >= flat[index]:
+                yield charged.pop()
+            parent, place = int(parents[index]), places[index]
+            own = all_candidates[parent]
+            token, before = int(own.tokens[place]), own.hypothesis
+            if (parent, token) in seen:
+                continue
+            seen.add((parent, token))
+            if outcome := self.rules.apply(before.state, token, None):
+                score = before.score + float(own.values[place]) - outcome.penalty
+                charged.append(
+                    (flat[index] - outcome.penalty, Hypothesis(score, before.length + 1, outcome.state, token, parent))
+                )
+                charged.sort(key=lambda entry: entry[0])
+        yield from reversed(charged)
+
+    def _finished(self, own: _Candidates, closing: str, gain: float) -> Hypothesis | None:
+        before = own.hypothesis
+        state = self.rules.matcher.finish(before.state, closing)
+        return state and Hypothesis(before.score + gain, before.length + 1, state, 0, 0, True)
+
+
+@dataclass
+class Draft(_Selector):
+    """The model's own text, greedy or sampled, less the words that it must avoid. It is given up if it falls short.
+
+    What it learns on the way is for the search that follows.
+    """
+
+    width: int = 1
+    best_fits: dict[int, float] = field(default_factory=dict)
+    """Each keyword's highest log-probability of being started."""
+    last: State | None = None
+    _last_sentence: Hypothesis | None = None
+
+    def _note(self, own: _Candidates) -> None:
+        self.last = own.hypothesis.state
+        firsts = own.steps["is_first"] & (own.steps["share"] > 0)
+        for keyword, value in zip(
+            own.steps["keyword"][firsts].tolist(), own.values[own.free :][firsts].tolist(), strict=True
+        ):
+            self.best_fits[keyword] = max(value, self.best_fits.get(keyword, -math.inf))
+
+    def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
+        if not options[0].hypothesis.length:
+            self.best_fits, self._last_sentence = {}, None
+        everyones, matcher = [self._candidates(own, scores) for own in options], self.rules.matcher
+        own = next((one for one in everyones if one.hypothesis.state.provisional is None), everyones[0])
+        state, wants_to_end = own.hypothesis.state, own.tokens[0] in self.rules.end_tokens
+        self._note(own)
+        keys = []
+        for one in everyones:
+            is_begun = np.pad(~one.steps["is_first"], (one.free, 0))
+            is_open = one.mask.is_legal & one.mask.has_room & (is_begun | (np.arange(len(is_begun)) < one.free))
+            key = one.hypothesis.score + one.values + one.noise + _COMPLETION_CREDIT * is_begun
+            keys.append(np.where(is_open, key, -math.inf))
+        closing, is_at_end = matcher.closing(state), sentences.ends_sentence(state.text.rstrip())
+        has_ending = matcher.ending is not None and closing == ""
+        may_end = wants_to_end or is_at_end or has_ending
+        if closing is not None and may_end and (finished := self._finished(own, closing, max(own.end, -_CUT_SHORT))):
+            if wants_to_end or has_ending:
+                return [finished]
+            self._last_sentence = finished
+        children: list[Hypothesis] = []
+        if not own.is_cramped and not (wants_to_end and state.missing and state.words >= matcher.min_words):
+            for _, child in self._children(everyones, keys):
+                children.append(child)  # one that is provisional may come to nothing, so the runner-up goes on too
+                if child.state.provisional is None:
+                    break
+        return children or list(filter(None, [self._last_sentence]))
+
+
+@dataclass
+class Steering(_Selector):
+    """A beam that ranks a text by its log-probability less the expected cost of the keywords that it lacks."""
+
+    width: int
+    draft: Draft | None
+    length_penalty: float
+    margin: float = _MARGIN
+    _best: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        matcher, draft = self.rules.matcher, self.draft
+        request, count = matcher.request, len(matcher.paths)
+        fits = np.array(
+            [draft.best_fits.get(index, -_LEAST_CREDIT) if draft else -_LEAST_CREDIT for index in range(count)]
+        )
+        self._credits = np.clip(_EXTRA_CREDIT - fits, _LEAST_CREDIT, _MOST_CREDIT)
+        by_chars = (request.max_chars or math.inf) / CHARS_PER_WORD
+        self._most_words = min(request.max_words or math.inf, by_chars, matcher.budget * _WORDS_PER_TOKEN)
+        last = draft.last if draft else None
+        natural = last.words + _WORDS_PER_KEYWORD * len(last.missing) if last else 2 * _WORDS_PER_KEYWORD * (count + 1)
+        self._expected_words = max(min(max(natural, matcher.min_words), 0.9 * self._most_words), 1)
+        has_ended = last is not None and sentences.ends_sentence(last.text.rstrip())
+        self._expected_sentences = sentences.count_sentences(last.text) if last and has_ended else math.inf
+
+    def _current_credits(self, leader: State) -> NDArray[np.float64]:
+        """One set for the whole beam, or its hypotheses could not be compared."""
+        count = len(self._credits)
+        room = max(1 - leader.words / self._expected_words, 0.02) * count / max(len(leader.missing), 1)
+        return self._credits + _PRESSURE * math.sqrt(count) * max(-math.log(room or 1), 0)
+
+    def _keys(self, own: _Candidates, credits: NDArray[np.float64]) -> NDArray[np.float64]:
+        matcher, state, mask = self.rules.matcher, own.hypothesis.state, own.mask
+        if (own.steps["article"] == "an").any():  # the article is written before the keyword that decides it
+            a, an = (np.flatnonzero(own.tokens[: own.free] == token) for token in self.rules.articles)
+            if len(a) and len(an):
+                own.values[an] = max(own.values[an[0]], own.values[a[0]] - 1)
+        if state.missing and state.missing != (matcher.ending,) and self._expected_sentences < math.inf:
+            is_last = sentences.count_sentences(state.text) >= self._expected_sentences
+            own.values[: own.free] -= _EARLY_END * is_last * mask.traits["ends_sentence"][: own.free]
+        keys = own.hypothesis.score + own.values + own.noise - credits[list(state.missing)].sum()
+        keys[own.free :] += credits[own.steps["keyword"]] * own.steps["share"]
+        if (last := matcher.last_keyword(state)) is not None:
+            keys -= credits[last] * mask.undoes
+        is_open = mask.is_legal & mask.has_room
+        if own.is_cramped and matcher.styled and matcher.is_complete(state):  # the rest would be filler
+            is_open &= own.values > _UNLIKELY
+        return np.where(is_open, keys, -math.inf)
+
+    def _normalised(self, score: float, length: int) -> float:
+        return float(score / length**self.length_penalty)
+
+    def _ending_here(self, own: _Candidates) -> Hypothesis | None:
+        matcher, before = self.rules.matcher, own.hypothesis
+        if (closing := matcher.closing(before.state)) is None:
+            return None
+        gain = own.end
+        if matcher.ending is not None and not closing:
+            gain = 0.0
+        elif own.is_cramped or before.state.words >= self._most_words / 2:
+            is_at_end = sentences.ends_sentence(before.state.text.rstrip())
+            gain = max(gain, -_CUT_SHORT + (0 if is_at_end else 2 * own.full_stop))
+        score = self._normalised(before.score + gain, before.length + 1)
+        if len(self._best) == _KEPT_TEXTS and score <= self._best[-1]:
+            return None
+        if finished := self._finished(own, closing, gain):
+            self._best = sorted([*self._best, score], reverse=True)[:_KEPT_TEXTS]
+        return finished
+
+    def _beam(self, everyones: Sequence[_Candidates], credits: NDArray[np.float64]) -> list[Hypothesis]:
+        """Half of the places go by rank. The others go first to texts that lack other keywords than those do."""
+        chosen: list[Hypothesis] = []
+        passed_over: list[Hypothesis] = []
+        provisional: list[Hypothesis] = []
+        kinds, texts, floor = set(), set(), -math.inf
+        for key, child in self._children(everyones, [self._keys(own, credits) for own in everyones]):
+            state = child.state
+            if key < floor or len(chosen) == self.width or len(passed_over) == 2 * self.width:
+                break
+            hope = child.score - _LEAST_CREDIT / 2 * len(state.missing)
+            if self._best and self._normalised(hope, child.length + _LOOKAHEAD_TOKENS) < self._best[0]:
+                floor = max(floor, key - 2 * _LEAST_CREDIT)
+                continue
+            if self.rules.identity(state) in texts:
+                continue
+            texts.add(self.rules.identity(state))
+            if state.provisional is not None and not state.under_way:
+                provisional.append(child)
+                continue
+            floor = max(floor, key - self.margin)
+            kind = state.missing, frozenset(progress.path.keyword for progress in state.under_way)
+            (chosen if 2 * len(chosen) < self.width or kind not in kinds else passed_over).append(child)
+            kinds.add(kind)
+        return [*(chosen + passed_over)[: self.width], *provisional[:1]]
+
+    def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
+        if not options[0].hypothesis.length:
+            self._best = []
+        everyones = [self._candidates(own, scores) for own in options]
+        finished = list(filter(None, map(self._ending_here, everyones)))
+        credits = self._current_credits(options[0].hypothesis.state)
+        alive = self._beam(everyones, credits)
+        if not alive and not self._best:
+            alive = self._beam([self._candidates(own, scores, None) for own in options], credits)
+        return [*finished, *alive]

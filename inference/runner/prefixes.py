@@ -1,0 +1,27 @@
+"""Finding the start that a batch's prompts share, such as a system message and worked examples."""
+
+import itertools
+from collections.abc import Sequence
+
+#: A shorter one saves less than the slower attention costs.
+_SHORTEST = 32
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+
+
+def best_prefix(prompts: Sequence[Sequence[int]], present: Sequence[int]) -> Sequence[int]:
+    """The prefix that leaves the fewest tokens to read. `present` has been read, and stays unless it is beaten."""
+
+    def saved(prefix: Sequence[int]) -> int:
+        return sum(common_length(prefix, prompt) for prompt in prompts)
+
+    ordered = sorted(map(tuple, prompts))
+    middle = ordered[len(ordered) // 2]
+    # Any prefix that most prompts have is one of the middle prompt's.
+    lengths = sorted((common_length(middle, prompt) for prompt in ordered), reverse=True)
+    best = middle[: lengths[len(lengths) // 2]]
+    cost = len(best) - common_length(best, present)
+    is_better = saved(best) - cost > saved(present) if present else len(best) >= _SHORTEST
+    return best if is_better else present

@@ -1,0 +1,33 @@
+"""An instruction that is built from a row's columns. Only names are filled in, and only once."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from keystitch.files.tables import column_key
+from keystitch.text.request import is_blank
+
+_PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+def columns_of(template: str) -> list[str]:
+    return [name for name in _PART.findall(template) if name]
+
+
+def problem_with(template: str, columns: Iterable[str]) -> str | None:
+    known = {column_key(name): name for name in columns}
+    unknown = [name for name in columns_of(template) if column_key(name) not in known]
+    return f"the template names no column {unknown[0]!r} (found: {', '.join(known.values())})." if unknown else None
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_shown, value))
+    if isinstance(value, Mapping):
+        return "; ".join(f"{key}: {_shown(entry)}" for key, entry in value.items())
+    return "" if is_blank(value) else str(value)
+
+
+def fill(template: str, values: Mapping[str, Any]) -> str:
+    cells = {column_key(name): value for name, value in values.items()}
+    return _PART.sub(lambda part: _shown(cells.get(column_key(part[1]))) if part[1] else part[0][0], template)

@@ -1,0 +1,93 @@
+"""What a model that keystitch has not trained is told: a request in plain English, after some worked examples."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from keystitch.text.request import Request
+
+CHARS_PER_WORD = 6.2
+SYSTEM = "You are a careful writer. You use the given words exactly, keep to the facts, and reply with the text alone."
+_ONE_SENTENCE = "Write one natural sentence."
+_FROM_FACTS = "Write a short text from the facts."
+#: Beyond these, a request is for a longer text than the built-in examples, which would make the model cut it short.
+_SHORT_WORDS, _SHORT_KEYWORDS, _SHORT_SENTENCES = 60, 8, 3
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+def _example(reference: str, keywords: str, **fields: Any) -> Request:
+    return Request("", tuple((word,) for word in keywords.split("|")), ordered=False, references=(reference,), **fields)
+
+
+EXAMPLES = (
+    _example("A baker is taking warm bread out of the oven.", "bread|oven|take"),
+    _example(
+        "The Harbour Inn is a cheap hotel in the old town near Castle Gate. It has a rating of 4 out of 5 and does not "
+        "allow pets.",
+        "Harbour Inn|hotel|old town|Castle Gate",
+        instruction="Describe the place.",
+        source="name: Harbour Inn; type: hotel; price: cheap; rating: 4 out of 5; area: old town; petsAllowed: no; "
+        "near: Castle Gate",
+    ),
+    _example(
+        "The Brisa is a quiet table fan with a timer and 3 speeds.",
+        "table fan|quiet",
+        instruction="Describe Brisa: 30 cm; 3 speeds; timer; 45 W",
+        max_chars=70,
+    ),
+    _example("Two hikers read a map before they crossed the bridge.", "bridge|cross|map|read"),
+)
+
+
+def _range(least: int | None, most: int | None, unit: str) -> str:
+    if least and most:
+        amount = f"exactly {least}" if least == most else f"{least} to {most}"
+    else:
+        amount = f"at least {least}" if least else f"at most {most}"
+    return f"{amount} {unit}{'' if (most or least) == 1 else 's'}" if least or most else ""
+
+
+def _is_short(request: Request) -> bool:
+    return (
+        0 < len(request.keywords) <= _SHORT_KEYWORDS
+        and max(request.min_words or 0, request.max_words or 0) <= _SHORT_WORDS
+        and (request.min_sentences or 0) <= _SHORT_SENTENCES
+    )
+
+
+def describe(request: Request) -> str:
+    """Avoided words are not named, since naming one makes a small model likelier to write it."""
+    is_one = _is_short(request) and (request.min_sentences or 1) == 1 and (request.min_words or 0) <= _SHORT_WORDS / 2
+    lines = [request.instruction or (_FROM_FACTS if request.source else _ONE_SENTENCE if is_one else "Write a text.")]
+    if request.source:
+        lines.append(f"Facts: {request.source}")
+    if request.keywords:
+        order = ", in this order" if request.ordered and len(request.keywords) > 1 else ""
+        lines.append(f"Use these words{order}: {', '.join(choices[0] for choices in request.keywords)}")
+    by_chars = request.max_chars and max(round(request.max_chars / CHARS_PER_WORD), request.min_words or 1)
+    most = min(filter(None, [request.max_words, by_chars]), default=None)  # models cannot count characters
+    lengths = _range(request.min_sentences, request.max_sentences, "sentence"), _range(request.min_words, most, "word")
+    if any(lengths):
+        lines.append(f"Length: {', '.join(filter(None, lengths))}")
+    if request.ends_with:
+        lines.append(f"End with: {request.ends_with}")
+    return "\n".join(lines)
+
+
+def conversation(request: Request, system: str | None, examples: Sequence[Request] | None) -> list[Message]:
+    """Without `examples` of the user's, a request for a short text gets the built-in ones."""
+    if examples is None:
+        examples = EXAMPLES if _is_short(request) else ()
+    messages = [Message("system", SYSTEM if system is None else system)] if system != "" else []
+    for example in examples:
+        messages += [Message("user", describe(example)), Message("assistant", example.references[0])]
+    return [*messages, Message("user", describe(request))]
+
+
+def few_shot(messages: Sequence[Message]) -> str:
+    """The conversation as a document, for a model with no chat template. A line break ends each answer."""
+    shapes = {"system": "{}\n\n", "user": "Task: {}\nAnswer:", "assistant": " {}\n\n"}
+    return "".join(shapes[role].format(content) for role, content in messages)
