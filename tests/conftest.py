@@ -42,6 +42,13 @@ def random_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    from support import models
+
+    return models.save_chat_model(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="session")
 def ray_cluster():
     """One embedded cluster for all the tests that need Ray."""
     from keystitch.runtime import cluster

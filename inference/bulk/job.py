@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 

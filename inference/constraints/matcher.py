@@ -54,6 +54,8 @@ class State(NamedTuple):
     under_way: tuple[Progress, ...] = ()
     provisional: int | None = None
     """Where the text has an avoided word or an unknown number, which it may keep only as part of something longer."""
+    is_forced: bool = False
+    """Whether the keyword under way must be finished, since the model would not have begun it."""
 
 
 class Mask(NamedTuple):
@@ -126,9 +128,16 @@ class Matcher:
             spans.append((len(text) - len(ending), len(text)) if all(spans) and text.endswith(ending) else None)
         return tuple(spans), tuple(index for index, span in enumerate(spans) if not span)
 
+    def _is_due(self, state: State) -> bool:
+        """Whether the text would be long enough if `ends_with` came now."""
+        text = f"{state.text} {self.request.ends_with}"
+        return len(text.split()) >= self.min_words and self._count(text) >= self.min_sentences
+
     def _first_steps(self, state: State) -> tuple[NDArray[np.void], dict[int, list[Path]]]:
         text, last = state.text, state.text[-1:]
-        wanted = [index for index in state.missing if index != self.ending] or list(state.missing)
+        wanted = [index for index in state.missing if index != self.ending]
+        if not wanted and state.missing and self._is_due(state):
+            wanted = list(state.missing)
         wanted = [] if state.partial else wanted[:1] if self.request.ordered else wanted
         may_gap, may_glue = not last.isspace(), not last or last.isspace() or last in _OPENERS or is_unspaced(last)
         at_start = bool(self.request.capitalised) and sentences.is_at_start(text, len(text))
@@ -151,7 +160,10 @@ class Matcher:
         firsts = self._first_steps(state)[0]
         if not state.under_way:
             return firsts
-        return np.concatenate([*(path.steps[at : at + 1] for path, at, _ in state.under_way), firsts])
+        going_on = np.concatenate([path.steps[at : at + 1] for path, at, _ in state.under_way])
+        if state.is_forced:
+            return going_on
+        return np.concatenate((going_on, firsts[(firsts["keyword"][:, None] != going_on["keyword"]).all(1)]))
 
     def last_keyword(self, state: State) -> int | None:
         """The keyword that the text ends in, and that more letters would undo."""
@@ -170,6 +182,8 @@ class Matcher:
         traits = self.table[np.concatenate((free, steps["token"]))]
         is_step = np.arange(len(traits)) >= len(free)
         is_legal = is_step | (traits["is_plain"] & (traits["is_continuation"] == bool(state.partial)))
+        if state.is_forced:
+            is_legal &= is_step
         if state.provisional is not None:
             is_legal &= traits["joins"] | ~(traits["has_gap"] | traits["has_word"]) | is_step
         last = self.last_keyword(state)
@@ -188,7 +202,12 @@ class Matcher:
         np.maximum(needed, 0, out=needed)
         short_now = max(0, self.min_words - state.words - needed_now[1])
         needed += np.maximum(self.min_words - words - needed[:, 1], 0)[:, None] * (2, 1, 1)
-        tokens_needed_now = needed_now[2] + short_now
+        begun = (
+            self._room[path.keyword, 2] - len(path.tokens) + at
+            for path, at, _ in state.under_way
+            if path.keyword in state.missing
+        )
+        tokens_needed_now = needed_now[2] + short_now - max(begun, default=0)
 
         has_room = np.ones(len(traits), bool)
         is_between = bool(self.min_sentences or self.max_sentences) and self._is_between_sentences(state)
@@ -272,7 +291,9 @@ class Matcher:
             or not unicodedata.is_normalized("NFC", text[max(0, old - 1) :])
         ):
             return False
-        return not self.styled or (self.style.allows(text, text[old:]) and not self.style.repeats(text))
+        return not self.styled or (
+            self.style.allows(text, text[old:]) and not self.style.repeats(text) and not self.style.stutters(text)
+        )
 
     def _may_change_spans(self, state: State, text: str) -> bool:
         old = len(state.text)

@@ -14,6 +14,7 @@ _WORDS = regex.compile(r"[\p{L}\p{N}\p{M}]+")
 #: Words that agree this far count as one, or else a model writes `Australian` and then needs `Australia` too.
 _STEM_LETTERS = 6
 _PAIR_CHARS = 48
+_STUTTER_WORDS, _STUTTER_CHARS = 8, 160
 
 
 def reach(phrases: tuple[str, ...]) -> int:
@@ -65,6 +66,13 @@ class Style:
                 return True
             start = padded.find(run, start + 1)
         return False
+
+    def stutters(self, text: str) -> bool:
+        """Whether `text` ends in a longer word for the third time in a few. A loop that varies escapes `repeats`."""
+        if not self.settings.no_repeat_words or not (match := _LAST_WORD.match(text)):
+            return False
+        recent = text[-_STUTTER_CHARS:].lower().split()[-_STUTTER_WORDS:]
+        return sum(word.startswith(match[0].lower()) for word in recent) > 2
 
     def penalty(self, text: str, old: int) -> float:
         """Nats for what the model has written from `old` on."""

@@ -23,8 +23,12 @@ TOP_TOKENS = 12
 _COMPLETION_CREDIT = 3.0
 #: A keyword's credit is what it would have cost at its best place in the draft, and this much, within these limits.
 _EXTRA_CREDIT, _LEAST_CREDIT, _MOST_CREDIT = 2.0, 3.0, 9.0
-#: The credit rises as the room for each missing keyword shrinks. With many keywords, it must rise sooner.
-_PRESSURE = 2.5
+#: The credit rises by this for each halving of the room that a missing keyword has.
+_PRESSURE = 3.0
+#: From this many keywords on, they are paced: each one by which the text is behind adds this much, and vice versa.
+_MANY_KEYWORDS, _PACE = 9, 1.5
+#: For a keyword right after another, where there are many. A model that has written two goes on to list them all.
+_LISTING = 6.0
 #: A hypothesis that is this far behind the best one is dropped.
 _MARGIN = 7.0
 #: For what a model would not write by itself: `a English`, a sentence in lower case, `there` because `the` is avoided.
@@ -35,10 +39,13 @@ _EARLY_END = 4.0
 _CUT_SHORT = 1.5
 #: Below this log-probability, a token is not the model's own choice.
 _UNLIKELY = -4.0
-_WORDS_PER_KEYWORD, _WORDS_PER_TOKEN = 3, 0.7
+_WORDS_PER_KEYWORD, _WORDS_PER_TOKEN, _LEAD = 3, 0.7, 0.05
 #: Tokens that a hypothesis is assumed to get for nothing, in judging whether it could still beat a finished text.
 _LOOKAHEAD_TOKENS = 6
 _KEPT_TEXTS = 4
+#: Keywords are to be placed within this share of a bound, which leaves room to end the sentence.
+_LAST_KEYWORD_AT = 0.85
+_NO_WORD = regex.compile(r"[^\p{L}\p{N}]*(?:and)?")
 _LAST_ARTICLE = regex.compile(r"(?r)(?<![\w'’-])[Aa]n?$")
 
 
@@ -164,9 +171,13 @@ class _Selector:
                 continue
             seen.add((parent, token))
             if outcome := self.rules.apply(before.state, token, None):
+                state = outcome.state
+                is_forced = before.state.is_forced or (place >= own.free and own.values[place] < _UNLIKELY / 2)
+                if is_forced and any(progress.path.keyword in state.missing for progress in state.under_way):
+                    state = state._replace(is_forced=True)
                 score = before.score + float(own.values[place]) - outcome.penalty
                 charged.append(
-                    (flat[index] - outcome.penalty, Hypothesis(score, before.length + 1, outcome.state, token, parent))
+                    (flat[index] - outcome.penalty, Hypothesis(score, before.length + 1, state, token, parent))
                 )
                 charged.sort(key=lambda entry: entry[0])
         yield from reversed(charged)
@@ -248,32 +259,47 @@ class Steering(_Selector):
         self._most_words = min(request.max_words or math.inf, by_chars, matcher.budget * _WORDS_PER_TOKEN)
         last = draft.last if draft else None
         natural = last.words + _WORDS_PER_KEYWORD * len(last.missing) if last else 2 * _WORDS_PER_KEYWORD * (count + 1)
-        self._expected_words = max(min(max(natural, matcher.min_words), 0.9 * self._most_words), 1)
+        if count >= _MANY_KEYWORDS:  # a long text gains little from a wide beam
+            natural, self.width = max(natural, 2 * _WORDS_PER_KEYWORD * count), max(self.width // 2, 1)
+        self._expected_words = max(min(max(natural, matcher.min_words), _LAST_KEYWORD_AT * self._most_words), 1)
         has_ended = last is not None and sentences.ends_sentence(last.text.rstrip())
-        self._expected_sentences = sentences.count_sentences(last.text) if last and has_ended else math.inf
+        self._expected_sentences = (
+            sentences.count_sentences(last.text) if last and has_ended and count < _MANY_KEYWORDS else math.inf
+        )
 
     def _current_credits(self, leader: State) -> NDArray[np.float64]:
         """One set for the whole beam, or its hypotheses could not be compared."""
         count = len(self._credits)
         room = max(1 - leader.words / self._expected_words, 0.02) * count / max(len(leader.missing), 1)
-        return self._credits + _PRESSURE * math.sqrt(count) * max(-math.log(room or 1), 0)
+        pressure = _PRESSURE * max(-math.log2(room or 1), 0)
+        if count < _MANY_KEYWORDS:
+            return self._credits + pressure
+        behind = min(leader.words / self._expected_words + _LEAD, 1) * count - (count - len(leader.missing))
+        return np.full(count, max(_LEAST_CREDIT + _PACE * behind + pressure, 0))
 
     def _keys(self, own: _Candidates, credits: NDArray[np.float64]) -> NDArray[np.float64]:
         matcher, state, mask = self.rules.matcher, own.hypothesis.state, own.mask
-        if (own.steps["article"] == "an").any():  # the article is written before the keyword that decides it
+        # The article is written before the keyword that decides it. Among many keywords, another will do.
+        if len(credits) < _MANY_KEYWORDS and (own.steps["article"] == "an").any():
             a, an = (np.flatnonzero(own.tokens[: own.free] == token) for token in self.rules.articles)
             if len(a) and len(an):
                 own.values[an] = max(own.values[an[0]], own.values[a[0]] - 1)
         if state.missing and state.missing != (matcher.ending,) and self._expected_sentences < math.inf:
             is_last = sentences.count_sentences(state.text) >= self._expected_sentences
             own.values[: own.free] -= _EARLY_END * is_last * mask.traits["ends_sentence"][: own.free]
+        if len(credits) >= _MANY_KEYWORDS and (ends := [span[1] for span in state.spans if span]):
+            is_listing = _NO_WORD.fullmatch(state.text, max(ends)) is not None
+            own.values[np.isin(own.tokens, own.steps["token"][own.steps["is_first"]])] -= _LISTING * is_listing
         keys = own.hypothesis.score + own.values + own.noise - credits[list(state.missing)].sum()
         keys[own.free :] += credits[own.steps["keyword"]] * own.steps["share"]
         if (last := matcher.last_keyword(state)) is not None:
             keys -= credits[last] * mask.undoes
         is_open = mask.is_legal & mask.has_room
-        if own.is_cramped and matcher.styled and matcher.is_complete(state):  # the rest would be filler
-            is_open &= own.values > _UNLIKELY
+        if matcher.styled and matcher.is_complete(state):  # whatever the model would not write now is filler
+            if own.tokens[0] in self.rules.end_tokens and matcher.closing(state) is not None:
+                is_open[:] = False
+            elif own.is_cramped:
+                is_open &= own.values > _UNLIKELY
         return np.where(is_open, keys, -math.inf)
 
     def _normalised(self, score: float, length: int) -> float:

@@ -20,9 +20,10 @@ def inflections(keyword: str) -> tuple[str, ...]:
     head, space, last = keyword.rpartition(" ")
     if not last.islower():
         return (keyword,)
-    # A word that is a lemma itself keeps to that: `saw` is `sawed`, not `seen`.
-    lemmas = [last] if lemminflect.getAllInflections(last) else sum(lemminflect.getAllLemmas(last).values(), ())
-    forms = (form for lemma in lemmas for tagged in lemminflect.getAllInflections(lemma).values() for form in tagged)
+    lemmas = lemminflect.getAllLemmas(last)
+    kinds = ["NOUN"] if head and "NOUN" in lemmas else lemmas  # `running shoes` is no verb
+    tables = (lemminflect.getAllInflections(lemma, kind) for kind in kinds for lemma in lemmas[kind])
+    forms = {form for table in tables for tagged in table.values() for form in tagged}
     return tuple(dict.fromkeys([keyword, *(head + space + form for form in sorted(forms))]))
 
 

@@ -26,7 +26,7 @@ def test_it_writes_whole_sentences():
         {"keywords": ["boots", "sale"], "max_chars": 45},
         {"keywords": ["tea", "evening"], "min_words": 8, "max_words": 10},
     ]
-    for request, row in zip(requests, keystitch.Generator.load().generate(requests), strict=True):
+    for request, row in zip(requests, keystitch.Generator.load("starter").generate(requests), strict=True):
         check(request, row)
         assert row["text"].lstrip('"“')[0].isupper() and row["text"].rstrip('"”')[-1] in ".!?"
         assert len(" ".join(request["keywords"]).split()) < len(row["text"].split()) < 60
@@ -35,6 +35,6 @@ def test_it_writes_whole_sentences():
 @pytest.mark.hub
 def test_its_samples_do_not_ramble_on_in_search_of_a_keyword():
     requests = [["suburban", "cheating", "rules", "letter"], ["January", "Ben", "European", "Economics"]] * 4
-    rows = keystitch.Generator.load(temperature=0.8).generate(requests)
+    rows = keystitch.Generator.load("starter", temperature=0.8).generate(requests)
     assert len({row["text"] for row in rows}) == len(rows)
     assert sum(len(row["text"].split()) for row in rows) < 30 * len(rows)

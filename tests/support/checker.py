@@ -3,6 +3,8 @@
 import itertools
 import unicodedata
 
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TAI ", "NEW TAI", "AHOM")
+
 
 def _nfc(value):
     return unicodedata.normalize("NFC", str(value)).strip()
@@ -13,7 +15,8 @@ def _kind(character):
 
 
 def _wordy(character):
-    return _kind(character) in ("L", "N", "M")
+    is_unspaced = character and unicodedata.name(character, "").startswith(_UNSPACED)
+    return _kind(character) in ("L", "N", "M") and not is_unspaced
 
 
 def _runs_on(text, start, end):
@@ -41,8 +44,9 @@ def _found_outside(text, phrase, spans, whole_word=True):
 def check(request, row, avoid=(), no_figures=False):
     """Asserts that the output `row` keeps the guarantee for `request`."""
     text, spans = row["text"], [tuple(span) for span in row["spans"]]
-    assert len(spans) == len(request["keywords"])
-    for keyword, (start, end) in zip(request["keywords"], spans, strict=True):
+    assert text.startswith(request.get("starts_with", "")) and text.endswith(request.get("ends_with", "")), text
+    assert len(spans) == len(request.get("keywords", ()))
+    for keyword, (start, end) in zip(request.get("keywords", ()), spans, strict=True):
         assert text[start:end] in [_nfc(word) for word in (keyword if isinstance(keyword, list) else [keyword])]
         assert not _runs_on(text, start, end), text
     in_order = sorted(spans) if request.get("order") == "free" else spans

@@ -51,12 +51,12 @@ def tokenizer_json(sentencepiece=False):
     return tokenizer.to_str()
 
 
-def save_transformers(folder, architecture, spare_tokens=0):
+def save_transformers(folder, architecture, spare_tokens=0, **changes):
     kind, sizes = ARCHITECTURES[architecture]
     tokenizer = tokenizer_json(sentencepiece=architecture == "t5")
     size = Tokenizer.from_str(tokenizer).get_vocab_size() + spare_tokens
     special = {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": EOS, "decoder_start_token_id": PAD}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=size, **special, **sizes)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=size, **special, **sizes | changes)
     torch.manual_seed(0)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     auto.from_config(config).save_pretrained(folder)
@@ -93,4 +93,18 @@ def save_encoder(folder):
         folder
     )
     tokenizer.save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+#: `<pad>` opens a turn, and `<unk>` closes it: another end token than the model's own.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<pad>{{ message.role }}\n{{ message.content }}<unk>\n{% endfor %}"
+    "{% if add_generation_prompt %}<pad>assistant\n{% if enable_thinking is not false %}Hmm{% endif %}{% endif %}"
+)
+
+
+def save_chat_model(folder, architecture="llama", template=CHAT_TEMPLATE):
+    save_transformers(folder, architecture, max_position_embeddings=2048)
+    config = {"chat_template": template, "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return str(folder)

@@ -1,11 +1,13 @@
 """A generator and an identifier that follow a script, behind the real search."""
 
 import math
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from keystitch.config.generate import DecodeSettings
+from keystitch.config.methods import METHODS
 from keystitch.config.tasks import tag_names
 from keystitch.inference.constraints.relations import ConstraintExtractor
 from keystitch.inference.constraints.spelling import Spelling
@@ -25,13 +27,14 @@ class ScriptedDecoder:
 
     refills = False
 
-    def __init__(self, script, words):
-        self.script, self.words = script, words
+    def __init__(self, script, words, glue=" "):
+        self.script, self.words, self.glue, self.admitted = script, words, glue, 0
 
     def reset(self, capacity):
         self.texts = []
 
     def admit(self, prompts):
+        self.admitted += len(prompts)
         self.texts = [[None] for _ in prompts]
 
     def release(self, slot):
@@ -42,7 +45,7 @@ class ScriptedDecoder:
         before, self.texts = self.texts, [[] for _ in self.texts]
         for slot, _, parent, token in torch.stack(feed, 1).tolist():
             text = before[slot][parent]
-            self.texts[slot].append("" if text is None else f"{text} {self.words[token]}".strip())
+            self.texts[slot].append("" if text is None else f"{text}{self.glue}{self.words[token]}".strip())
         chances = (self.script.get(text, {}) for texts in self.texts for text in texts)
         return torch.tensor([[math.log(own.get(word, 1e-9)) for word in self.words] for own in chances])
 
@@ -74,3 +77,27 @@ def decode(script, method, requests, identifier, **settings):
     scheduler = Scheduler(ScriptedDecoder(script, words), Head(None, None, None), torch.device("cpu"), 8)
     results = dict(scheduler.run(answer(context, parse_request(request, 0)) for request in requests))
     return [results[index] for index in range(len(requests))]
+
+
+class ScriptedChat:
+    """A chat model over `words`, each of which is a token. `script` gives the next one's chances after each text."""
+
+    def __init__(self, script, **settings):
+        pieces = {piece for chances in script.values() for piece in chances} | set(settings.pop("pieces", ()))
+        self.words = ["END", "<unk>", *sorted((pieces | {"."}) - {"END"})]
+        vocabulary = [(word.replace(" ", "▁"), -1.0) for word in self.words]
+        tokenizer = Tokenizer(models.Unigram(vocabulary, 1))
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        self.vocabulary, self.script = Vocabulary(tokenizer.to_str(), {"eos": 0}), script
+        self.settings = DecodeSettings(**METHODS["guided"].defaults | {"max_tokens": 20} | settings)
+        self.searches = 0
+
+    def write(self, request):
+        decoder = ScriptedDecoder(self.script, self.words, glue="")
+        prompter = SimpleNamespace(chat=True, encode=lambda request: [0, 0], end_tokens=(0,))
+        layout = Layout(self.vocabulary, False, 0, 100)
+        context = Context("guided", layout, None, self.settings, {}, True, None, prompter)
+        scheduler = Scheduler(decoder, Head(None, None, None), torch.device("cpu"), 8)
+        [(_, candidates)] = scheduler.run([answer(context, parse_request(request, 0))])
+        self.searches = decoder.admitted
+        return candidates[0].text

@@ -1,7 +1,8 @@
 import pytest
 
+from keystitch.text import guarantee
 from keystitch.text.guarantee import locate, violation
-from keystitch.text.request import parse_request
+from keystitch.text.request import Request, parse_request
 
 
 def problem(text, *keywords, **fields):
@@ -65,3 +66,13 @@ def test_bounds_and_marks():
 def test_a_phrase_yields_to_one_that_has_no_other_place():
     text = "In Isk, Isk County, the Isk County fair."
     assert locate(text, [["Isk, Isk"], ["Isk County"]], ordered=False) == [(3, 11), (24, 34)]
+
+
+@pytest.mark.parametrize(
+    ("text", "avoided"), [("OK 今天天气很好。", "天气"), ("OK วันนี้อากาศดี", "อากาศ"), ("OK これはペンです", "ペン")]
+)
+def test_in_a_script_without_spaces_any_occurrence_counts(text, avoided):
+    assert "avoided" in guarantee.violation(Request("", (("OK",),), avoid=(avoided,)), text, [(0, 2)])
+    assert guarantee.locate(text, [[avoided]], ordered=True) == [
+        (text.index(avoided), text.index(avoided) + len(avoided))
+    ]

@@ -83,5 +83,5 @@ def test_a_discouraged_phrase_counts_once_when_its_last_letter_is_written():
     draft, counts = constraints.start, []
     for piece in (" Accord", "ing", " to", " him", ", according", " today", " according to them"):
         before, draft = draft, constraints.write(draft, piece)
-        counts.append(constraints.newly_discouraged(before, draft))
+        counts.append(constraints.style.penalty(draft.text, len(before.text)) / 3)
     assert counts == [0, 0, 1, 0, 0, 0, 1]

@@ -1,0 +1,96 @@
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from keystitch import Generator
+from keystitch.runtime import console
+from support.corpora import read_jsonl, write_jsonl, write_lines
+
+SHORT = "--set=decode.max_tokens=8"
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return write_lines(tmp_path / "shop.csv", ["Product Name,attributes,keywords", "Kettle {attributes},1.7 L,steel"])
+
+
+def test_a_template_builds_the_instruction_from_any_columns(cli, chat_model, shop):
+    options = [shop, "--model", chat_model, "--template", "Describe {product_name}: {attributes} {{x}}"]
+    status, out, _ = cli("generate", *options, "--system", "Be brief.", "--show-prompt")
+    assert status == 0 and out.startswith("<pad>system\nBe brief.")
+    assert "Describe Kettle {attributes}: 1.7 L {x}\nUse these words: steel" in out
+    row = json.loads(cli("generate", *options, SHORT).out)
+    assert "steel" in row["text"] and row["attributes"] == "1.7 L" and row["instruction"].startswith("Describe Kettle")
+
+
+def test_an_unknown_column_in_a_template_lists_the_known_ones(cli, chat_model, shop):
+    status, _, err = cli("generate", shop, "--model", chat_model, "--template", "Describe {name}")
+    assert status == 2 and "no column 'name' (found: Product Name, attributes, keywords)" in err
+
+
+def test_an_instruction_alone_prints_a_text(cli, chat_model):
+    options = ["--instruction", "Greet.", "--starts-with", "Dear", "--ends-with", "Bye."]
+    status, out, _ = cli("generate", *options, "--model", chat_model, SHORT)
+    assert status == 0 and out.startswith("Dear") and out.endswith("Bye.\n")
+
+
+def test_a_flag_that_a_method_cannot_honour_is_unsupported(cli, random_model):
+    status, out, _ = cli(
+        "generate", "-k", "a", "--starts-with", "The", "--model", random_model("marian", "k2s"), "--json"
+    )
+    assert (status, json.loads(out)["error_code"]) == (3, "unsupported")
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out"])
+def test_a_users_column_with_a_newer_fields_name_passes_through(cli, random_model, tmp_path, out):
+    rows = [
+        {"keywords": ["tea"], "instruction": "Keep dry", "min_sentences": 9, "starts_with": "The"},
+        {"keywords": ["tea"], "instruction": "Shake", "min_sentences": "n/a", "starts_with": "Our"},
+    ]
+    status, _, err = cli("generate", write_jsonl(tmp_path / "in.jsonl", rows), "--model", random_model(), "--out", out)
+    assert status == 0
+    assert "instruction is passed through" in err and "'n/a' (in.jsonl, line 2) does not fit" in err
+    written = read_jsonl(tmp_path / out) if "." in out else pq.read_table(tmp_path / out).to_pylist()
+    assert [(row["instruction"], str(row["min_sentences"]), row["text"][:3]) for row in written] == [
+        ("Keep dry", "9", "The"),
+        ("Shake", "n/a", "Our"),
+    ]
+    scores = json.loads(cli("evaluate", out, "--json", "--language-model", "none").out)["systems"][0]["metrics"]
+    assert scores["satisfaction"] == 100
+
+
+def test_a_column_that_is_named_as_the_field_is_held_to_it(cli, random_model, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["tea"], "min_sentences": "n/a"}])
+    status, out, _ = cli("generate", path, "--model", random_model(), "--column", "min_sentences=min_sentences")
+    assert (status, json.loads(out)["error_code"]) == (3, "invalid_request")
+
+
+def test_in_python_such_a_key_passes_through_with_a_warning(random_model):
+    with pytest.warns(UserWarning, match="single-pass cannot honour it"):
+        [row] = Generator.load(random_model()).generate([{"keywords": ["tea"], "instruction": "Keep dry"}])
+    assert (row["error"], row["instruction"]) == (None, "Keep dry")
+
+
+def test_evaluation_knows_which_forms_counted_and_reports_self_bleu(cli, chat_model, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["swim"], "avoid": ["swim"]}])
+    assert cli("generate", path, "--model", chat_model, "--inflect", "-n", 3, SHORT, "--out", "a.csv").status == 0
+    scores = json.loads(cli("evaluate", "a.csv", "--json", "--language-model", "none").out)["systems"][0]["metrics"]
+    assert scores["satisfaction"] == 100 and 0 <= scores["self_bleu"] < 100
+
+
+def test_a_job_from_before_guided_goes_on_with_its_method(cli, chat_model, tmp_path):
+    command = ["generate", write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["tea"]}]), "--model", chat_model, SHORT]
+    assert cli(*command, "--method", "dba", "--out", "out").status == 0
+    owner = json.loads((tmp_path / "out/_job.json").read_text())
+    del owner["job"]["decode"]["draft_first"]
+    (tmp_path / "out/_job.json").write_text(json.dumps(owner))
+    status, _, err = cli(*command, "--out", "out")
+    assert status == 0 and "up to date" in err
+
+
+def test_progress_gives_the_rate_and_the_time_left(monkeypatch):
+    clock = iter([0.0, 0.0, 50.0])
+    monkeypatch.setattr(console.time, "monotonic", lambda: next(clock, 50.0))
+    pace = console.pace("rows", 1200)
+    assert [pace(200), pace(300)] == ["200 of 1,200 rows", "300 of 1,200 rows, 2.0 a second, 7.5 minutes left"]
