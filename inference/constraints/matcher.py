@@ -32,6 +32,12 @@ _BAD_SPACE = regex.compile(r"(?r)(?:\S  |\n\s*\n\s*\n|\s{9})$")
 _TAKES_FULL_STOP = regex.compile(r"[\p{L}\p{N}\p{M}\p{S}\p{Pe}\p{Pf}%\"'*]")
 
 
+def _doubles(text: str, phrase: str) -> bool:
+    """Whether `phrase` would repeat the last word, as in `the The Eagle`."""
+    first, space, _ = phrase.lower().partition(" ")
+    return bool(space) and text[-len(first) - 1 :].lower().split()[-1:] == [first]
+
+
 class Progress(NamedTuple):
     """How far a text is along one path."""
 
@@ -264,6 +270,8 @@ class Matcher:
             Progress(path, 1, old + (path.has_gap and old > 0)) for path in self._first_steps(state)[1].get(token, ())
         ]
         if not taken and not self._is_in_style(text, old):
+            return None
+        if self.styled and any(at == 1 and _doubles(state.text, path.form) for path, at, _ in taken):
             return None
         if self.whole_sentences and not old and text and not sentences.starts_sentence(text):
             return None

@@ -33,6 +33,8 @@ _LISTING = 6.0
 _MARGIN = 7.0
 #: For what a model would not write by itself: `a English`, a sentence in lower case, `there` because `the` is avoided.
 _UNGRAMMATICAL = 8.0
+#: For starting with anything but a word.
+_OPENING_QUOTE = 3.0
 #: For ending what should be the last sentence while a keyword is missing, which could then only be tacked on.
 _EARLY_END = 4.0
 #: Near a bound, a text may end after any sentence for this much, or after any word for this and its full stop's cost.
@@ -145,6 +147,8 @@ class _Selector:
             )
         elif sentences.is_at_start(state.text, len(state.text)):
             of_steps -= _UNGRAMMATICAL * (is_forced & steps["is_lower"])
+        if not state.text:  # or a model would often put its whole reply in quotes
+            values -= _OPENING_QUOTE * ~mask.traits["has_word"][: len(free)]
         if state.provisional is not None:
             values -= _UNGRAMMATICAL * (values < _UNLIKELY / 2)
         tokens, noise = np.concatenate((free, steps["token"])), np.pad(noise, (0, len(steps)))

@@ -1,5 +1,7 @@
 """What a model that keystitch has not trained is told: a request in plain English, after some worked examples."""
 
+import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,10 @@ _ONE_SENTENCE = "Write one natural sentence."
 _FROM_FACTS = "Write a short text from the facts."
 #: Beyond these, a request is for a longer text than the built-in examples, which would make the model cut it short.
 _SHORT_WORDS, _SHORT_KEYWORDS, _SHORT_SENTENCES = 60, 8, 3
+_LONG_FORM = re.compile(
+    r"(?i)\b(?:write|draft|compose|create|come up with)\b[^.:]{0,40}\b(?:post|article|essay|story|letter|e-?mail|poem|"
+    r"limerick|song|paragraph|page|proposal|report|review|speech|list)s?\b"
+)
 
 
 class Message(NamedTuple):
@@ -51,6 +57,11 @@ def _range(least: int | None, most: int | None, unit: str) -> str:
 
 
 def _is_short(request: Request) -> bool:
+    is_bounded = (
+        request.max_words or request.max_sentences or (request.max_chars or math.inf) < _SHORT_WORDS * CHARS_PER_WORD
+    )
+    if not is_bounded and _LONG_FORM.search(request.instruction or ""):
+        return False
     return (
         0 < len(request.keywords) <= _SHORT_KEYWORDS
         and max(request.min_words or 0, request.max_words or 0) <= _SHORT_WORDS

@@ -87,3 +87,17 @@ def test_examples_come_from_a_file_and_are_part_of_the_job(chat_model, tmp_path)
 )
 def test_a_call_that_needs_a_trained_model_still_gets_the_starter(method, changes, expected):
     assert default_model(method, changes) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "has_examples"),
+    [
+        ({"instruction": "Describe Letter Opener: steel"}, True),
+        ({"instruction": "Write a blog post about tea."}, False),
+        ({"instruction": "Write a review.", "max_words": 20}, True),
+        ({"min_words": 100}, False),
+    ],
+)
+def test_only_a_short_text_gets_the_built_in_examples(fields, has_examples):
+    messages = prompts.conversation(parse_request({"keywords": ["tea"], **fields}, 0), None, None)
+    assert (len(messages) > 2) == has_examples

@@ -80,3 +80,8 @@ def test_a_keyword_may_take_a_capital_only_at_the_start_of_a_sentence():
     assert model.write({"keywords": ["boots"]}) == "Boots sell."
     model = ScriptedChat(script((0.9, "Our| Boots| sell|."), (0.1, "Our| boots| sell|.")), capitalise=True)
     assert model.write({"keywords": ["boots"]}) == "Our boots sell."
+
+
+def test_a_name_does_not_double_its_article():
+    texts = (0.9, "The| The| Eagle| is| near|."), (0.1, "The| Eagle| is| near|.")
+    assert ScriptedChat(script(*texts)).write({"keywords": ["The Eagle"]}) == "The Eagle is near."
