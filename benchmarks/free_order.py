@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take every n-th concept set")
     parser.add_argument("--out", default="runs/free-order")
     options, passed = parser.parse_known_args()
+    passed = ["--model", "starter", *passed]
     requests = Path(options.out, "requests.jsonl")
     requests.parent.mkdir(parents=True, exist_ok=True)
     items = read_requests(options.concepts)[:: options.every]

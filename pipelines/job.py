@@ -1,8 +1,8 @@
 """The prepare job: a corpus becomes a data set, on any Beam runner."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from keystitch import storage
 from keystitch.config.methods import pair_format_of, trained_as
@@ -56,10 +56,12 @@ class _DatasetJob:
     steps: Steps
     stripes: list[Stripe]
     header: dataset.ManifestHeader
+    damaged: Dataset | None = None
+    """The finished data set that this job is to mend."""
 
     @property
     def is_done(self) -> bool:
-        return storage.exists(storage.join(self.steps.out, dataset.MANIFEST))
+        return not self.damaged and storage.exists(storage.join(self.steps.out, dataset.MANIFEST))
 
     def progress(self) -> tuple[float, int, int]:
         """The share that is done, and how many shards of how many."""
@@ -75,11 +77,14 @@ class _DatasetJob:
             if storage.exists(steps.work("error.json")):
                 raise UsageError(storage.read_json(steps.work("error.json")))
             shards = [Shard(*shard) for shard in storage.read_json(steps.work("plan.json"))["shards"]]
+            if self.damaged:
+                manifests.finish(steps, shards, self.damaged.manifest)
+                return
             summary = manifests.summarise(steps, self.stripes, shards)
             if not steps.exact_shares:
                 manifests.check_not_empty(summary, inputs)
         except UsageError:  # the user must change something, and should not need --overwrite for that
-            claims.clear(steps.out, _owned(steps.out, steps.task_name))
+            claims.clear(steps.out, (WORK,) if self.damaged else _owned(steps.out, steps.task_name))
             raise
         for problem in summary["problems"][:3]:
             console.warn(f"{problem} ({summary['dropped']['unreadable']} unreadable in all)")
@@ -99,6 +104,21 @@ def _settings(recipe: Recipe) -> dataset.DataSettings:
     }
 
 
+def _mending(job: _DatasetJob) -> _DatasetJob:
+    """The corpus is read again, and of the training shards only the damaged ones are built."""
+    data = Dataset.open(job.steps.out)
+    if not (damage := data.damage()):
+        return job
+    console.warn(f"{'; '.join(list(damage.values())[:3])}. What is damaged is made again.")
+    storage.remove(job.steps.work())
+
+    def names(paths: Iterable[str]) -> frozenset[str]:
+        return frozenset(storage.name(path).removesuffix(".parquet") for path in paths)
+
+    intact = names(shard["path"] for shard in data.manifest["shards"]["train"]) - names(damage)
+    return replace(job, steps=replace(job.steps, intact=intact), damaged=data)
+
+
 def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, is_part: bool = False) -> _DatasetJob:
     settings, paths = _settings(recipe), list(inputs.digests)
     identity = {"stage": "prepare", "inputs": inputs.fingerprint, **settings}
@@ -111,7 +131,8 @@ def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, is_part
         "settings": settings,
     }
     steps = Steps(out, recipe.prepare, recipe.task, recipe.method, recipe.seed, exact_shares=is_part)
-    return _DatasetJob(steps, plan_stripes(paths, sizes, inputs.splits), header)
+    job = _DatasetJob(steps, plan_stripes(paths, sizes, inputs.splits), header)
+    return _mending(job) if job.is_done else job
 
 
 def _make(jobs: Sequence[_DatasetJob], recipe: Recipe, beam_options: Sequence[str]) -> None:
@@ -140,8 +161,10 @@ def _make(jobs: Sequence[_DatasetJob], recipe: Recipe, beam_options: Sequence[st
 def prepare(recipe: Recipe, out: str, *, beam_options: Sequence[str] = (), overwrite: bool = False) -> Dataset:
     """Write the data set of `recipe.corpus` to `out`, unless it is there already."""
     out = storage.absolute(out)
-    _make([_claim(recipe, Inputs.of(recipe, out), out, overwrite=overwrite)], recipe, beam_options)
-    return Dataset.open(out)
+    inputs = Inputs.of(recipe, out)
+    with claims.exclusively(out, console.say):
+        _make([_claim(recipe, inputs, out, overwrite=overwrite)], recipe, beam_options)
+        return Dataset.open(out)
 
 
 def prepare_by_file(

@@ -1,8 +1,10 @@
 """Beam around the prepare job's steps. Only names of work travel through it; sentences travel through files."""
 
+import contextlib
 import socket
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 from keystitch.errors import KeystitchError, UsageError
 from keystitch.pipelines.steps import Shard, Steps, Stripe
@@ -51,6 +53,21 @@ def _pipeline(arguments: list[str]) -> Any:
         raise UsageError(f"Beam refused its options: {' '.join(str(error).split())}") from error
 
 
+def _on_loopback() -> contextlib.AbstractContextManager[Any]:
+    """The local runner's gRPC servers listen on every interface, and Beam has no option for that."""
+    import grpc
+
+    make_server = grpc.server
+
+    def server(*arguments: Any, **options: Any) -> Any:
+        made = make_server(*arguments, **options)
+        listen = made.add_insecure_port
+        made.add_insecure_port = lambda address: listen(address.replace("[::]", "localhost"))
+        return made
+
+    return mock.patch.object(grpc, "server", server)
+
+
 def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str]) -> None:
     """One pipeline, for any number of data sets."""
     import apache_beam as beam
@@ -68,7 +85,8 @@ def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str]) -
         | "Build" >> beam.MapTuple(lambda part, shard: steps[part].build(Shard(*shard)))
     )
     try:
-        pipeline.run().wait_until_finish()
+        with _on_loopback() if _LOCAL in arguments else contextlib.nullcontext():
+            pipeline.run().wait_until_finish()
     except (KeystitchError, OSError):
         raise
     except Exception as error:  # a worker's failure arrives as text, inside each runner's own kind of error

@@ -98,6 +98,8 @@ class Steps:
     seed: int
     exact_shares: bool = False
     """Whether a split may be left empty, so that no sentence's split depends on the rest of the corpus."""
+    intact: frozenset[str] = frozenset()
+    """In mending a data set: the training shards that need not be built again."""
 
     @property
     def task(self) -> Task:
@@ -158,6 +160,7 @@ class Steps:
             edges = [low + (high - low) * index // count for index in range(count + 1)] if count else []
             name = dataset.split_name(split, self.task_name)
             shards += [Shard(f"{name}-{i:05}", split, *pair) for i, pair in enumerate(itertools.pairwise(edges))]
+        shards = [shard for shard in shards if shard.name not in self.intact]
         own = {split: paths for split, (paths, _) in named.items()}
         storage.write_json(self.work("plan.json"), {"blocks": common[0], "named": own, "shards": shards})
         return shards

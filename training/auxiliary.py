@@ -94,9 +94,7 @@ class AuxiliaryNetwork:
 def _over_encoder(kind: str, settings: EncoderSettings, labels: list[str]) -> tuple[Any, dict[str, Any], str]:
     folder = loading.resolve(settings.encoder).folder
     try:
-        body = transformers.AutoModel.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-        )
+        body = networks.load_pretrained(transformers.AutoModel, folder, optional=("pooler.",))
         if body.config.is_encoder_decoder or not hasattr(body, "embeddings"):
             raise ValueError(f"it is a {body.config.model_type}")
     except (OSError, ValueError) as error:

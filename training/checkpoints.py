@@ -82,7 +82,8 @@ class Checkpoints:
         content = optimizer.state_dict()
         for key, value in self._tensors(step, _OPTIMIZER).items():
             name, _, moment = key.rpartition("/")
-            content["state"].setdefault(indices[name], {})[moment] = value.clone()
+            if name in indices:  # the first release also trained Marian's fixed positions
+                content["state"].setdefault(indices[name], {})[moment] = value.clone()
         optimizer.load_state_dict(content)
         saved = storage.read_versioned(self._path(step, _STATE), FORMAT_VERSION)
         return State(**{item.name: saved[item.name] for item in dataclasses.fields(State)})

@@ -45,6 +45,8 @@ def _identity(
         vocabulary = model["pretrained"] or recipe.model.scratch.vocabulary_size
         basis = {"lstm": vocabulary, "predictor": identifier_model and identifier_model.fingerprint}.get(part.kind)
         model = part.settings(recipe).model_dump(mode="json", exclude={"train"}) | {"basis": basis}
+    elif start and start.reference != bundle.STARTER:
+        model["pretrained_weights"] = start.weights_fingerprint
     settings = part.train_settings(recipe)
     return {
         "stage": "train",
@@ -171,6 +173,14 @@ def train(
 ) -> bundle.ModelDescription:
     """Train a model into `out`, going on from its last checkpoint. Returns the model's description."""
     out, recipe = storage.absolute(out), for_data(recipe, data)
+    data.check_whole()
+    with claims.exclusively(out, console.say):
+        return _train(recipe, data, out, overwrite, on_point)
+
+
+def _train(
+    recipe: Recipe, data: Dataset, out: str, overwrite: bool, on_point: Callable[[Point], None]
+) -> bundle.ModelDescription:
     start, identifier_model = (
         loading.resolve(recipe.model.pretrained) if recipe.model.pretrained else None,
         parts.borrowed(recipe),

@@ -149,6 +149,9 @@ def _from_pretrained(settings: ModelSettings, names: list[str]) -> TrainableGene
     networks.make_room(model, tags)
     _start_new_rows(model, [token for name, token in tags.items() if name not in known and token >= ordinary], ordinary)
     model.requires_grad_(True)
+    for module in model.modules():
+        if "Sinusoidal" in type(module).__name__:  # fixed by design, and not always saved
+            module.requires_grad_(False)
     if not (rank := settings.lora_rank or rank):
         return TrainableGenerator(model, layout, tokenizer_json)
     import peft

@@ -9,6 +9,7 @@ import torch
 
 from keystitch import storage
 from keystitch.errors import KeystitchError, UsageError, first_line
+from keystitch.models import networks
 from keystitch.runtime import cluster
 from keystitch.training.checkpoints import FOLDER
 from keystitch.training.process_group import ProcessGroup
@@ -22,11 +23,16 @@ def _worker(config: dict[str, Any]) -> None:
     job, context = config["job"], ray.train.get_context()
     torch.set_num_threads(config["threads"])
     os.environ.update(config["environment"])
+    if storage.exists(job.failure_path):  # restarted after an error that would only come again
+        return
     try:
+        networks.choose_device(config["device"])
         node = ray.get_runtime_context().get_node_id()
         job.work(ProcessGroup(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), node))
-    except KeystitchError as error:  # a restart would fail in the same way
+    except KeystitchError as error:
         storage.write_json(job.failure_path, {"usage": isinstance(error, UsageError), "message": str(error)})
+        if context.get_world_size() > 1:  # the others wait for this one in a collective, until Ray ends them
+            raise
 
 
 def _ray_storage(folder: str) -> dict[str, Any]:
@@ -35,7 +41,11 @@ def _ray_storage(folder: str) -> dict[str, Any]:
         return {"storage_path": folder}
     from pyarrow.fs import FSSpecHandler, PyFileSystem
 
-    store = PyFileSystem(FSSpecHandler(storage.filesystem(folder)))
+    class Handler(FSSpecHandler):
+        def create_dir(self, path: str, recursive: bool) -> None:
+            """An object store has no folders. s3fs would create the bucket, which a role for one bucket may not."""
+
+    store = PyFileSystem(Handler(storage.filesystem(folder)))
     return {"storage_path": folder.partition("://")[2], "storage_filesystem": store}
 
 
@@ -55,6 +65,7 @@ def run_on_ray(job: WorkerJob) -> None:
         share = cluster.divide(settings.workers, settings.device)
         resources = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
         config = {"job": job, "threads": share.threads, "environment": cluster.tracking_environment()}
+        config["device"] = "cuda" if share.gpus else "cpu"
         backend = "nccl" if share.gpus else "gloo"
         trainer = TorchTrainer(
             _worker,

@@ -10,11 +10,11 @@ from typing import IO, Any
 import pyarrow as pa
 
 from keystitch import storage
-from keystitch.config.generate import GenerateSettings
+from keystitch.config.generate import DecodeSettings, GenerateSettings
 from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
 from keystitch.files.requests import Columns, find_requests
-from keystitch.inference.bulk import retries
+from keystitch.inference.bulk import repair, retries
 from keystitch.inference.bulk.scan import RequestScan, scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
 from keystitch.models.bundle import STARTER
@@ -43,14 +43,16 @@ def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
         if is_stale and storage.exists(out) and not overwrite:
             raise UsageError(f"{out}: exists, and is not as this job left it. Add --overwrite to replace it.")
         if is_stale:
-            storage.remove(folder)
-    claims.claim(folder, job, overwrite=overwrite, owned=_OWNED, shown=out)
+            claims.clear(folder, (*_OWNED, claims.FILE))
+    defaults = {"decode": DecodeSettings().model_dump(mode="json")}
+    claims.claim(folder, job, overwrite=overwrite, owned=_OWNED, shown=out, defaults=defaults)
 
 
 def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, decoding: Decoding) -> int:
     """Write the requests as shards, and count those. A resumed job keeps the cut that it has."""
     plan = shards.plan_path
     if not storage.exists(plan):
+        shard_rows = storage.read_json(shards.size_path) if storage.exists(shards.size_path) else shard_rows
         size = shard_rows or min(max(math.ceil(rows / _SHARDS_WANTED), _SMALLEST_SHARD), _LARGEST_SHARD)
         lines.seek(0)
         for shard in range(math.ceil(rows / size)):
@@ -141,8 +143,7 @@ def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: De
         outputs.write_rows(file, suffix, rows, [*found.fields, *found.passed.names, *written], found.passed)
 
 
-def _totals(shards: Shards, count: int) -> outputs.Totals:
-    receipts = [shards.receipt(shard) for shard in range(count)]
+def _totals(receipts: Sequence[outputs.Receipt]) -> outputs.Totals:
     errors = sum((Counter(receipt["errors"]) for receipt in receipts), Counter[str]())
     busy, until = 0.0, 0.0  # time in which any worker was at work: no start-up, and no pause before a resume
     for start, end in sorted((receipt["started"], receipt["started"] + receipt["seconds"]) for receipt in receipts):
@@ -155,6 +156,33 @@ def _totals(shards: Shards, count: int) -> outputs.Totals:
         "seconds": busy,
         "cpu_seconds": sum(receipt["cpu_seconds"] for receipt in receipts),
     }
+
+
+def _finish(
+    shards: Shards, count: int, out: str, found: RequestScan, decoding: Decoding, job: claims.JobIdentity
+) -> outputs.Summary:
+    is_file, receipts = not shards.as_parquet, list(map(shards.receipt, range(count)))
+    if is_file:
+        _join(shards, count, out, found, decoding)
+    summary: outputs.Summary = {
+        "format_version": outputs.FORMAT_VERSION,
+        "fingerprint": storage.fingerprint(job),
+        "model": credentials.hidden(decoding.bundle.reference),
+        "task": decoding.bundle.task,
+        "data_fingerprint": decoding.bundle.description.get("data_fingerprint"),
+        "job": job,
+        "rows": found.rows,
+        "fields": found.fields,
+        **_totals(receipts),
+        "digest": storage.file_digest(out) if is_file else None,
+    }
+    if not is_file and (size := storage.read_json(shards.plan_path).get("size")):
+        summary["shard_rows"], summary["receipts"] = size, receipts
+    storage.write_json(storage.join(shards.folder, outputs.SUMMARY), summary)
+    storage.sweep(shards.folder)
+    if not summary["failed"]:  # otherwise a retry needs it
+        storage.remove(storage.join(shards.folder, WORK))
+    return summary
 
 
 def generate(
@@ -177,39 +205,21 @@ def generate(
         found = scan_requests(paths, decoding.columns(columns or Columns()), lines)
         job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
         shards, open_rows = Shards(outputs.job_folder(out), not is_file, found.passed), found.rows
-        if retry_failed:
-            open_rows = retries.reopen(shards, lines, found, job, out) or open_rows
-        else:
-            _claim(out, job, overwrite=overwrite)
-        if finished := outputs.read_summary(out):
-            console.skipped("generate")
-            return finished
-        count = _cut(shards, lines, found.rows, settings.shard_rows, decoding)
-    job = claims.recorded(shards.folder) or job  # after a retry, it names the earlier settings too
-    try:
-        _run(shards, count, open_rows, decoding, settings, ray_address)
-    except UsageError:
-        if (
-            not shards.finished() and "earlier" not in job
-        ):  # the user must change something, and should not need --overwrite for that
-            storage.remove(storage.join(shards.folder, WORK))
-        raise
-    if is_file:
-        _join(shards, count, out, found, decoding)
-    summary: outputs.Summary = {
-        "format_version": outputs.FORMAT_VERSION,
-        "fingerprint": storage.fingerprint(job),
-        "model": credentials.hidden(decoding.bundle.reference),
-        "task": decoding.bundle.task,
-        "data_fingerprint": decoding.bundle.description.get("data_fingerprint"),
-        "job": job,
-        "rows": found.rows,
-        "fields": found.fields,
-        **_totals(shards, count),
-        "digest": storage.file_digest(out) if is_file else None,
-    }
-    storage.write_json(storage.join(shards.folder, outputs.SUMMARY), summary)
-    storage.sweep(shards.folder)
-    if not summary["failed"]:  # otherwise a retry needs it
-        storage.remove(storage.join(shards.folder, WORK))
-    return summary
+        with claims.exclusively(shards.folder, console.say, out):
+            if retry_failed:
+                open_rows = retries.reopen(shards, lines, found, job, out) or open_rows
+            else:
+                _claim(out, job, overwrite=overwrite)
+            if (finished := outputs.read_summary(out)) and not repair.reopen_damaged(shards, finished):
+                console.skipped("generate")
+                return finished
+            count = _cut(shards, lines, found.rows, settings.shard_rows, decoding)
+            repair.drop_damaged(shards)
+            job = claims.recorded(shards.folder) or job  # after a retry, it names the earlier settings too
+            try:
+                _run(shards, count, open_rows, decoding, settings, ray_address)
+            except UsageError:  # the user must change something, and should not need --overwrite for that
+                if not shards.finished() and "earlier" not in job:
+                    storage.remove(storage.join(shards.folder, WORK))
+                raise
+            return _finish(shards, count, out, found, decoding, job)

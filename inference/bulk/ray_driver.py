@@ -57,6 +57,8 @@ def run_on_ray(
             "settings": decoding.settings.model_dump(),
             "environment": cluster.tracking_environment(),
         }
+        if share.gpus:  # an actor that cannot use its GPU must say so, not run on the CPU
+            settings = settings.model_copy(update={"device": "cuda"})
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = False
         context.op_resource_reservation_enabled = False  # there is one operator, and it may have everything

@@ -8,25 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from typing_extensions import TypedDict
 
 from keystitch import storage
 from keystitch.files import outputs, spool
+from keystitch.files.outputs import Receipt
 from keystitch.files.requests import Row
 
 if TYPE_CHECKING:
     from keystitch.inference.generator import Generator
 
 WORK = "_work"
-
-
-class Receipt(TypedDict):
-    errors: dict[str, int]
-    first_error: str | None
-    words: int
-    started: float
-    seconds: float
-    cpu_seconds: float
 
 
 @dataclass(frozen=True)
@@ -40,12 +31,18 @@ class Shards:
     def plan_path(self) -> str:
         return storage.join(self.folder, WORK, "plan.json")
 
+    @property
+    def size_path(self) -> str:
+        """The rows per shard of a job that was reopened, until it has its plan again."""
+        return storage.join(self.folder, WORK, "shard-rows.json")
+
     def requests_path(self, shard: int) -> str:
         return storage.join(self.folder, WORK, f"requests-{shard:06}.jsonl")
 
     def rows_path(self, shard: int) -> str:
-        name = f"part-{shard:06}.parquet" if self.as_parquet else f"{WORK}/part-{shard:06}.jsonl"
-        return storage.join(self.folder, name)
+        if self.as_parquet:
+            return outputs.part_path(self.folder, shard)
+        return storage.join(self.folder, WORK, f"part-{shard:06}.jsonl")
 
     def receipt_path(self, shard: int) -> str:
         return storage.join(self.folder, WORK, "receipts", f"{shard:06}.json")
@@ -86,5 +83,6 @@ class Shards:
             "started": started,
             "seconds": time.time() - started,
             "cpu_seconds": time.process_time() - cpu_started,
+            "bytes": storage.size(self.rows_path(shard)),
         }
         storage.write_json(self.receipt_path(shard), receipt)

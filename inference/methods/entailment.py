@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from keystitch.errors import UsageError, first_line
-from keystitch.models import loading
+from keystitch.models import loading, networks
 
 _BATCH = 8
 
@@ -16,9 +16,7 @@ class Entailment:
         folder = loading.resolve(reference).folder
         try:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.model = transformers.AutoModelForSequenceClassification.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            ).to(device)
+            self.model = networks.load_pretrained(transformers.AutoModelForSequenceClassification, folder).to(device)
         except (OSError, ValueError) as error:
             raise UsageError(f"{reference}: cannot be loaded as a classifier ({first_line(error)})") from error
         labels = {name.lower(): number for number, name in self.model.config.id2label.items()}

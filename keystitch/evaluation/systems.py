@@ -146,6 +146,8 @@ def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] 
     summary = outputs.read_summary(path)
     if storage.is_folder(path) and summary is None and claims.recorded(path):
         raise UsageError(f"{output}: its job has not finished. The command that started it resumes it.")
+    if summary and storage.is_folder(path) and (damaged := outputs.damaged_shards(path, summary)):
+        raise UsageError(f"{output}: is damaged: {next(iter(damaged.values()))}. The command that made it mends it.")
     answers: list[Answer] = []
     job = summary["job"] if summary else {}
     # After a retry, rows have been written under several settings, and are held to the most lenient.

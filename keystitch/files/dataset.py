@@ -68,6 +68,8 @@ def _read(group: Group) -> pa.Table:
         with storage.reading(group[0]) as file:
             return pq.ParquetFile(file).read_row_group(group[1], use_threads=False)
     except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # the store has failed, not the file
+            raise
         raise UsageError(f"{group[0]}: the shard is damaged ({first_line(error)}). Prepare the data again.") from error
 
 
@@ -86,6 +88,7 @@ def requests_path(folder: str, split: str) -> str:
 class ShardEntry(TypedDict):
     path: str
     row_groups: int
+    bytes: NotRequired[int]
 
 
 class SplitSize(TypedDict):
@@ -134,6 +137,9 @@ class Contents(TypedDict):
 class Manifest(ManifestHeader, Contents):
     """`manifest.json`."""
 
+    request_bytes: NotRequired[dict[str, int]]
+    """Of each held-out split's requests."""
+
 
 ShardKind = Literal["shards", "graph_shards"]
 
@@ -165,3 +171,27 @@ class Dataset:
             for shard in self.manifest[kind][split_name(split, self.task)]
             for group in range(shard["row_groups"])
         ]
+
+    def _damage_to(self, shard: ShardEntry) -> str | None:
+        path = storage.join(self.folder, shard["path"])
+        if (problem := storage.damage(path, shard.get("bytes"))) or "bytes" in shard:
+            return problem
+        try:  # the first release recorded no sizes
+            with storage.reading(path) as file:
+                pq.read_metadata(file)
+        except pa.ArrowInvalid:
+            return f"{path} is cut off"
+        return None
+
+    def damage(self) -> dict[str, str]:
+        """What is wrong with each file that is not as it was written, by its path in the folder."""
+        listings = (*self.manifest["shards"].values(), *self.manifest.get("graph_shards", {}).values())
+        found = {shard["path"]: self._damage_to(shard) for shards in listings for shard in shards}
+        for split in HELD_OUT:
+            size = self.manifest.get("request_bytes", {}).get(split)
+            found[storage.name(self.requests(split))] = storage.damage(self.requests(split), size)
+        return {path: problem for path, problem in found.items() if problem}
+
+    def check_whole(self) -> None:
+        if damaged := self.damage():
+            raise UsageError(f"the data set is damaged: {next(iter(damaged.values()))}. `keystitch prepare` mends it.")

@@ -1,6 +1,7 @@
 """Output rows as Parquet, JSON Lines, CSV, TSV or text."""
 
 import csv
+import fnmatch
 import io
 import itertools
 import json
@@ -66,6 +67,18 @@ ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 OutputRow = Mapping[str, Any]
 
 
+class Receipt(TypedDict):
+    """Of one shard."""
+
+    errors: dict[str, int]
+    first_error: str | None
+    words: int
+    started: float
+    seconds: float
+    cpu_seconds: float
+    bytes: NotRequired[int]
+
+
 class Totals(TypedDict):
     failed: int
     errors: dict[str, int]
@@ -90,6 +103,9 @@ class Summary(Totals):
     """The request fields that any row has. A column with the name of another is the user's own."""
     digest: str | None
     """Of the output, if it is one file."""
+    shard_rows: NotRequired[int]
+    receipts: NotRequired[list[Receipt]]
+    """Of a folder's shards, so that a damaged one can be told and made again."""
 
 
 def is_single_file(out: str) -> bool:
@@ -175,3 +191,28 @@ def read_summary(out: str) -> Summary | None:
     """What a finished job says of itself."""
     path = storage.join(job_folder(out), SUMMARY)
     return storage.read_record(path, Summary, FORMAT_VERSION) if storage.exists(path) else None
+
+
+def part_path(folder: str, shard: int) -> str:
+    return storage.join(folder, f"part-{shard:06}.parquet")
+
+
+def _rows_in(path: str) -> int:
+    try:
+        with storage.reading(path) as file:
+            return int(pq.ParquetFile(file).metadata.num_rows)
+    except pa.ArrowInvalid:
+        return 0
+
+
+def damaged_shards(folder: str, summary: Summary) -> dict[int, str]:
+    """What is wrong with each. The first release kept no receipts, so of its outputs only the rows are counted."""
+    if "receipts" in summary:
+        found = {
+            shard: storage.damage(part_path(folder, shard), one.get("bytes"))
+            for shard, one in enumerate(summary["receipts"])
+        }
+        return {shard: problem for shard, problem in found.items() if problem}
+    parts = fnmatch.filter(storage.children(folder), "part-*.parquet")
+    rows = sum(_rows_in(storage.join(folder, name)) for name in parts)
+    return {} if rows == summary["rows"] else {0: f"{folder} has {rows:,} readable rows, not {summary['rows']:,}"}

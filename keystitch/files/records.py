@@ -128,6 +128,8 @@ def _read_parquet(path: str, header: Header) -> Iterator[Record]:
             for number, row in enumerate(rows, 1):
                 yield Record(f"row {number}", row)
     except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # the store has failed, not the file
+            raise
         raise UsageError(f"{path}: not a readable Parquet file ({first_line(error)})") from error
 
 

@@ -91,9 +91,17 @@ class Bundle:
         """The files and folders that make up the model, `keystitch.json` last."""
         return [*self.description["parts"].values(), FILE]
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        return self.description.get("fingerprint") or content_fingerprint([self.folder])
+        """As recorded when the model was trained."""
+        return self.description.get("fingerprint") or self.weights_fingerprint
+
+    @functools.cached_property
+    def weights_fingerprint(self) -> str:
+        """Of the files as they are now, which tells when they have been replaced."""
+        if not self.description:
+            return content_fingerprint([self.folder])
+        return content_fingerprint(list(filter(None, map(self.part, sorted(self.description["parts"])))))
 
 
 def read_history(folder: str) -> list[dict[str, float]]:

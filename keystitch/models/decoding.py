@@ -116,7 +116,14 @@ class Decoding:
             "identifier": self.identifier_model and self.identifier_model.fingerprint
         }
         template = {"chat_template": fingerprint(self.chat_template)} if self.spec.takes_instruction else {}
-        return {"model": self.bundle.fingerprint, "method": self.method, "decode": decode, **template}
+        weights = [one.weights_fingerprint for one in (self.bundle, self.identifier_model) if one]
+        return {
+            "model": self.bundle.fingerprint,
+            "weights": weights,
+            "method": self.method,
+            "decode": decode,
+            **template,
+        }
 
     @property
     def chat_template(self) -> str | None:

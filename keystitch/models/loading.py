@@ -48,7 +48,7 @@ def _download_from_storage(uri: str) -> Path:
             for name in storage.children(uri)
             if name.endswith((".json", ".safetensors", ".model", ".txt", ".jinja"))
         ]
-    stamps = [storage.file_digest(storage.join(uri, name)) for name in ([FILE] if marker == FILE else names)]
+    stamps = list(map(storage.file_digest, storage.expand(storage.join(uri, name) for name in names)))
     folder = cache_folder() / "models" / storage.fingerprint([uri, stamps])
     with caching(folder) as partial:
         for name in names if partial else []:

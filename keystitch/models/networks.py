@@ -1,6 +1,6 @@
 """Loading a bundle's generator, for training and for decoding."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,9 +101,23 @@ def make_room(model: Any, tags: dict[str, int]) -> None:
         model.resize_token_embeddings(max(tags.values()) + 1, mean_resizing=False)
 
 
+def _check_none_missing(names: Collection[str]) -> None:
+    if names:
+        raise ValueError(f"its weights lack {len(names)} of its tensors, such as {min(names)}")
+
+
+def load_pretrained(kind: Any, folder: Path, *, optional: tuple[str, ...] = (), **options: Any) -> Any:
+    """Transformers gives random values to tensors that a file lacks. Here only those that start `optional` may lack."""
+    model, report = kind.from_pretrained(
+        folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+    )
+    _check_none_missing([name for name in report["missing_keys"] if not name.startswith(optional)])
+    return model
+
+
 def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool = False) -> Any:
     """The Transformers model in float32. An adapter is merged in, unless it is to be trained further."""
-    from safetensors import SafetensorError
+    from safetensors import SafetensorError, safe_open
 
     transformers.logging.disable_progress_bar()
     folder = weights_folder(bundle)
@@ -113,16 +127,17 @@ def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool =
     if not any(folder.glob("*.safetensors")):
         raise UsageError(f"{bundle.reference}: no safetensors weights. Pickled ones are never loaded; convert them.")
     try:
-        model = kind.from_pretrained(
-            folder, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-        )
+        model = load_pretrained(kind, folder, config=config)
         if adapter := bundle.part("adapter"):
             import peft
 
             make_room(model, bundle.description["tags"])
             model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=keep_adapter, torch_device="cpu")
+            expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+            with safe_open(adapter / "adapter_model.safetensors", "pt") as saved:
+                _check_none_missing(expected.keys() - set(saved.keys()))
             model = model if keep_adapter else model.merge_and_unload()
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UsageError(f"{bundle.reference}: cannot be loaded as a generator ({first_line(error)})") from error
     return model.eval()
 

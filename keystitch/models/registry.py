@@ -1,6 +1,7 @@
 """MLflow's model registry: putting a bundle in, and getting one out."""
 
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,6 +14,15 @@ from keystitch.runtime.mlflow_client import client
 from keystitch.storage import cache
 
 _DATA = "bundle"
+
+
+def check_alias(alias: str) -> None:
+    """MLflow's own rules, which it applies only when the trained model is registered."""
+    if not re.fullmatch(r"[\w-]{1,255}", alias) or re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
+        raise UsageError(
+            f"tracking.alias: MLflow refuses {alias!r}. An alias has letters, digits, - and _, and is neither `latest` "
+            "nor like `v2`."
+        )
 
 
 def aliased(store: Any, name: str, alias: str) -> Any:

@@ -1,6 +1,7 @@
 """Ray: joining the user's cluster, or starting an embedded one that talks to nothing but this machine."""
 
 import contextlib
+import json
 import logging
 import math
 import os
@@ -145,6 +146,14 @@ def tracking_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI") if name in os.environ}
 
 
+def _thread_limit() -> str:
+    """The user's `OMP_NUM_THREADS`. Ray sets it to 1 for a submitted job's driver, whatever the workers have."""
+    limit, job = os.environ.get("OMP_NUM_THREADS", ""), os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
+    if job and limit == "1":
+        return str((json.loads(job).get("runtime_env") or {}).get("env_vars", {}).get("OMP_NUM_THREADS", ""))
+    return limit
+
+
 class Share(NamedTuple):
     """How many workers there are, and what each gets."""
 
@@ -181,6 +190,6 @@ def divide(
     each = max(1, smallest // per_node) if each >= 1 else math.floor(100 * smallest / per_node) / 100
     gpu = (1 / math.ceil(workers / gpus) if may_share_gpus and gpus else 1) if on_gpus else 0
     # Threads that share cores with other work spin for each other, and run many times slower than one would.
-    limit = os.environ.get("OMP_NUM_THREADS", "")
+    limit = _thread_limit()
     threads = max(1, int(min(each, int(limit)) if limit.isdecimal() else each))
     return Share(workers, min(each, 1) if on_gpus else each, math.floor(100 * gpu) / 100, threads)

@@ -21,6 +21,8 @@ from keystitch.storage import cache, threads
 _RETRY_SECONDS = 30
 _ANSWER_SECONDS = 15
 _PAUSE_SECONDS = 3
+#: Not 404, which a proxy gives while its server restarts.
+_REFUSED_FOR_GOOD = (400, 403, 409, 413)
 
 
 def flatten(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -32,6 +34,18 @@ def flatten(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def configured_uri(settings: TrackingSettings) -> str | None:
     return settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
+
+
+def _deliver(call: Callable[[], object]) -> None:
+    """A call that the store will always refuse is dropped, or it would hold up all that follow it."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        call()
+    except MlflowException as error:
+        if error.get_http_status_code() not in _REFUSED_FOR_GOOD:
+            raise
+        console.warn(f"MLflow refused a record ({credentials.hidden(first_line(error))[:200]}); the rest go on")
 
 
 class Tracker:
@@ -92,7 +106,7 @@ class Tracker:
         try:
             with self._sending:
                 while self._waiting:
-                    self._waiting[0]()
+                    _deliver(self._waiting[0])
                     self._waiting.popleft()
         except Exception as error:
             logging.getLogger(__name__).warning("MLflow call failed", exc_info=True)

@@ -1,16 +1,20 @@
 """Resuming safely: an output folder records the job that owns it, so that two jobs never mix."""
 
+import contextlib
 import fnmatch
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from typing_extensions import TypedDict
 
 from keystitch import storage
 from keystitch.errors import UsageError
+from keystitch.storage.lease import Busy, holding
 
 FORMAT_VERSION = 1
-FILE = "_job.json"
+FILE, LEASE = "_job.json", "_lease"
+#: How long a crashed holder keeps the next command waiting.
+LEASE_SECONDS = 10.0
 
 #: All that decides what a job writes: its `stage`, the fingerprints of its inputs, and its settings.
 JobIdentity = dict[str, Any]
@@ -21,6 +25,19 @@ class Owner(TypedDict):
 
     format_version: int
     job: JobIdentity
+
+
+@contextlib.contextmanager
+def exclusively(folder: str, say: Callable[[str], None], shown: str = "") -> Iterator[None]:
+    """One command at a time writes to a folder. Any other gets `Busy`, and changes nothing."""
+    if storage.exists(folder) and not storage.is_folder(folder):
+        raise UsageError(f"{folder}: is a file, and this command writes a folder")
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(holding(storage.join(folder, LEASE), LEASE_SECONDS, say))
+        except Busy as busy:
+            raise Busy(f"{shown or folder}: {busy}, so this command has changed nothing") from None
+        yield
 
 
 def recorded(folder: str) -> JobIdentity | None:
@@ -56,12 +73,23 @@ def clear(folder: str, owned: Iterable[str]) -> None:
         storage.remove(storage.join(folder, name))
 
 
-def claim(folder: str, job: JobIdentity, *, overwrite: bool, owned: Sequence[str], shown: str = "") -> None:
+def claim(
+    folder: str,
+    job: JobIdentity,
+    *,
+    overwrite: bool,
+    owned: Sequence[str],
+    shown: str = "",
+    defaults: Mapping[str, Mapping[str, Any]] | None = None,
+) -> None:
     """Make `folder` this job's. Work of the same job stays; another's goes only with `overwrite`.
 
     `owned` are glob patterns for the names that the job writes, completion marker first. Nothing else is removed.
+    `defaults`, by section, stand for the settings that an earlier release did not have and so did not record.
     """
     previous = recorded(folder)
+    if previous is not None and defaults:
+        previous |= {section: {**values, **previous.get(section, {})} for section, values in defaults.items()}
     if previous is not None and previous["stage"] != job["stage"]:
         raise UsageError(f"{folder}: holds the output of `keystitch {previous['stage']}`. Choose another folder.")
     changes = list(_differences(previous, job))

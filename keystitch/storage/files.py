@@ -1,6 +1,7 @@
 """Files behind a local path or an object-store URI. Every write is atomic."""
 
 import contextlib
+import errno
 import glob
 import hashlib
 import json
@@ -21,6 +22,8 @@ from keystitch.storage import threads
 Location = str | os.PathLike[str]
 
 _ANSWER_SECONDS = 20
+#: Read ahead from an object store. The default is 50 MB, which is some 40 row groups.
+_BLOCK_BYTES = 1 << 20
 _reached: set[tuple[str, ...]] = set()
 
 
@@ -67,12 +70,33 @@ def filesystem(path: str) -> AbstractFileSystem:
     return store
 
 
+def _details(path: str) -> dict[str, Any] | None:
+    """Only "not found" means absent. fsspec's own `exists` and `isdir` say no to any error, a passing one too."""
+    try:
+        return dict(filesystem(path).info(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            return None
+        error.filename = error.filename or path
+        raise
+
+
 def exists(path: str) -> bool:
-    return bool(filesystem(path).exists(path))
+    return _details(path) is not None
 
 
 def is_folder(path: str) -> bool:
-    return bool(filesystem(path).isdir(path))
+    return (_details(path) or {}).get("type") == "directory"
+
+
+def damage(path: str, expected_bytes: int | None) -> str | None:
+    """What is wrong with a file that a receipt vouches for. Sizes, unlike checksums, survive a copy between stores."""
+    if (details := _details(path)) is None:
+        return f"{path} is missing"
+    is_whole = expected_bytes in (None, details["size"])
+    return None if is_whole else f"{path} has {details['size']:,} bytes, not {expected_bytes:,}"
 
 
 def size(path: str) -> int:
@@ -83,7 +107,9 @@ def children(folder: str) -> list[str]:
     """The names directly inside `folder`, sorted; none if it is missing."""
     if not is_folder(folder):
         return []
-    return sorted(name(path) for path in filesystem(folder).ls(folder, detail=False))
+    store = filesystem(folder)
+    own = store._strip_protocol(folder).rstrip("/")  # consoles mark a folder with an empty object of its own name
+    return sorted({name(path) for path in store.ls(folder, detail=False) if path.rstrip("/") != own})
 
 
 def remove(path: str) -> None:
@@ -116,8 +142,8 @@ def expand(patterns: Iterable[str]) -> list[str]:
 
 def reading(path: str) -> IO[bytes]:
     try:
-        return open(path, "rb") if is_local(path) else filesystem(path).open(path, "rb")
-    except OSError as error:
+        return open(path, "rb") if is_local(path) else filesystem(path).open(path, "rb", block_size=_BLOCK_BYTES)
+    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise UsageError(f"{path}: cannot be read ({error.strerror or type(error).__name__})") from error
 
 

@@ -68,7 +68,7 @@ class Lease:
         self.number = last + 1
         # A very late contender could create a number that has been cleared away, so look again.
         if not storage.create_json(self._path(self.number), self._content()) or max(self._numbers()) > self.number:
-            raise Busy("another process was first")
+            raise Busy("another process has just begun")
         for number in self._numbers():
             if number < self.number:
                 storage.remove(self._path(number))

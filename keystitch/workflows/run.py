@@ -13,7 +13,7 @@ from keystitch.errors import UsageError
 from keystitch.files.dataset import Dataset
 from keystitch.files.outputs import Summary
 from keystitch.files.requests import find_requests
-from keystitch.models import loading
+from keystitch.models import loading, registry
 from keystitch.models.decoding import Decoding
 from keystitch.runtime import cluster, console, mlflow_client
 from keystitch.runtime.tracking import Run, parent_run
@@ -74,19 +74,26 @@ def _check_inputs(recipe: Recipe, out: str) -> None:
 
     check_corpus(recipe, out)
     find_requests(recipe.generate.requests)
+    if recipe.tracking.enabled:
+        registry.check_alias(recipe.tracking.alias)
     if not recipe.generate.requests and not recipe.prepare.test:
         raise UsageError("prepare.test is 0, so there is nothing to generate. Raise it, or set generate.requests.")
     with mlflow_client.using(recipe.tracking.uri):
         borrowed(recipe)
         if recipe.model.pretrained:
             loading.resolve(recipe.model.pretrained)
-    claims.claim(out, {"stage": "run"}, overwrite=False, owned=())
 
 
 def run(recipe: Recipe, out: str, beam_options: Sequence[str] = ()) -> Outcome:
     """Every stage. One whose inputs and settings are unchanged is skipped, and any other is replaced."""
     out = storage.absolute(out)
     _check_inputs(recipe, out)
+    with claims.exclusively(out, console.say):
+        claims.claim(out, {"stage": "run"}, overwrite=False, owned=())
+        return _run(recipe, out, beam_options)
+
+
+def _run(recipe: Recipe, out: str, beam_options: Sequence[str]) -> Outcome:
     methods = list(dict.fromkeys([recipe.method, *recipe.compare]))
     compares = len(methods) > 1
     folders, summaries, models, siblings = {}, [], {}, {}

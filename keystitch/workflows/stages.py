@@ -65,6 +65,8 @@ def train(
     """Train, and register the model as `name`."""
     from keystitch.training import job
 
+    if parent.tracker.uri:
+        registry.check_alias(recipe.tracking.alias)
     with parent.child("train") as run:
         shown = {
             "method",

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,8 +15,9 @@ from keystitch import KeystitchError, UsageError
 from keystitch.files import dataset
 from keystitch.pipelines import blocks, steps
 from keystitch.pipelines.job import prepare
+from keystitch.storage import threads
 from keystitch.text.pairs import show
-from support.corpora import read_jsonl, sentences, tiny_recipe, write_jsonl, write_lines
+from support.corpora import read_jsonl, sentences, tiny_data, tiny_recipe, write_jsonl, write_lines
 
 ALL_FOR_TRAINING = {"test": 0, "validation": 0}
 
@@ -161,3 +163,16 @@ def test_the_result_does_not_depend_on_the_workers(run, tmp_path, monkeypatch):
 def test_a_beam_worker_does_not_import_torch():
     code = "import sys, keystitch.pipelines.job; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.engines
+def test_the_local_runner_listens_on_loopback_only(tmp_path):
+    heard = set()
+
+    def listen():
+        sockets = psutil.Process().net_connections("tcp")
+        heard.update(one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN)
+
+    with threads.in_background(listen, 0.2):
+        tiny_data(tmp_path, beam_options=["--direct_num_workers=1"])
+    assert heard and heard <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

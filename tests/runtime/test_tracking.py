@@ -16,3 +16,26 @@ def test_an_outage_costs_a_warning_and_the_metrics_arrive_later(tmp_path, monkey
     store = mlflow_client.client(run.tracker.uri)
     assert [point.value for point in store.get_metric_history(run.id, "loss")] == [2, 1]
     assert store.get_run(run.id).data.params == {"corpus": "s3://user:***@host/a"}
+
+
+@pytest.mark.engines
+def test_a_call_that_is_refused_for_good_holds_up_no_other(tmp_path, capfd):
+    with tracking.parent_run(TrackingSettings(wait_minutes=0), "run", str(tmp_path)) as run:
+        run.log_settings({"beam": 1})
+        run.log_settings({"beam": 2})
+        run.log_metrics({"loss": 1.0})
+    assert "MLflow refused a record" in capfd.readouterr().err
+    assert mlflow_client.client(run.tracker.uri).get_run(run.id).data.metrics == {"loss": 1.0}
+
+
+@pytest.mark.parametrize("alias", ["latest", "v2", "my alias", "a.b", ""])
+def test_an_alias_that_mlflow_refuses_is_refused_before_any_work(cli, tmp_path, alias):
+    from mlflow.exceptions import MlflowException
+    from mlflow.utils import validation
+
+    with pytest.raises(MlflowException):
+        validation._validate_alias_name(alias)
+        validation._validate_alias_name_reserved(alias)
+    (tmp_path / "a.txt").write_text("text")
+    status, _, err = cli("run", "laptop-scratch", "--out", "x", "--set=corpus=a.txt", f"--set=tracking.alias='{alias}'")
+    assert status == 2 and "tracking.alias" in err and not (tmp_path / "x").exists()

@@ -46,3 +46,30 @@ def test_a_claim_replaces_only_its_own_files_and_only_when_told(tmp_path):
     assert (tmp_path / "part-0").exists()
     claim(2, overwrite=True)
     assert sorted(os.listdir(tmp_path)) == ["_job.json", "notes.txt"]
+
+
+@pytest.mark.engines
+def test_a_consoles_folder_marker_is_no_file(s3):
+    store = storage.filesystem("s3://bucket")
+    for key in ("marked/", "marked/deep/"):
+        store.call_s3("put_object", Bucket="bucket", Key=key, Body=b"")
+    for name in ("a.txt", "deep/b.txt"):
+        storage.write_bytes(f"s3://bucket/marked/{name}", b"text")
+    assert storage.expand(["s3://bucket/marked"]) == ["s3://bucket/marked/a.txt", "s3://bucket/marked/deep/b.txt"]
+
+
+@pytest.mark.engines
+def test_a_small_read_fetches_little(s3):
+    storage.write_bytes("s3://bucket/large", bytes(8_000_000))
+    with storage.reading("s3://bucket/large") as file:
+        file.read(100_000)
+        assert file.cache.total_requested_bytes < 1_500_000
+
+
+def test_a_link_is_what_it_leads_to(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real/a").write_text("text")
+    for name, target in {"folder": "real", "file": "real/a", "broken": "absent"}.items():
+        (tmp_path / name).symlink_to(tmp_path / target)
+    assert storage.children(str(tmp_path / "folder")) == ["a"] and storage.damage(str(tmp_path / "file"), 4) is None
+    assert not storage.exists(str(tmp_path / "broken"))

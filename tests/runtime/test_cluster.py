@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from keystitch import UsageError
+from keystitch.config.generate import GenerateSettings
+from keystitch.inference.bulk import job as bulk
+from keystitch.models.decoding import Decoding
+from keystitch.runtime import cluster
+from keystitch.training import ray_driver
+from keystitch.training.worker import WorkerJob
+from support.corpora import tiny_data, tiny_recipe, write_jsonl
+
+pytestmark = pytest.mark.engines
+
+
+@pytest.mark.parametrize(("submitted_with", "threads"), [(None, 1), ({}, 8), ({"OMP_NUM_THREADS": "1"}, 1)])
+def test_rays_own_thread_limit_for_a_driver_is_not_the_users(monkeypatch, submitted_with, threads):
+    import ray
+    from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
+
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 16}}])
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if submitted_with is not None:
+        monkeypatch.setenv(RAY_JOB_CONFIG_JSON_ENV_VAR, json.dumps({"runtime_env": {"env_vars": submitted_with}}))
+    assert cluster.divide(2, "cpu").threads == threads
+
+
+def test_one_workers_error_does_not_leave_the_others_waiting(ray_cluster, tmp_path):
+    class Failing(WorkerJob):
+        def work(self, process_group):
+            if process_group.rank:
+                raise UsageError("only on the second worker")
+            process_group.total(1.0)
+
+    recipe = tiny_recipe(train={"engine": "ray", "workers": 2, "max_failures": 0})
+    with pytest.raises(UsageError, match="only on the second worker"):
+        ray_driver.run_on_ray(Failing(recipe, tiny_data(tmp_path), str(tmp_path / "model")))
+
+
+def test_an_actor_that_cannot_use_its_gpu_says_so(ray_cluster, tmp_path, random_model, monkeypatch):
+    import ray.data
+    import torch
+
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    map_batches = ray.data.Dataset.map_batches
+    monkeypatch.setattr(cluster, "divide", lambda *_, **__: cluster.Share(1, 1, 1, 1))
+    monkeypatch.setattr(ray.data.Dataset, "map_batches", lambda *args, num_gpus, **rest: map_batches(*args, **rest))
+    requests = write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["a"]}])
+    with pytest.raises(UsageError, match="finds no GPU"):
+        bulk.generate(
+            [requests], str(tmp_path / "out"), Decoding.choose(random_model(), None, {}), GenerateSettings(engine="ray")
+        )

@@ -1,0 +1,188 @@
+"""Nothing is lost, mixed or stale: one owner for a folder, and finished means whole."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from fsspec.implementations.memory import MemoryFileSystem
+from safetensors.torch import load_file, save_file
+
+from keystitch import Generator, UsageError, storage
+from keystitch.models import bundle
+from keystitch.storage import claims
+from keystitch.training.job import train
+from support.corpora import TINY, sentences, tiny_data, tiny_recipe, write_jsonl, write_lines
+from support.models import ARCHITECTURES
+
+
+@pytest.fixture
+def commands(tmp_path, random_model):
+    write_jsonl(tmp_path / "in.jsonl", [{"keywords": [f"word{number}"]} for number in range(6)])
+    corpus = write_lines(tmp_path / "corpus.txt", sentences(1200))
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(TINY | {"corpus": corpus, "tracking": {"enabled": False}}))
+    return {
+        "generate": ["generate", "in.jsonl", "--model", random_model(), "--shard-rows", 2],
+        "prepare": ["prepare", corpus, "--recipe", "tiny.yaml"],
+        "train": ["train", "--data", "data", "--recipe", "tiny.yaml"],
+        "run": ["run", "tiny.yaml"],
+    }
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and claims.LEASE not in path.parts)
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+@pytest.mark.parametrize(
+    ("name", "out", "folder"),
+    [
+        ("generate", "a.csv", ".a.csv.keystitch"),
+        *((name, "a", "a") for name in ("generate", "prepare", "train", "run")),
+    ],
+)
+def test_a_second_command_says_who_has_the_folder_and_changes_nothing(
+    cli, commands, tmp_path, monkeypatch, name, out, folder
+):
+    monkeypatch.setattr(claims, "LEASE_SECONDS", 3)
+    tiny_data(tmp_path) if name == "train" else None
+    before = contents(tmp_path)
+    with claims.exclusively(str(tmp_path / folder), print):
+        status, _, err = cli(*commands[name], "--out", out, *["--overwrite"] * (name != "run"))
+    assert status == 1 and "is at work, so this command has changed nothing" in err and "process " in err
+    assert contents(tmp_path) == before
+
+
+def cut_off(path):
+    path.write_bytes(path.read_bytes()[:-20])
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, cut_off])
+def test_a_damaged_shard_of_an_output_is_named_and_alone_made_again(cli, commands, tmp_path, harm):
+    cli(*commands["generate"], "--out", "out")
+    rows, before = pq.read_table(tmp_path / "out").drop_columns("score"), contents(tmp_path / "out")
+    harm(tmp_path / "out/part-000001.parquet")
+    status, _, err = cli("evaluate", "out")
+    assert status == 2 and "part-000001.parquet" in err
+    status, _, err = cli(*commands["generate"][:-2], "--out", "out")
+    assert status == 0 and "part-000001.parquet" in err
+    assert pq.read_table(tmp_path / "out").drop_columns("score") == rows
+    changed = {path.name for path, content in contents(tmp_path / "out").items() if before[path] != content}
+    assert changed == {"part-000001.parquet", "_summary.json"}
+
+
+def test_an_output_without_receipts_is_counted_and_made_again_whole(cli, commands, tmp_path):
+    cli(*commands["generate"], "--out", "out")
+    summary = json.loads((tmp_path / "out/_summary.json").read_text())
+    del summary["receipts"], summary["shard_rows"]
+    (tmp_path / "out/_summary.json").write_text(json.dumps(summary))
+    assert "up to date" in cli(*commands["generate"], "--out", "out").err
+    cut_off(tmp_path / "out/part-000002.parquet")
+    assert "has 4 readable rows, not 6" in cli(*commands["generate"][:-2], "--out", "out").err
+    assert pq.read_table(tmp_path / "out")["row"].to_pylist() == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"), [("train/train-00001.parquet", cut_off), ("test.requests.jsonl", Path.unlink)]
+)
+def test_a_damaged_data_set_is_refused_and_mended(cli, commands, tmp_path, name, harm):
+    cli(*commands["prepare"], "--out", "data")
+    before = contents(tmp_path / "data")
+    harm(tmp_path / "data" / name)
+    status, _, err = cli(*commands["train"], "--out", "model")
+    assert status == 2 and name in err
+    status, _, err = cli(*commands["prepare"], "--out", "data")
+    assert status == 0 and name in err
+    after, intact = contents(tmp_path / "data"), tmp_path / "data/train/train-00000.parquet"
+    assert {path: content for path, (content, _) in after.items()} == {
+        path: content for path, (content, _) in before.items()
+    }
+    assert after[intact] == before[intact]
+
+
+def test_an_output_is_stale_once_its_weights_are_replaced(cli, commands, tmp_path, random_model):
+    model = shutil.copytree(random_model(), tmp_path / "model")
+    command = [*commands["generate"], "--model", model, "--out", "out"]
+    assert cli(*command).status == 0
+    path = model / "generator/model.safetensors"
+    save_file({name: -weight for name, weight in load_file(path).items()}, path, {"format": "pt"})
+    status, _, err = cli(*command)
+    assert status == 2 and "weights was" in err
+
+
+def test_an_output_from_before_a_setting_existed_is_stale_under_it(cli, commands, tmp_path):
+    cli(*commands["generate"], "--out", "out")
+    owner = json.loads((tmp_path / "out/_job.json").read_text())
+    del owner["job"]["decode"]["grounded"], owner["job"]["weights"]
+    (tmp_path / "out/_job.json").write_text(json.dumps(owner))
+    assert "up to date" in cli(*commands["generate"], "--out", "out").err
+    assert "grounded was False" in cli(*commands["generate"], "--out", "out", "--grounded").err
+
+
+def without_a_tensor(path):
+    tensors = {name: weight.clone() for name, weight in load_file(path).items()}
+    del tensors[missing := max(name for name in tensors if "layers" in name)]
+    save_file(tensors, path, {"format": "pt"})
+    return missing
+
+
+def test_weights_that_lack_a_tensor_are_refused(tmp_path, random_model):
+    model = shutil.copytree(random_model("llama"), tmp_path / "model")
+    with pytest.raises(UsageError, match=without_a_tensor(model / "generator/model.safetensors")):
+        Generator.load(model)
+
+
+@pytest.mark.hub
+def test_so_is_such_an_adapter(tmp_path):
+    model = shutil.copytree(bundle.STARTER_FOLDER, tmp_path / "model")
+    with pytest.raises(UsageError, match=without_a_tensor(model / "adapter/adapter_model.safetensors")):
+        Generator.load(model)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return tiny_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_saved_model_is_the_one_that_was_validated(data, tmp_path, random_model, architecture):
+    def losses(start, out):
+        recipe = tiny_recipe(model={"pretrained": start}, train={"learning_rate": 3e-2})
+        train(recipe, data, str(tmp_path / out))
+        return [
+            point["validation_loss"] for point in bundle.read_history(str(tmp_path / out)) if "validation_loss" in point
+        ]
+
+    reported = losses(random_model(architecture, None), "first")[-1]
+    assert losses(str(tmp_path / "first"), "second")[0] == pytest.approx(reported, abs=1e-4)
+
+
+def test_a_passing_error_of_the_store_is_not_absence(cli, commands, monkeypatch):
+    command = [*commands["generate"], "--out", "memory://flaky/out"]
+    info = MemoryFileSystem.info
+
+    def unavailable(self, path, **options):
+        if path.endswith("requests-000001.jsonl") or (outage and "receipts" in path):
+            outage.append(path)
+            raise OSError(errno.EBUSY, "Service Unavailable")
+        return info(self, path, **options)
+
+    with monkeypatch.context() as patch:
+        outage, opening = [], MemoryFileSystem._open
+        patch.setattr(MemoryFileSystem, "info", unavailable)
+        patch.setattr(
+            MemoryFileSystem,
+            "_open",
+            lambda self, path, mode="rb", **rest: (
+                unavailable(self, path)
+                if mode == "rb" and "requests-000001" in path
+                else opening(self, path, mode, **rest)
+            ),
+        )
+        status, _, err = cli(*command)
+    assert status == 1 and "Service Unavailable" in err
+    assert storage.exists("memory://flaky/out/_work/receipts/000000.json")
+    assert cli(*command).status == 0
