@@ -30,12 +30,13 @@ class Benchmark(NamedTuple):
     rows: int
     peer_tokens: int
     grammar_chars: int | None = None
+    left_out: tuple[str, ...] = ()
 
 
 SETS = {
     "commongen-dev": Benchmark(200, 96, 120),
     "e2e-dev": Benchmark(200, 128, 300),
-    "commongen-hard": Benchmark(20, 400),
+    "commongen-hard": Benchmark(20, 400, left_out=("llguidance",)),  # its grammars filled 21 GB of memory
     "ifeval-lexical": Benchmark(28, 768),
 }
 SYSTEMS = ("prompt", "retry", "llguidance", "guided")
@@ -62,7 +63,9 @@ class Runner:
     def _generate(self, name: str, system: str, rows: Sequence[dict[str, Any]]) -> list[Result]:
         requests = [parse_request(row, 0) for row in rows]
         first = self.results(name, "prompt", rows) if system == "retry" else []
-        peers = ChatPeers(self.generator, str(self.decoding.bundle.folder), *SETS[name][1:])
+        peers = ChatPeers(
+            self.generator, str(self.decoding.bundle.folder), SETS[name].peer_tokens, SETS[name].grammar_chars
+        )
         started = time.process_time()
         if system == "guided":
             results = [{key: row.get(key) for key in ("text", "candidates")} for row in self.generator.generate(rows)]
@@ -78,7 +81,7 @@ class Runner:
         path = self.folder / f"{name}-{system}-{storage.fingerprint([self.decoding.bundle.reference, relevant])}.json"
         known = storage.read_json(str(path)) if path.exists() else {}
         if missing := [row for row in rows if row["id"] not in known]:
-            known |= zip((row["id"] for row in missing), self._generate(name, system, missing), strict=True)
+            known.update(zip((row["id"] for row in missing), self._generate(name, system, missing), strict=True))
             storage.write_json(str(path), known)
         return [known[row["id"]] for row in rows]
 
@@ -121,7 +124,7 @@ def report(name: str, requests: Sequence[Request], by_system: dict[str, list[Res
     print(f"\n{name}, {len(requests)} rows; 95% bootstrap intervals")
     if requests[0].source:
         by_system = by_system | {"references": [{"text": one.references[0], "seconds": 0} for one in requests]}
-    bleus = {}
+    bleus: dict[str, Any] = {}
     for system, results in by_system.items():
         measures = _measures(requests, results)
         if system == "references":
@@ -151,7 +154,8 @@ def main() -> None:
         split = read_requests(str(trained.DATA / f"benchmarks/{name}.jsonl"))[options.split == "odd" :: 2]
         count = min(options.rows or SETS[name].rows, len(split))
         rows = [split[index * len(split) // count] for index in range(count)]
-        by_system = {system: runner.results(name, system, rows) for system in options.systems}
+        systems = [system for system in options.systems if system not in SETS[name].left_out]
+        by_system = {system: runner.results(name, system, rows) for system in systems}
         for index, row in enumerate(rows if options.show else ()):
             print(parse_request(row, 0).describe()[:200])
             for system, results in by_system.items():
