@@ -33,8 +33,7 @@ class Prompter:
     def _parts(self, request: Request) -> list[int | str]:
         if self.chat:
             return self.chat.parts(prompts.conversation(request, self.system, self.examples))
-        examples = prompts.EXAMPLES if self.examples is None else self.examples
-        return [prompts.few_shot(prompts.conversation(request, self.system or "", examples))]
+        return [prompts.few_shot(request, self.system, self.examples)]
 
     def encode(self, request: Request) -> list[int]:
         parts = self._parts(request)

@@ -109,7 +109,7 @@ class Reseal(Allocation):
 
     def free_token_bonus(self, state: Cursor, watched: Sequence[float]) -> float:
         if state.queue or state.partial or not state.draft.remaining:
-            return 0.0
+            return super().free_token_bonus(state, watched)
         gates = self._token_gates(state.draft).values()
         return -log_mass(watched[: len(gates)], gates) if any(gates) else 0.0
 

@@ -10,7 +10,7 @@ from keystitch.inference.constraints.drafts import Constraints, Draft
 from keystitch.inference.constraints.spelling import Spelling
 from keystitch.inference.search.selection import Move, Outcome
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text import pairs
+from keystitch.text import pairs, sentences
 from keystitch.text.guarantee import Span
 
 #: Past its token budget, a text may take this many more, at a cost that lets any other move win.
@@ -20,6 +20,7 @@ _OVERRUN_PENALTY = 30.0
 _MAX_WORD_PENALTY = 3.0
 _EASY_WORDS = 4.0
 _WORDS_PER_TOKEN = 0.7
+_LEAST_REST = 1e-6
 
 
 _FINISH, _FORCED, _WRITE = "finish", "forced", "write"
@@ -96,7 +97,11 @@ class Writing:
         return _OVERRUN_PENALTY if state.written >= self.budget else 0.0
 
     def free_token_bonus(self, state: Cursor, watched: Sequence[float]) -> float:
-        return 0.0
+        """Where a sentence is over and more are asked for, the end token's probability goes to the other tokens."""
+        if not self.constraints.request.min_sentences or state.queue or state.partial or state.draft.remaining:
+            return 0.0
+        goes_on = sentences.ends_sentence(state.text) and self.constraints.missing_sentences(state.text)
+        return -math.log(max(-math.expm1(watched[0]), _LEAST_REST)) if goes_on else 0.0
 
     def watched(self, state: Cursor) -> Sequence[int]:
         if state.queue:

@@ -46,6 +46,17 @@ EXAMPLES = (
     ),
     _example("Two hikers read a map before they crossed the bridge.", "bridge|cross|map|read"),
 )
+#: A base model learns the task from its examples alone, so it needs more of them, and plainer ones.
+_SENTENCES = (
+    _example("Heavy snow closed the road for two days.", "snow|road"),
+    _example("She wrote a letter to her brother last night.", "letter|brother"),
+    _example("The children planted flowers in the school garden.", "children|flowers|garden"),
+    _example("We missed the train because the taxi was late.", "missed the train|taxi"),
+    _example("A doctor examined his knee after the match.", "doctor|knee|match"),
+    _example("Prices rose sharply at the fish market this week.", "rose|market"),
+    _example("He plays the piano while his wife sings.", "piano|sings"),
+    _example("An old cat was sleeping under the kitchen table.", "cat|sleeping|table"),
+)
 
 
 def _range(least: int | None, most: int | None, unit: str) -> str:
@@ -98,7 +109,12 @@ def conversation(request: Request, system: str | None, examples: Sequence[Reques
     return [*messages, Message("user", describe(request))]
 
 
-def few_shot(messages: Sequence[Message]) -> str:
-    """The conversation as a document, for a model with no chat template. A line break ends each answer."""
+def few_shot(request: Request, system: str | None, examples: Sequence[Request] | None) -> str:
+    """A document for a model with no chat template to go on with. A line break ends each answer."""
+    if examples is None and not (system or request.instruction or request.source):
+        shown = [(", ".join(choices[0] for choices in one.keywords), one.references) for one in (*_SENTENCES, request)]
+        answered = "".join(f"Words: {words}\nSentence: {references[0]}\n\n" for words, references in shown[:-1])
+        return f"{answered}Words: {shown[-1][0]}\nSentence:"
     shapes = {"system": "{}\n\n", "user": "Task: {}\nAnswer:", "assistant": " {}\n\n"}
+    messages = conversation(request, system or "", EXAMPLES if examples is None else examples)
     return "".join(shapes[role].format(content) for role, content in messages)

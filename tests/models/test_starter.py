@@ -38,3 +38,11 @@ def test_its_samples_do_not_ramble_on_in_search_of_a_keyword():
     rows = keystitch.Generator.load("starter", temperature=0.8).generate(requests)
     assert len({row["text"] for row in rows}) == len(rows)
     assert sum(len(row["text"].split()) for row in rows) < 30 * len(rows)
+
+
+@pytest.mark.hub
+def test_it_goes_on_to_a_second_sentence_when_asked():
+    request = {"keywords": ["storm", "ferry"], "min_sentences": 2, "max_sentences": 2, "starts_with": "On Monday"}
+    [row] = keystitch.Generator.load("starter").generate([request])
+    check(request, row)
+    assert row["text"].count(". ") == 1
