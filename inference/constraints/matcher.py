@@ -24,6 +24,8 @@ from keystitch.text.request import Request
 
 #: Past its budget, a text may take this many more tokens, each of which must bring it nearer to its end.
 OVERRUN_TOKENS = 12
+#: Nats for a keyword that comes before its turn.
+_OUT_OF_TURN = 5.0
 _LONGEST_MARK = 24
 _NO_BOUND = 10**9
 #: After these, a keyword may follow without a space.
@@ -290,7 +292,21 @@ class Matcher:
             return None
         at = None if provisional == math.inf else int(provisional)
         after = State(text, spans, missing, content[used:], state.tokens + 1, words, count, under_way, at)
-        return after, 0.0 if not piece else self.style.sameness(text) if taken else self.style.penalty(text, old)
+        if not piece:
+            return after, 0.0
+        penalty = self.style.sameness(text) if taken else self.style.penalty(text, old)
+        return after, penalty + _OUT_OF_TURN * self._is_out_of_turn(after)
+
+    def _is_out_of_turn(self, state: State) -> bool:
+        """Whether the text ends in a keyword that is due only later, and so would have to be written twice."""
+        if (
+            not self.request.ordered
+            or state.under_way
+            or any(span and span[1] == len(state.text) for span in state.spans)
+        ):
+            return False
+        later = (form for index in state.missing[1:] if index != self.ending for form in self.keywords[index])
+        return any(state.text.endswith(f" {form}") for form in later)
 
     def _is_in_style(self, text: str, old: int) -> bool:
         if (

@@ -27,7 +27,7 @@ _EXTRA_CREDIT, _LEAST_CREDIT, _MOST_CREDIT = 2.0, 3.0, 9.0
 _PRESSURE = 3.0
 #: From this many keywords on, they are paced: each one by which the text is behind adds this much, and vice versa.
 _MANY_KEYWORDS, _PACE = 9, 1.5
-#: For a keyword right after another, where there are many. A model that has written two goes on to list them all.
+#: For a keyword right after another, where they are many or in a fixed order. A model would go on to copy the list.
 _LISTING = 6.0
 #: A hypothesis that is this far behind the best one is dropped.
 _MARGIN = 7.0
@@ -291,7 +291,8 @@ class Steering(_Selector):
         if state.missing and state.missing != (matcher.ending,) and self._expected_sentences < math.inf:
             is_last = sentences.count_sentences(state.text) >= self._expected_sentences
             own.values[: own.free] -= _EARLY_END * is_last * mask.traits["ends_sentence"][: own.free]
-        if len(credits) >= _MANY_KEYWORDS and (ends := [span[1] for span in state.spans if span]):
+        may_list = len(credits) >= _MANY_KEYWORDS or matcher.request.ordered
+        if may_list and (ends := [span[1] for span in state.spans if span]):
             is_listing = _NO_WORD.fullmatch(state.text, max(ends)) is not None
             own.values[np.isin(own.tokens, own.steps["token"][own.steps["is_first"]])] -= _LISTING * is_listing
         keys = own.hypothesis.score + own.values + own.noise - credits[list(state.missing)].sum()

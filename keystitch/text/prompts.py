@@ -81,14 +81,13 @@ def _is_short(request: Request) -> bool:
 
 
 def describe(request: Request) -> str:
-    """Avoided words are not named, since naming one makes a small model likelier to write it."""
+    """Neither avoided words nor a fixed order are named. The search sees to both, and a small model would echo them."""
     is_one = _is_short(request) and (request.min_sentences or 1) == 1 and (request.min_words or 0) <= _SHORT_WORDS / 2
     lines = [request.instruction or (_FROM_FACTS if request.source else _ONE_SENTENCE if is_one else "Write a text.")]
     if request.source:
         lines.append(f"Facts: {request.source}")
     if request.keywords:
-        order = ", in this order" if request.ordered and len(request.keywords) > 1 else ""
-        lines.append(f"Use these words{order}: {', '.join(choices[0] for choices in request.keywords)}")
+        lines.append(f"Use these words: {', '.join(choices[0] for choices in request.keywords)}")
     by_chars = request.max_chars and max(round(request.max_chars / CHARS_PER_WORD), request.min_words or 1)
     most = min(filter(None, [request.max_words, by_chars]), default=None)  # models cannot count characters
     lengths = _range(request.min_sentences, request.max_sentences, "sentence"), _range(request.min_words, most, "word")

@@ -22,9 +22,7 @@ def test_the_prompt_is_what_transformers_makes_of_the_conversation(chat_model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)["input_ids"]
     assert prompter(chat_model).encode(REQUEST) == expected
-    assert (
-        messages[-1]["content"] == "Warn them.\nUse these words, in this order: storm, ferry\nLength: at most 9 words"
-    )
+    assert messages[-1]["content"] == "Warn them.\nUse these words: storm, ferry\nLength: at most 9 words"
 
 
 def test_every_end_token_ends_a_text(chat_model):

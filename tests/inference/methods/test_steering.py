@@ -85,3 +85,8 @@ def test_a_keyword_may_take_a_capital_only_at_the_start_of_a_sentence():
 def test_a_name_does_not_double_its_article():
     texts = (0.9, "The| The| Eagle| is| near|."), (0.1, "The| Eagle| is| near|.")
     assert ScriptedChat(script(*texts)).write({"keywords": ["The Eagle"]}) == "The Eagle is near."
+
+
+def test_a_keyword_waits_for_its_turn_and_is_not_written_twice():
+    model = ScriptedChat(script((0.9, "The| ferry| met| a| storm| ferry|."), (0.1, "The| storm| hit| a| ferry|.")))
+    assert model.write({"keywords": ["storm", "ferry"]}) == "The storm hit a ferry."
