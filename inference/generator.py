@@ -15,8 +15,9 @@ from keystitch.errors import RowError, UsageError
 from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.requests import Columns, Row
 from keystitch.inference.constraints.spelling import Spelling
-from keystitch.inference.methods.answering import Candidate, answer
+from keystitch.inference.methods.answering import answer
 from keystitch.inference.methods.builder import Context, PlainPrompt
+from keystitch.inference.methods.candidates import Candidate
 from keystitch.inference.methods.entailment import Entailment
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.methods.relation_models import load_relation_models

@@ -1,38 +1,26 @@
-"""Answering one request: its method searches, and each text that comes back is checked against the guarantee."""
+"""Answering one request: whether it can be met, and which searches are tried for it."""
 
 import hashlib
 import importlib
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
 
 from keystitch.config.methods import CHAT_METHOD
 from keystitch.errors import RowError
 from keystitch.inference.constraints import edges
 from keystitch.inference.constraints.drafts import Constraints, usable_keywords
 from keystitch.inference.constraints.relations import RelationConstraints
-from keystitch.inference.methods import relation_checks
 from keystitch.inference.methods.builder import Context, SearchBuilder
-from keystitch.inference.methods.relation_queries import Probabilities
+from keystitch.inference.methods.candidates import Candidate, best_candidates, valid_texts
 from keystitch.inference.search.scheduler import Finished, Job
 from keystitch.inference.search.selection import Banks, Beam, Sampler, Selector
-from keystitch.text import forms, guarantee, pairs
-from keystitch.text.guarantee import Span
+from keystitch.text import forms, pairs
 from keystitch.text.request import NEWER_FIELDS, Request
 
 _RESCUE_BEAM = 8
 _SAMPLING_ROUNDS = 4
 #: A sample that would end too soon is started again, with the next of these credits. The last is never given up.
 _SAMPLING_CREDITS = (0.0, 1.0, 2.0, 3.0, 4.0, 6.0)
-
-
-class Candidate(NamedTuple):
-    text: str
-    spans: Sequence[Span | None]
-    score: float
-    relations: dict[str, Any] | None = None
-    """Further fields of its row."""
 
 
 def _check_supported(context: Context, request: Request) -> None:
@@ -42,63 +30,13 @@ def _check_supported(context: Context, request: Request) -> None:
         )
     if request.source and not context.plain and not context.trained_with.get("source"):
         raise RowError("unsupported", "the model was not trained with a source. (`--column source=` passes it on.)")
-    if request.instruction and not context.spec.takes_instruction:
-        raise RowError("unsupported", f"{context.method} takes no instruction. That needs {CHAT_METHOD}.")
     for name in NEWER_FIELDS:
         if getattr(request, name) and name not in context.spec.newer_fields:
-            raise RowError("unsupported", f"{context.method} cannot honour {name}")
+            raise RowError("unsupported", f"{context.method} cannot honour {name}. {CHAT_METHOD} can.")
     if context.relation_models and (request.starts_with or request.ends_with):
         raise RowError("unsupported", "a model with a relation identifier cannot honour starts_with or ends_with")
     if not context.spec.chooses_keywords and (not request.ordered or max(map(len, request.keywords), default=0) > 1):
         raise RowError("unsupported", f"{context.method} cannot honour free order or alternatives")
-
-
-def _valid(context: Context, request: Request, results: Sequence[Finished], count: int) -> list[Candidate]:
-    """The distinct texts, best first, each checked against the guarantee."""
-    distinct: dict[str, Candidate] = {}
-    by_met = bool(context.relation_models) and context.settings.prefer_met
-    for finished in sorted(results, key=lambda finished: (by_met and -finished.state.met.bit_count(), -finished.score)):
-        text, spans = finished.state.text, finished.state.spans
-        if request.starts_with or request.ends_with:  # the search has had these among its keywords
-            spans = guarantee.locate_request(request, text)
-        promised = request if context.spec.guarantees_keywords else replace(request, keywords=())
-        if text not in distinct and guarantee.violation(promised, text, spans) is None:
-            spans = spans or guarantee.locate_request(request, text)
-            distinct[text] = Candidate(text, spans[: request.own_keywords], finished.score)
-        if len(distinct) == count:
-            break
-    return list(distinct.values())
-
-
-def _candidates(
-    context: Context, derived: RelationConstraints, results: Sequence[Finished], wanted: int
-) -> list[Candidate]:
-    """With relations, the identifier reads them. Rerank and RESEAL then prefer those that meet the most."""
-    settings, relation_models, source = context.settings, context.relation_models, derived.request.source
-    reranks = context.spec.reranks == "always" or (context.spec.reranks == "if_prefer_met" and settings.prefer_met)
-    entailment = context.entailment if source else None
-    valid = _valid(context, derived.request, results, max(settings.beam, wanted) if reranks or entailment else wanted)
-    if entailment and source and len(valid) > 1:
-        values = entailment(source, [one.text for one in valid])
-        valid = [one._replace(score=one.score + value) for one, value in zip(valid, values, strict=True)]
-        valid.sort(key=lambda one: -one.score)
-    if not relation_models:
-        return valid[:wanted]
-    read: list[tuple[Candidate, list[Probabilities]]] = []
-
-    def missed(entry: tuple[Candidate, list[Probabilities]]) -> int:
-        return sum(not relation_checks.is_met(answer, settings.gate_threshold) for answer in entry[1])
-
-    while len(read) < len(valid) and sum(not missed(entry) for entry in read) < wanted:  # none below could win
-        group = valid[len(read) : 3 * len(read) + wanted]
-        read += zip(
-            group, relation_checks.find(relation_models.identifier, derived, [one.text for one in group]), strict=True
-        )
-    best = (sorted(read, key=missed) if reranks else read)[:wanted]
-    return [
-        one._replace(relations=relation_checks.fields(derived, answers, settings.gate_threshold))
-        for one, answers in best
-    ]
 
 
 def answer(context: Context, request: Request) -> Job[list[Candidate]]:
@@ -145,16 +83,13 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
             earlier = [one.text for one in chosen]
             found = yield from attempt(beam(settings.beam, settings.beam_margin), earlier=earlier)
             fresh = [one for one in found if one.state.text not in earlier]
-            chosen += _candidates(context, derived, fresh, 1)
+            chosen += best_candidates(context, derived, fresh, 1)
             spare += fresh
             if len(chosen) in (settings.outputs, len(earlier)):
                 break
         rest = [one for one in spare if all(one.state.text != taken.text for taken in chosen)]
-        chosen += (
-            _candidates(context, derived, rest, settings.outputs - len(chosen))
-            if len(chosen) < settings.outputs
-            else []
-        )
+        if lacking := settings.outputs - len(chosen):
+            chosen += best_candidates(context, derived, rest, lacking)
         return chosen if context.relation_models else sorted(chosen, key=lambda one: -one.score)
 
     results: list[Finished] = []
@@ -165,13 +100,13 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
         row = int.from_bytes(hashlib.blake2b(request.id.encode(), digest_size=8).digest())
         for draw in range(_SAMPLING_ROUNDS * settings.outputs):
             results += yield from sample(settings.seed, row, draw)
-            if len(_valid(context, request, results, settings.outputs)) == settings.outputs:
+            if len(valid_texts(context, request, results, settings.outputs)) == settings.outputs:
                 break
     else:
         results = yield from attempt(beam(max(settings.beam, settings.outputs), settings.beam_margin))
-    if candidates := _candidates(context, derived, results, settings.outputs):
+    if candidates := best_candidates(context, derived, results, settings.outputs):
         return candidates
     results = yield from attempt(beam(max(settings.beam, settings.outputs, _RESCUE_BEAM), None), rescue=True)
-    if candidates := _candidates(context, derived, results, settings.outputs):
+    if candidates := best_candidates(context, derived, results, settings.outputs):
         return candidates
     raise RowError("search_failed", "no text was found that keeps every constraint. Loosen the bounds or `avoid`.")

@@ -14,6 +14,7 @@ from keystitch.files import outputs
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.requests import Columns
 from keystitch.files.tables import Record, column_key
+from keystitch.runtime import console
 from keystitch.storage import claims
 from keystitch.text import forms, guarantee, relations
 from keystitch.text.guarantee import Span
@@ -163,4 +164,6 @@ def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] 
             answers.append(_read_answer(record, len(answers), place, columns, lenient, from_cells=kind == "delimited"))
     if not answers:
         raise UsageError(f"{output}: no rows in it")
+    if summary and len(answers) != summary["rows"]:  # one file, which its owner may have edited
+        console.warn(f"{output}: has {len(answers):,} rows, and its job wrote {summary['rows']:,}")
     return System(name or output, answers, summary)

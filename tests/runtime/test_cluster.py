@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from keystitch import UsageError
+from keystitch import UsageError, storage
 from keystitch.config.generate import GenerateSettings
 from keystitch.inference.bulk import job as bulk
 from keystitch.models.decoding import Decoding
@@ -52,3 +52,8 @@ def test_an_actor_that_cannot_use_its_gpu_says_so(ray_cluster, tmp_path, random_
         bulk.generate(
             [requests], str(tmp_path / "out"), Decoding.choose(random_model(), None, {}), GenerateSettings(engine="ray")
         )
+
+
+def test_rays_storage_never_creates_a_bucket(s3):
+    ray_driver._ray_storage("s3://bucket/run")["storage_filesystem"].create_dir("other/run")
+    assert not storage.exists("s3://other")

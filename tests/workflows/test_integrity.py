@@ -186,3 +186,9 @@ def test_a_passing_error_of_the_store_is_not_absence(cli, commands, monkeypatch)
     assert status == 1 and "Service Unavailable" in err
     assert storage.exists("memory://flaky/out/_work/receipts/000000.json")
     assert cli(*command).status == 0
+
+
+def test_one_file_that_has_lost_rows_is_pointed_out(cli, commands, tmp_path):
+    cli(*commands["generate"], "--out", "out.jsonl")
+    write_lines(tmp_path / "out.jsonl", (tmp_path / "out.jsonl").read_text().split("\n")[:4])
+    assert "has 4 rows, and its job wrote 6" in cli("evaluate", "out.jsonl", "--language-model", "none").err
