@@ -150,7 +150,7 @@ def test_a_call_yields_to_a_live_one_and_takes_over_from_a_killed_one(retrain, p
 @pytest.mark.engines
 def test_a_crash_before_the_alias_moves_is_made_good(retrain, cli, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(series.Series, "carry_out", lambda *_: 1 / 0)
+        patch.setattr(retraining, "carry_out", lambda *_: 1 / 0)
         retrain()
     assert (retrain()["outcome"], champion(tmp_path)) == ("unchanged", "1")
 
