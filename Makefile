@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Quoted as a YAML list, so that the path may hold spaces or a colon.
 DEMO_CORPUS := $(if $(CORPUS),--set 'corpus=["$(CORPUS)"]')
 
-.PHONY: demo test test-fast test-slow lint format install
+.PHONY: demo test test-fast test-slow test-gpu lint format install
 
 demo: .venv/.with-demo
 	$(BIN)/keystitch run demo --out runs/demo $(DEMO_CORPUS)
@@ -13,6 +13,9 @@ test: .venv/.with-dev
 
 test-slow: .venv/.with-dev
 	$(BIN)/pytest -m slow
+
+test-gpu: .venv/.with-dev
+	$(BIN)/python benchmarks/gpu.py
 
 test-fast: .venv/.with-dev
 	$(BIN)/pytest -m "not engines and not hub and not slow"
