@@ -1,23 +1,27 @@
 """The guarantee, as checks on a string. The decoders steer by the same rules that each output is checked against."""
 
 import functools
+import unicodedata
 from collections.abc import Container, Iterator, Sequence
 
 import regex
 
-from keystitch.text import numbers, sentences
+from keystitch.text import numbers, scripts, sentences
 from keystitch.text.request import Request
 
 Span = tuple[int, int]
 
-#: Chinese, Japanese, Thai and the like. Without spaces there are no word edges to see, so any occurrence counts.
-_UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Line_Break=Complex_Context}]"
-_WORD = rf"(?:(?!{_UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])"
-UNSPACED, WORD_CHARACTER = regex.compile(_UNSPACED), regex.compile(_WORD)
-# Each pattern matches at a keyword's edge when the text runs on across it.
-_RUNS_ON_BEFORE = regex.compile(rf"(?<={_WORD})(?={_WORD})|(?<={_WORD}['’])(?=\p{{L}})|(?<=\d[.,:])(?=\d)|(?=\p{{M}})")
+_WORD = rf"(?:(?!{scripts.UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])"
+UNSPACED, WORD_CHARACTER = regex.compile(scripts.UNSPACED), regex.compile(_WORD)
+_UNSEEN = f"{scripts.INVISIBLE}*"
+# Each pattern matches at a keyword's edge when the text runs on across it. What is invisible makes no edge.
+_RUNS_ON_BEFORE = regex.compile(
+    rf"(?<={_WORD}{_UNSEEN})(?={_WORD})|(?<=\d[.,:]{_UNSEEN})(?=\d)|(?=\p{{M}})"
+    rf"|(?<={_WORD}['’]{_UNSEEN})(?=\p{{L}})(?={_WORD})(?!(?<={scripts.ELISION}{_UNSEEN}){scripts.AFTER_ELISION})"
+)
 _RUNS_ON_AFTER = regex.compile(
-    rf"(?<={_WORD})(?:{_WORD}|['’](?![sS](?!{_WORD}))\p{{L}})|(?<=\d)[.,:]\d|\p{{M}}"  # `'s` alone is a possessive
+    rf"(?<={_WORD}){_UNSEEN}(?:{_WORD}|['’](?![sS](?!{_WORD}))(?={_WORD})\p{{L}})"  # `'s` alone is a possessive
+    rf"|(?<=\d){_UNSEEN}[.,:]\d|\p{{M}}"
 )
 CONTROL_MARK = regex.compile(
     r"\[(?:pred|blank|bos|eos|end|glue|free|words|source|start|slot\d+|UNK|PAD|MASK)\]"
@@ -116,15 +120,28 @@ def avoid_pattern(phrases: tuple[str, ...]) -> regex.Pattern[str]:
         return before + body + (f"(?!{_WORD})" if regex.match(_WORD, phrase[-1]) else "")
 
     # Longest first: a short match inside a keyword is exempt, and must not hide a long one that leaves it.
-    longest_first = sorted(phrases, key=lambda phrase: -len(phrase.casefold()))
-    return regex.compile("|".join(map(whole, longest_first)), regex.IGNORECASE | regex.FULLCASE)
+    seen = (unicodedata.normalize("NFC", scripts.visible(phrase)).strip() for phrase in phrases)
+    longest_first = sorted(filter(None, seen), key=lambda phrase: -len(phrase.casefold()))
+    return regex.compile("|".join(map(whole, longest_first)) or "(?!)", regex.IGNORECASE | regex.FULLCASE)
+
+
+def _matches(pattern: regex.Pattern[str], text: str, start: int) -> Iterator[Span]:
+    """In the text as a reader sees it. A zero-width space may hide a word, and may also part two."""
+    if scripts.visible(text) == text:
+        yield from (match.span() for match in pattern.finditer(text, start, overlapped=True))
+        return
+    for kept in ("", "\u200b"):
+        places = [at for at, character in enumerate(text) if scripts.visible(character) or character == kept]
+        for match in pattern.finditer("".join(text[at] for at in places), overlapped=True):
+            if places[match.end() - 1] >= start:
+                yield places[match.start()], places[match.end() - 1] + 1
 
 
 def outside_keywords(pattern: regex.Pattern[str], text: str, spans: Sequence[Span | None], start: int = 0) -> str:
     """The first match from `start` on that does not lie inside a keyword, or an empty string."""
-    for match in pattern.finditer(text, start, overlapped=True):
-        if not any(span and span[0] <= match.start() and match.end() <= span[1] for span in spans):
-            return str(match[0])
+    for low, high in _matches(pattern, text, start):
+        if not any(span and span[0] <= low and high <= span[1] for span in spans):
+            return text[low:high]
     return ""
 
 

@@ -10,6 +10,10 @@ def _nfc(value):
     return unicodedata.normalize("NFC", str(value)).strip()
 
 
+def _seen(text):
+    return "".join(character for character in text if unicodedata.category(character) != "Cf")
+
+
 def _kind(character):
     return unicodedata.category(character)[0] if character else ""
 
@@ -20,7 +24,7 @@ def _wordy(character):
 
 
 def _runs_on(text, start, end):
-    before, first, last, after = text[:start][-1:], text[start], text[end - 1], text[end : end + 3].ljust(3)
+    before, first, last, after = _seen(text[:start])[-1:], text[start], text[end - 1], _seen(text[end:])[:3].ljust(3)
     if (_wordy(before) and _wordy(first)) or (_wordy(last) and _wordy(after[0])):
         return True
     if last.isdecimal() and after[0] in ".," and after[1].isdecimal():
@@ -28,7 +32,7 @@ def _runs_on(text, start, end):
     if first.isdecimal() and before in (".", ",") and text[: start - 1][-1:].isdecimal():
         return True
     is_possessive = after[1] in "sS" and not _wordy(after[2])
-    return _wordy(last) and after[0] in "'’" and _kind(after[1]) == "L" and not is_possessive
+    return _wordy(last) and after[0] in "'’" and _kind(after[1]) == "L" and _wordy(after[1]) and not is_possessive
 
 
 def _found_outside(text, phrase, spans, whole_word=True):
@@ -52,7 +56,7 @@ def check(request, row, avoid=(), no_figures=False):
     in_order = sorted(spans) if request.get("order") == "free" else spans
     assert all(left[1] <= right[0] for left, right in itertools.pairwise(in_order)), text
     for phrase in (*request.get("avoid", ()), *avoid):
-        assert not _found_outside(text, _nfc(phrase), spans), (phrase, text)
+        assert not _found_outside(text, _seen(_nfc(phrase)), spans), (phrase, text)
     for mark in ("[pred]", "[blank]", "</s>", "<unk>", "<pad>", "<extra_id_0>", "\ufffd"):
         assert not _found_outside(text, mark, spans, whole_word=False), text
     assert request.get("min_words", 0) <= len(text.split()) <= request.get("max_words", len(text)), text

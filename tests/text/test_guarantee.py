@@ -28,6 +28,19 @@ def problem(text, *keywords, **fields):
         ("3", "3.5", False),
         ("cafe", "cafe\u0301", False),
         ("C++", "C++11", True),
+        ("école", "L'école ferme", True),
+        ("eau", "un verre d’eau", True),
+        ("hôpital", "jusqu'à l'hôpital", True),
+        ("acqua", "dell'acqua", True),
+        ("Obama", "l'assistante d'Obama", True),
+        ("re", "They're here", False),
+        ("Hara", "O'Hara", False),
+        ("mon", "c'mon", False),
+        ("OK", "他说'OK'了", True),
+        ("art", "art\xadist", False),
+        ("art", "p\u200dart", False),
+        ("art", "\u200bart\u200e and craft", True),
+        ("1", "1\u2060,200", False),
     ],
 )
 def test_whole_words(keyword, text, is_met):
@@ -76,3 +89,21 @@ def test_in_a_script_without_spaces_any_occurrence_counts(text, avoided):
     assert guarantee.locate(text, [[avoided]], ordered=True) == [
         (text.index(avoided), text.index(avoided) + len(avoided))
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "avoided", "is_found"),
+    [
+        ("OK the end", "the\u200b", True),
+        ("OK the end", "t\xadhe", True),
+        ("OK t\xadhe end", "the", True),
+        ("OK the\u200bend", "the", True),
+        ("OK 天\u200b气", "天气", True),
+        ("OK the\xadory", "the", False),
+        ("OK l'école", "école", True),
+        ("OK café", "cafe\u0301", True),
+        ("OK", "\u200b", False),
+    ],
+)
+def test_avoid_goes_by_what_is_seen(text, avoided, is_found):
+    assert bool(violation(Request("", (("OK",),), avoid=(avoided,)), text, [(0, 2)])) == is_found
