@@ -3,6 +3,7 @@
 import functools
 import unicodedata
 from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 import regex
 
@@ -137,56 +138,75 @@ def _matches(pattern: regex.Pattern[str], text: str, start: int) -> Iterator[Spa
                 yield places[match.start()], places[match.end() - 1] + 1
 
 
-def outside_keywords(pattern: regex.Pattern[str], text: str, spans: Sequence[Span | None], start: int = 0) -> str:
-    """The first match from `start` on that does not lie inside a keyword, or an empty string."""
-    for low, high in _matches(pattern, text, start):
+def spans_outside(
+    pattern: regex.Pattern[str], text: str, spans: Sequence[Span | None], start: int = 0
+) -> Iterator[Span]:
+    """The matches from `start` on that do not lie inside a keyword."""
+    for low, high in dict.fromkeys(_matches(pattern, text, start)):
         if not any(span and span[0] <= low and high <= span[1] for span in spans):
-            return text[low:high]
-    return ""
+            yield low, high
 
 
-def _keyword_violation(request: Request, text: str, spans: Sequence[Span | None]) -> str | None:
+def outside_keywords(pattern: regex.Pattern[str], text: str, spans: Sequence[Span | None], start: int = 0) -> str:
+    """The first of those, or an empty string."""
+    return next((text[low:high] for low, high in spans_outside(pattern, text, spans, start)), "")
+
+
+class Violation(NamedTuple):
+    rule: str
+    """The request's field, or else `control_mark` or `grounded`."""
+    message: str
+    span: Span | None = None
+    """Of what must not be there."""
+
+
+def _keyword_violations(request: Request, text: str, spans: Sequence[Span | None]) -> Iterator[Violation]:
     if len(spans) != len(request.keywords):
-        return "there is not one span per keyword"
+        yield Violation("keywords", "there is not one span per keyword")
+        return
     for index, (choices, span) in enumerate(zip(request.keywords, spans, strict=True)):
         if span is None or text[span[0] : span[1]] not in choices:
-            return f"keyword {choices[0]!r} is missing"
-        if runs_on_before(text, span[0]) or runs_on_after(text, span[1]):
-            return f"keyword {choices[0]!r} is not a whole word"
-        if text[span[0] : span[1]] in request.capitalised and not sentences.is_at_start(text, span[0]):
-            return f"keyword {choices[0]!r} has a capital in mid-sentence"
-        if overlaps(span, spans[:index]):
-            return f"keyword {choices[0]!r} shares its span"
-        if (
+            yield Violation("keywords", f"keyword {choices[0]!r} is missing")
+        elif runs_on_before(text, span[0]) or runs_on_after(text, span[1]):
+            yield Violation("keywords", f"keyword {choices[0]!r} is not a whole word", span)
+        elif text[span[0] : span[1]] in request.capitalised and not sentences.is_at_start(text, span[0]):
+            yield Violation("keywords", f"keyword {choices[0]!r} has a capital in mid-sentence", span)
+        elif overlaps(span, spans[:index]):
+            yield Violation("keywords", f"keyword {choices[0]!r} shares its span", span)
+        elif (
             request.ordered
             and index < request.own_keywords
             and any(earlier and earlier > span for earlier in spans[:index])
         ):
-            return f"keyword {choices[0]!r} is out of order"
-    return None
+            yield Violation("order", f"keyword {choices[0]!r} is out of order", span)
+
+
+def violations(request: Request, text: str, spans: Sequence[Span | None]) -> Iterator[Violation]:
+    """Every way in which `text` breaks the guarantee."""
+    yield from _keyword_violations(request, text, spans)
+    for span in spans_outside(avoid_pattern(request.avoid), text, spans) if request.avoid else ():
+        yield Violation("avoid", f"{text[slice(*span)]!r} was to be avoided", span)
+    for span in spans_outside(CONTROL_MARK, text, spans):
+        yield Violation("control_mark", f"{text[slice(*span)]!r} is a control mark", span)
+    yield from _outside_bounds(len(text.split()), request.min_words, request.max_words, "words")
+    if len(text) > (request.max_chars or len(text)):
+        yield Violation("max_chars", f"{len(text)} characters is above max_chars")
+    if request.min_sentences or request.max_sentences:
+        count = sentences.count_sentences(text)
+        yield from _outside_bounds(count, request.min_sentences, request.max_sentences, "sentences")
+    if not text.startswith(request.starts_with or ""):
+        yield Violation("starts_with", f"the text does not start with {request.starts_with!r}")
+    if not text.endswith(request.ends_with or ""):
+        yield Violation("ends_with", f"the text does not end with {request.ends_with!r}")
+    if request.numbers is not None and (number := numbers.invented(text, request.numbers)):
+        yield Violation("grounded", f"the number {number} is not in the request")
+
+
+def _outside_bounds(count: int, least: int | None, most: int | None, unit: str) -> Iterator[Violation]:
+    if not (least or 0) <= count <= (most or count):
+        yield Violation(f"{'min' if count < (least or 0) else 'max'}_{unit}", f"{count} {unit} is outside the bounds")
 
 
 def violation(request: Request, text: str, spans: Sequence[Span | None]) -> str | None:
-    """How `text` breaks the guarantee, or None if it keeps it."""
-    if problem := _keyword_violation(request, text, spans):
-        return problem
-    if request.avoid and (match := outside_keywords(avoid_pattern(request.avoid), text, spans)):
-        return f"{match!r} was to be avoided"
-    if match := outside_keywords(CONTROL_MARK, text, spans):
-        return f"{match!r} is a control mark"
-    words = len(text.split())
-    if words < (request.min_words or 0) or words > (request.max_words or words):
-        return f"{words} words is outside the bounds"
-    if len(text) > (request.max_chars or len(text)):
-        return f"{len(text)} characters is above max_chars"
-    if request.min_sentences or request.max_sentences:
-        count = sentences.count_sentences(text)
-        if not (request.min_sentences or 0) <= count <= (request.max_sentences or count):
-            return f"{count} sentences is outside the bounds"
-    if not text.startswith(request.starts_with or ""):
-        return f"the text does not start with {request.starts_with!r}"
-    if not text.endswith(request.ends_with or ""):
-        return f"the text does not end with {request.ends_with!r}"
-    if request.numbers is not None and (number := numbers.invented(text, request.numbers)):
-        return f"the number {number} is not in the request"
-    return None
+    """How `text` first breaks the guarantee, or None if it keeps it."""
+    return next((one.message for one in violations(request, text, spans)), None)

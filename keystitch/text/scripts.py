@@ -5,7 +5,7 @@ import regex
 #: Chinese, Japanese, Thai and the like. Without spaces there are no word edges to see, so any occurrence counts.
 UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Script=Yi}\p{Line_Break=Complex_Context}]"
 #: Soft hyphens, zero-width spaces and joiners, marks of direction. Variation selectors and tags belong to an emoji.
-INVISIBLE = r"(?:(?![\p{M}\U000E0020-\U000E007F])\p{Default_Ignorable_Code_Point})"
+INVISIBLE = r"(?:(?=\p{Cf})(?![\U000E0020-\U000E007F])\p{Default_Ignorable_Code_Point})"
 #: A word of French, Italian or Catalan that has lost its vowel, with its apostrophe. `can'` and `O'` are none.
 ELISION = (
     r"(?i:\b(?:[cdjlmnst]|\p{L}*qu|(?:a|be|co|da|de|ne|que|su)ll|(?:alc|ciasc|ness|qualc)?un"
