@@ -2,75 +2,26 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
-from safetensors.torch import load_file
-from tokenizers import Tokenizer
-
-from keystitch.config.methods import RELATION_METHOD, pair_format_of
-from keystitch.config.tasks import TASKS
+from keystitch.config.methods import RELATION_METHOD
 from keystitch.errors import RowError, UsageError
 from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.requests import Columns, Row
-from keystitch.inference.constraints.spelling import Spelling
-from keystitch.inference.methods.answering import answer
-from keystitch.inference.methods.builder import Context, PlainPrompt
-from keystitch.inference.methods.candidates import Candidate
-from keystitch.inference.methods.entailment import Entailment
-from keystitch.inference.methods.prompting import Prompter
-from keystitch.inference.methods.relation_models import load_relation_models
-from keystitch.inference.runner.architectures import Network, read_network
-from keystitch.inference.runner.decoders import CachedDecoder, TransformersDecoder
-from keystitch.inference.runner.kernels import linear_maker
-from keystitch.inference.runner.scores import Head
-from keystitch.inference.search.scheduler import Job, Scheduler
-from keystitch.models import networks
 from keystitch.models.decoding import Decoding
-from keystitch.models.networks import Layout
-from keystitch.models.vocabulary import Vocabulary
-from keystitch.runtime import machine
 from keystitch.storage import Location
-from keystitch.text.pairs import END, EOS
 from keystitch.text.relations import RelationIdentifier
 
-#: Hypotheses in a batch, unless `batch_size` says otherwise.
-_HYPOTHESES = {"cpu": 240, "cuda": 1280}
-
-
-def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | None:
-    """The commonest tokens of the training data, every single byte or character that spells others, and the tags."""
-    size = decoding.settings.shortlist
-    if size is None:
-        return None
-    path = decoding.bundle.part("token_counts")
-    if path is None:
-        raise UsageError(f"{decoding.bundle.reference}: a shortlist needs a model that keystitch trained")
-    commonest = load_file(path)["counts"].argsort(descending=True, stable=True)[:size].tolist()
-    letters = [token for token, spelling in vocabulary.spellings.items() if len(spelling) == 1]
-    return torch.tensor(sorted({*commonest, *letters, *vocabulary.tags.values()}))
-
-
-def _searches_in_memory(network: Network, tokens: int, device: torch.device) -> int:
-    """How many searches of this many tokens have room for their caches in a quarter of the device's memory."""
-    stack = network.decoder
-    per_token = 2 * len(stack.layers) * stack.key_heads * stack.head_size * network.output_weight.element_size()
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine.memory_bytes()
-    return int(memory / 4 / (per_token * tokens))
-
-
-def _plain_prompt(model: Any, tokenizer_json: str) -> PlainPrompt:
-    tokenizer = Tokenizer.from_str(tokenizer_json)
-    forced = model.config.bos_token_id if model.config.model_type == "bart" else None
-    forced = model.generation_config.forced_bos_token_id or forced
-    return PlainPrompt(lambda text: tokenizer.encode(text).ids, () if forced is None else (forced,))
+if TYPE_CHECKING:
+    from keystitch.inference.methods.builder import Context
+    from keystitch.inference.methods.candidates import Candidate
+    from keystitch.inference.search.scheduler import Scheduler
 
 
 class Generator:
     """A loaded model. Not for use from several threads at once."""
 
-    @torch.no_grad()
     def __init__(
         self,
         decoding: Decoding,
@@ -79,44 +30,13 @@ class Generator:
         identifier: RelationIdentifier | None = None,
     ) -> None:
         """Internal; use `load`."""
-        bundle, settings, place = decoding.bundle, decoding.settings, networks.choose_device(device)
-        make = linear_maker(settings.precision, place)
-        model = networks.load_generator(bundle).requires_grad_(False).to(place)
-        if decoding.spec.takes_instruction and model.config.is_encoder_decoder:
-            raise UsageError(f"{bundle.reference}: {decoding.method} needs a decoder-only model. Choose dba.")
-        if settings.precision == "bfloat16":
-            for weight in model.parameters():  # but not the buffers, where rotary frequencies need their precision
-                weight.data = weight.data.bfloat16()
-        tokenizer_json = networks.tokenizer_json(networks.weights_folder(bundle))
-        tags = bundle.description.get("tags") or {EOS.kind: networks.end_token(model.config)}
-        vocabulary = Vocabulary(tokenizer_json, tags)
-        network = read_network(model, make)
-        if network is None and (settings.precision == "int8" or settings.shortlist):
-            raise UsageError(f"{bundle.reference}: int8 and shortlist are not available for {model.config.model_type}")
-        set_aside = tags[END.kind] if bundle.method and pair_format_of(bundle.method).end_mark else None
-        width = 1 if settings.temperature else max(settings.beam, settings.outputs)
-        capacity = _HYPOTHESES[place.type] // max(width, 2)
-        if network and decoding.spec.takes_instruction:
-            capacity = min(capacity, _searches_in_memory(network, settings.max_tokens, place))
-        self._scheduler = Scheduler(
-            CachedDecoder(network) if network else TransformersDecoder(model),
-            Head(network, make, set_aside, _shortlist(decoding, vocabulary)),
-            place,
-            batch_size or max(1, capacity),
-        )
-        layout = Layout.of(model.config, vocabulary)
-        self._source_suffices = TASKS[bundle.task].main_field == "source"
-        self._context = Context(
-            decoding.method,
-            layout,
-            Spelling(vocabulary),
-            settings,
-            bundle.description.get("trained_with", {}),
-            None if bundle.method else _plain_prompt(model, tokenizer_json),
-            load_relation_models(decoding, model, layout, identifier),
-            None if bundle.method or layout.encoder_decoder else Prompter(decoding, vocabulary),
-            Entailment(settings.entailment_model, place) if settings.entailment_model else None,
-        )
+        from keystitch.inference.methods.local import LocalModel  # imports torch, which takes seconds
+
+        self._model = LocalModel(decoding, device, batch_size, identifier)
+        self._scheduler: Scheduler = self._model.scheduler
+        self._context: Context = self._model.context
+        self._has_relations = bool(self._context.relation_models)
+        self._several = decoding.settings.outputs > 1
         self._columns = decoding.columns(Columns())
         self._origin = {"method": decoding.method, "model": decoding.model_name}
 
@@ -162,26 +82,27 @@ class Generator:
             warnings.warn(warning, stacklevel=2)
         return self._generate_rows(rows)
 
-    def _job(self, row: Row) -> Job[list[Candidate]]:
-        return (yield from answer(self._context, row.request(source_suffices=self._source_suffices)))
+    def _answer_rows(self, rows: Sequence[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each row's index and its output, as they are finished."""
+        for index, result in self._model.answer(rows):
+            yield index, {**rows[index].fields, **rows[index].extra, **self._fields(result), **self._origin}
 
     def _generate_rows(self, rows: Sequence[Row], on_row: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
         outputs: list[dict[str, Any]] = [{} for _ in rows]
-        for index, result in self._scheduler.run(map(self._job, rows)):
-            outputs[index] = {**rows[index].fields, **rows[index].extra, **self._fields(result), **self._origin}
+        for index, output in self._answer_rows(rows):
+            outputs[index] = output
             on_row()
         return outputs
 
-    def _fields(self, result: list[Candidate] | RowError) -> dict[str, Any]:
-        several = self._context.settings.outputs > 1
+    def _fields(self, result: "list[Candidate] | RowError") -> dict[str, Any]:
         if isinstance(result, RowError):
             failure = {"text": None, "spans": None, "score": None, "error": str(result), "error_code": result.code}
-            failure |= dict.fromkeys(RELATION_FIELDS if self._context.relation_models else ())
-            return failure | ({"candidates": None} if several else {})
+            failure |= dict.fromkeys(RELATION_FIELDS if self._has_relations else ())
+            return failure | ({"candidates": None} if self._several else {})
         found = [
             {"text": text, "spans": [span and list(span) for span in spans], "score": score}
             for text, spans, score, _ in result
         ]
         return {**found[0], "error": None, "error_code": None, **(result[0].relations or {})} | (
-            {"candidates": found} if several else {}
+            {"candidates": found} if self._several else {}
         )

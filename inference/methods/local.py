@@ -1,0 +1,115 @@
+"""A model in this process: its weights, the scheduler that runs them, and a job for each row."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+
+from keystitch.config.methods import pair_format_of
+from keystitch.config.tasks import TASKS
+from keystitch.errors import RowError, UsageError
+from keystitch.files.requests import Row
+from keystitch.inference.constraints.spelling import Spelling
+from keystitch.inference.methods.answering import answer
+from keystitch.inference.methods.builder import Context, PlainPrompt
+from keystitch.inference.methods.candidates import Candidate
+from keystitch.inference.methods.entailment import Entailment
+from keystitch.inference.methods.prompting import Prompter
+from keystitch.inference.methods.relation_models import load_relation_models
+from keystitch.inference.runner.architectures import Network, read_network
+from keystitch.inference.runner.decoders import CachedDecoder, TransformersDecoder
+from keystitch.inference.runner.kernels import linear_maker
+from keystitch.inference.runner.scores import Head
+from keystitch.inference.search.scheduler import Job, Scheduler
+from keystitch.models import networks
+from keystitch.models.decoding import Decoding
+from keystitch.models.networks import Layout
+from keystitch.models.vocabulary import Vocabulary
+from keystitch.runtime import machine
+from keystitch.text.pairs import END, EOS
+from keystitch.text.relations import RelationIdentifier
+
+#: Hypotheses in a batch, unless `batch_size` says otherwise.
+_HYPOTHESES = {"cpu": 240, "cuda": 1280}
+
+
+def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | None:
+    """The commonest tokens of the training data, every single byte or character that spells others, and the tags."""
+    size = decoding.settings.shortlist
+    if size is None:
+        return None
+    path = decoding.bundle.part("token_counts")
+    if path is None:
+        raise UsageError(f"{decoding.bundle.reference}: a shortlist needs a model that keystitch trained")
+    commonest = load_file(path)["counts"].argsort(descending=True, stable=True)[:size].tolist()
+    letters = [token for token, spelling in vocabulary.spellings.items() if len(spelling) == 1]
+    return torch.tensor(sorted({*commonest, *letters, *vocabulary.tags.values()}))
+
+
+def _searches_in_memory(network: Network, tokens: int, device: torch.device) -> int:
+    """How many searches of this many tokens have room for their caches in a quarter of the device's memory."""
+    stack = network.decoder
+    per_token = 2 * len(stack.layers) * stack.key_heads * stack.head_size * network.output_weight.element_size()
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine.memory_bytes()
+    return int(memory / 4 / (per_token * tokens))
+
+
+def _plain_prompt(model: Any, tokenizer_json: str) -> PlainPrompt:
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    forced = model.config.bos_token_id if model.config.model_type == "bart" else None
+    forced = model.generation_config.forced_bos_token_id or forced
+    return PlainPrompt(lambda text: tokenizer.encode(text).ids, () if forced is None else (forced,))
+
+
+class LocalModel:
+    @torch.no_grad()
+    def __init__(
+        self, decoding: Decoding, device: str, batch_size: int | None, identifier: RelationIdentifier | None
+    ) -> None:
+        bundle, settings, place = decoding.bundle, decoding.settings, networks.choose_device(device)
+        make = linear_maker(settings.precision, place)
+        model = networks.load_generator(bundle).requires_grad_(False).to(place)
+        if decoding.spec.takes_instruction and model.config.is_encoder_decoder:
+            raise UsageError(f"{bundle.reference}: {decoding.method} needs a decoder-only model. Choose dba.")
+        if settings.precision == "bfloat16":
+            for weight in model.parameters():  # but not the buffers, where rotary frequencies need their precision
+                weight.data = weight.data.bfloat16()
+        tokenizer_json = networks.tokenizer_json(networks.weights_folder(bundle))
+        tags = bundle.description.get("tags") or {EOS.kind: networks.end_token(model.config)}
+        vocabulary = Vocabulary(tokenizer_json, tags)
+        network = read_network(model, make)
+        if network is None and (settings.precision == "int8" or settings.shortlist):
+            raise UsageError(f"{bundle.reference}: int8 and shortlist are not available for {model.config.model_type}")
+        set_aside = tags[END.kind] if bundle.method and pair_format_of(bundle.method).end_mark else None
+        width = 1 if settings.temperature else max(settings.beam, settings.outputs)
+        capacity = _HYPOTHESES[place.type] // max(width, 2)
+        if network and decoding.spec.takes_instruction:
+            capacity = min(capacity, _searches_in_memory(network, settings.max_tokens, place))
+        self.scheduler = Scheduler(
+            CachedDecoder(network) if network else TransformersDecoder(model),
+            Head(network, make, set_aside, _shortlist(decoding, vocabulary)),
+            place,
+            batch_size or max(1, capacity),
+        )
+        layout = Layout.of(model.config, vocabulary)
+        self._source_suffices = TASKS[bundle.task].main_field == "source"
+        self.context = Context(
+            decoding.method,
+            layout,
+            Spelling(vocabulary),
+            settings,
+            bundle.description.get("trained_with", {}),
+            None if bundle.method else _plain_prompt(model, tokenizer_json),
+            load_relation_models(decoding, model, layout, identifier),
+            None if bundle.method or layout.encoder_decoder else Prompter(decoding, vocabulary),
+            Entailment(settings.entailment_model, place) if settings.entailment_model else None,
+        )
+
+    def _job(self, row: Row) -> Job[list[Candidate]]:
+        return (yield from answer(self.context, row.request(source_suffices=self._source_suffices)))
+
+    def answer(self, rows: Sequence[Row]) -> Iterator[tuple[int, list[Candidate] | RowError]]:
+        """Each row's index and its texts, as they are finished."""
+        return self.scheduler.run(map(self._job, rows))
