@@ -10,6 +10,7 @@ from safetensors.torch import load, save
 
 from keystitch import storage
 from keystitch.errors import UsageError
+from keystitch.storage import claims
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
@@ -41,6 +42,8 @@ class State:
 @dataclass(frozen=True)
 class Checkpoints:
     out: str
+    job: claims.JobIdentity | None = None
+    """The job that owns `out`."""
 
     def _path(self, step: int, *names: str) -> str:
         return storage.join(self.out, FOLDER, f"step-{step:09}", *names)
@@ -50,13 +53,15 @@ class Checkpoints:
         return [int(name.removeprefix("step-")) for name in names if name.startswith("step-")]
 
     def save(self, state: State, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
-        """Write the last checkpoint, then drop all but it and the best."""
+        """Write the last checkpoint, then drop the earlier ones but the best."""
+        claims.check_owner(self.out, self.job)
         moments = {f"{name}/{key}": value for name in weights for key, value in optimizer.state[weights[name]].items()}
         for name, tensors in ((_WEIGHTS, weights), (_OPTIMIZER, moments)):
             content = save({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()})
             storage.write_bytes(self._path(state.step, name), content)
         storage.write_json(self._path(state.step, _STATE), {"format_version": FORMAT_VERSION, **vars(state)})
-        for step in set(self._steps()) - {state.step, state.best_step}:
+        # Never a later one: a worker that was cut off may wake up after its successor has gone further.
+        for step in (step for step in self._steps() if step < state.step and step != state.best_step):
             storage.remove(self._path(step, _STATE))
             storage.remove(self._path(step))
 

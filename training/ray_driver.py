@@ -1,6 +1,5 @@
 """Ray Train around the loop: it places the workers, joins them in a process group, and restarts lost ones."""
 
-import os
 import tempfile
 import uuid
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from keystitch import storage
 from keystitch.errors import KeystitchError, UsageError, first_line
 from keystitch.models import networks
-from keystitch.runtime import cluster
+from keystitch.runtime import cluster, console
 from keystitch.training.checkpoints import FOLDER
 from keystitch.training.process_group import ProcessGroup
 from keystitch.training.worker import WorkerJob
@@ -22,15 +21,15 @@ def _worker(config: dict[str, Any]) -> None:
 
     job, context = config["job"], ray.train.get_context()
     torch.set_num_threads(config["threads"])
-    os.environ.update(config["environment"])
-    if storage.exists(job.failure_path):  # restarted after an error that would only come again
+    cluster.become_worker(config["environment"])
+    if storage.exists(config["failure"]):  # restarted after an error that would only come again
         return
     try:
         networks.choose_device(config["device"])
         node = ray.get_runtime_context().get_node_id()
         job.work(ProcessGroup(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), node))
     except KeystitchError as error:
-        storage.write_json(job.failure_path, {"usage": isinstance(error, UsageError), "message": str(error)})
+        storage.write_json(config["failure"], {"usage": isinstance(error, UsageError), "message": str(error)})
         if context.get_world_size() > 1:  # the others wait for this one in a collective, until Ray ends them
             raise
 
@@ -49,46 +48,61 @@ def _ray_storage(folder: str) -> dict[str, Any]:
     return {"storage_path": folder.partition("://")[2], "storage_filesystem": store}
 
 
-def run_on_ray(job: WorkerJob) -> None:
+def _fit(job: WorkerJob, device: str, ray_folder: str, failure_path: str, scratch: str) -> bool:
+    """On the cluster as it is now. False if the workers found no room, as when a node is lost for good."""
+    from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+    from ray.train.v2._internal.execution.failure_handling.default import RETRYABLE_CONTROLLER_ERRORS
+
+    from keystitch.training.rendezvous import SeveralHostsConfig, SingleMachineConfig
+
     settings = job.recipe.train
-    # Ray resumes a run whose name it has seen. Our checkpoints do the resuming, so each start has a new name.
+    share = cluster.divide(settings.workers, device)
+    resources = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
+    config = {"job": job, "threads": share.threads, "environment": cluster.tracking_environment()}
+    config |= {"device": "cuda" if share.gpus else "cpu", "failure": failure_path}
+    backend = "nccl" if share.gpus else "gloo"
+    failures = FailureConfig(settings.max_failures, controller_failure_limit=0)
+    trainer = TorchTrainer(
+        _worker,
+        train_loop_config=config,
+        torch_config=SingleMachineConfig(backend, folder=scratch)
+        if cluster.is_embedded()
+        else SeveralHostsConfig(backend),
+        scaling_config=ScalingConfig(
+            num_workers=share.workers, use_gpu=bool(share.gpus), resources_per_worker=resources
+        ),
+        # Ray resumes a run whose name it has seen. Our checkpoints do the resuming, so each start has a new name.
+        run_config=RunConfig(name=uuid.uuid4().hex, **_ray_storage(ray_folder), failure_config=failures),
+    )
+    try:
+        trainer.fit()
+    except ControllerError as error:
+        if isinstance(error.controller_failure, RETRYABLE_CONTROLLER_ERRORS):
+            return False
+        raise
+    return True
+
+
+def run_on_ray(job: WorkerJob) -> None:
     ray_folder = storage.join(job.out, FOLDER, "ray")
-    storage.remove(job.failure_path)
+    failure_path = storage.join(ray_folder, f"failure-{uuid.uuid4().hex}.json")  # never an earlier command's
     with cluster.session(), tempfile.TemporaryDirectory() as scratch:
         cluster.connect(job.recipe.ray_address)
         cluster.check_shared(job.recipe.ray_address, job.out)
-        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
-        from ray.train.torch import TorchConfig, TorchTrainer
+        from ray.train import TrainingFailedError
 
-        from keystitch.training.rendezvous import SingleMachineConfig
-
-        share = cluster.divide(settings.workers, settings.device)
-        resources = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
-        config = {"job": job, "threads": share.threads, "environment": cluster.tracking_environment()}
-        config["device"] = "cuda" if share.gpus else "cpu"
-        backend = "nccl" if share.gpus else "gloo"
-        trainer = TorchTrainer(
-            _worker,
-            train_loop_config=config,
-            torch_config=SingleMachineConfig(backend, folder=scratch)
-            if cluster.is_embedded()
-            else TorchConfig(backend),
-            scaling_config=ScalingConfig(
-                num_workers=share.workers, use_gpu=bool(share.gpus), resources_per_worker=resources
-            ),
-            run_config=RunConfig(
-                name=uuid.uuid4().hex, **_ray_storage(ray_folder), failure_config=FailureConfig(settings.max_failures)
-            ),
-        )
+        device = cluster.settled(job.recipe.train.device)
         try:
-            trainer.fit()
+            while not _fit(job, device, ray_folder, failure_path, scratch):
+                console.warn("the training workers could not be started; dividing the cluster among them again")
         except SystemExit:  # how Ray Train answers Ctrl-C, with status 0
             raise KeyboardInterrupt from None
         except TrainingFailedError as error:
-            if not storage.exists(job.failure_path):
+            if not storage.exists(failure_path):
                 cause = first_line(Exception(str(error).strip().rpartition("\n")[2]))
                 raise KeystitchError(f"training failed: {cause}. The same command resumes it.") from error
+    failure = storage.read_json(failure_path) if storage.exists(failure_path) else None
     storage.remove(ray_folder)
-    if storage.exists(job.failure_path):
-        failure = storage.read_json(job.failure_path)
+    if failure:
         raise (UsageError if failure["usage"] else KeystitchError)(failure["message"])

@@ -1,12 +1,11 @@
-"""How the workers of an embedded cluster find each other: through a file.
+"""How the training workers find each other."""
 
-PyTorch's usual TCP store listens on every interface, and asks DNS for the name of each peer.
-"""
-
+import os
 import uuid
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
 from ray.train.torch import TorchConfig
 from ray.train.torch.config import _TorchBackend
@@ -25,8 +24,32 @@ class _FileBackend(_TorchBackend):
 
 @dataclass
 class SingleMachineConfig(TorchConfig):
+    """Through a file. PyTorch's usual TCP store listens on every interface, and asks DNS for each peer's name."""
+
     folder: str = ""
 
     @property
     def backend_cls(self) -> type:
         return _FileBackend
+
+
+def _use_rays_interface() -> None:
+    address = ray.util.get_node_ip_address()
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(one.address == address for one in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+class _NetworkBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, config: TorchConfig) -> None:
+        worker_group.execute(_use_rays_interface)
+        super().on_start(worker_group, config)
+
+
+@dataclass
+class SeveralHostsConfig(TorchConfig):
+    """Over the network that Ray uses. Gloo would go by the host's name, which on Debian and Ubuntu is loopback."""
+
+    @property
+    def backend_cls(self) -> type:
+        return _NetworkBackend

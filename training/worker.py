@@ -7,6 +7,7 @@ from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.files.dataset import Dataset
 from keystitch.models import bundle
+from keystitch.storage import claims
 from keystitch.training import auxiliary, loop, models, parts
 from keystitch.training.checkpoints import FOLDER, Checkpoints, State
 from keystitch.training.process_group import ProcessGroup
@@ -29,10 +30,6 @@ class WorkerJob:
     def progress_path(self) -> str:
         return storage.join(self.out, FOLDER, "progress.json")
 
-    @property
-    def failure_path(self) -> str:
-        return storage.join(self.out, FOLDER, "failure.json")
-
     def _report(self, state: State) -> None:
         done = loop.share_done(state, self.recipe.train)
         storage.write_json(self.progress_path, {"done": done, "points": state.history})
@@ -53,9 +50,8 @@ class WorkerJob:
 
     def _fit(self, train_spec: loop.TrainSpec, process_group: ProcessGroup) -> dict[str, Any] | None:
         """The result, on the leading worker."""
-        state = loop.fit(
-            train_spec, self.recipe.train, self.recipe.seed, Checkpoints(self.out), process_group, self._report
-        )
+        checkpoints = Checkpoints(self.out, claims.recorded(self.out))
+        state = loop.fit(train_spec, self.recipe.train, self.recipe.seed, checkpoints, process_group, self._report)
         nodes = set(process_group.gather(process_group.node))
         if not process_group.is_leader:
             return None

@@ -1,6 +1,5 @@
 """Ray Data around the bulk job. Only shard numbers flow through it; each actor commits its own shards."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ class _Actor:
 
         torch.set_num_threads(threads)
         self.shards, self.problem = shards, ""
-        os.environ.update(model["environment"])
+        cluster.become_worker(model["environment"])
         try:
             decoding = Decoding.choose(model["reference"], model["method"], model["settings"])
             if decoding.bundle.fingerprint != model["fingerprint"]:

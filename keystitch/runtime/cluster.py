@@ -10,13 +10,13 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
-from keystitch.runtime import console, machine
+from keystitch.runtime import console, machine, mlflow_client
 from keystitch.storage import claims
 
 _EMBEDDED_ENVIRONMENT = {
@@ -146,6 +146,13 @@ def tracking_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI") if name in os.environ}
 
 
+def become_worker(environment: Mapping[str, str]) -> None:
+    """In a worker's process, which may start at any time of a job, and so while the store or MLflow is down."""
+    os.environ.update(environment)
+    storage.work_for_a_driver()
+    mlflow_client.be_patient()
+
+
 def _thread_limit() -> str:
     """The user's `OMP_NUM_THREADS`. Ray sets it to 1 for a submitted job's driver, whatever the workers have."""
     limit, job = os.environ.get("OMP_NUM_THREADS", ""), os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
@@ -161,6 +168,13 @@ class Share(NamedTuple):
     cpus: float
     gpus: float
     threads: int
+
+
+def settled(device: str) -> str:
+    """What `auto` means now. A job that then loses its GPUs waits for others, and does not move to the cores."""
+    import ray
+
+    return device if device != "auto" else "cuda" if ray.cluster_resources().get("GPU") else "cpu"
 
 
 def divide(

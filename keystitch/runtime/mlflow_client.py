@@ -22,6 +22,11 @@ def client(uri: str) -> Any:
     return mlflow.MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
 
+def be_patient() -> None:
+    """MLflow's own default, which goes on trying for about four minutes."""
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "7")
+
+
 def using(uri: str | None) -> contextlib.AbstractContextManager[None]:
     """Inside the block, `models:/` references are looked up in this store, by workers too."""
     return machine.environment(**({"MLFLOW_TRACKING_URI": uri} if uri else {}))

@@ -114,22 +114,26 @@ class Tracker:
                 console.warn(f"MLflow failed ({credentials.hidden(first_line(error))[:200]}); the work goes on")
             self._retry_at = time.monotonic() + _RETRY_SECONDS
 
+    def _wait(self, reason: str) -> None:
+        if self._waiting and self.settings.wait_minutes:
+            console.say(f"waiting up to {self.settings.wait_minutes:g} minutes for MLflow, {reason}")
+            deadline = time.monotonic() + 60 * self.settings.wait_minutes
+            while self._waiting and time.monotonic() < deadline:
+                time.sleep(_PAUSE_SECONDS)
+                self._flush()
+
     def catch_up(self) -> None:
         """For what cannot go on without the store."""
+        self._waiting.append(lambda: self.store.get_experiment(self.experiment))
         self._flush()
+        self._wait("which the next step needs")
         if self._waiting:
             raise KeystitchError(f"{self.shown_uri}: MLflow is down. The same command goes on from here.")
 
     def close(self, *, patiently: bool) -> None:
         self._flush()
-        if self._waiting and patiently and self.settings.wait_minutes:
-            console.say(
-                f"the work is done; waiting up to {self.settings.wait_minutes:g} minutes for MLflow to take its record"
-            )
-            deadline = time.monotonic() + 60 * self.settings.wait_minutes
-            while self._waiting and time.monotonic() < deadline:
-                time.sleep(_PAUSE_SECONDS)
-                self._flush()
+        if patiently:
+            self._wait("to take the record of the finished work")
         if self._waiting:
             console.warn("MLflow did not get everything. The same command logs it again, and skips finished work.")
 

@@ -4,13 +4,16 @@ import contextlib
 import errno
 import glob
 import hashlib
+import importlib
 import json
 import os
 import shutil
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import fsspec
@@ -24,7 +27,9 @@ Location = str | os.PathLike[str]
 _ANSWER_SECONDS = 20
 #: Read ahead from an object store. The default is 50 MB, which is some 40 row groups.
 _BLOCK_BYTES = 1 << 20
+_S3 = ("s3", "s3a")
 _reached: set[tuple[str, ...]] = set()
+_is_worker = threading.Event()
 
 
 def is_local(path: str) -> bool:
@@ -45,29 +50,40 @@ def name(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
 
 
-def _first_contact(store: AbstractFileSystem, path: str) -> None:
+def work_for_a_driver() -> None:
+    """The driver has tried the store's address. If a worker finds nothing there, that is an outage to wait out."""
+    _is_worker.set()
+
+
+def _first_contact(kind: type[AbstractFileSystem], path: str) -> None:
     """So that a wrong address or key fails in seconds, and with its cause."""
-    if (bucket := tuple(path.split("/")[:3])) in _reached:
+    if (bucket := tuple(path.split("/")[:3])) in _reached or _is_worker.is_set():
         return
     try:
-        threads.within(_ANSWER_SECONDS, lambda: store.info(path))
+        threads.within(_ANSWER_SECONDS, lambda: kind(use_listings_cache=False).info(path))
     except FileNotFoundError:
         pass
     except Exception as error:  # each store's client raises its own
-        raise UsageError(f"{path}: the store cannot be used ({first_line(error)})") from error
+        if not (path.partition("://")[0] in _S3 and _s3().is_busy(error)):
+            raise UsageError(f"{path}: the store cannot be used ({first_line(error)})") from error
     _reached.add(bucket)
+
+
+def _s3() -> ModuleType:
+    """It needs the `s3` extra."""
+    return importlib.import_module("keystitch.storage.s3")
 
 
 def filesystem(path: str) -> AbstractFileSystem:
     protocol = "file" if is_local(path) else path.partition("://")[0]
     try:
-        # Other processes write beside us, so a remembered listing would be stale.
-        store = fsspec.filesystem(protocol, use_listings_cache=False)
+        kind = fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
         raise UsageError(f"{path}: {first_line(error)}") from error
     if protocol != "file":
-        _first_contact(store, path)
-    return store
+        _first_contact(kind, path)
+    # Other processes write beside us, so a remembered listing would be stale.
+    return (_s3().PatientFileSystem if protocol in _S3 else kind)(use_listings_cache=False)
 
 
 def _details(path: str) -> dict[str, Any] | None:
@@ -109,7 +125,10 @@ def children(folder: str) -> list[str]:
         return []
     store = filesystem(folder)
     own = store._strip_protocol(folder).rstrip("/")  # consoles mark a folder with an empty object of its own name
-    return sorted({name(path) for path in store.ls(folder, detail=False) if path.rstrip("/") != own})
+    try:
+        return sorted({name(path) for path in store.ls(folder, detail=False) if path.rstrip("/") != own})
+    except FileNotFoundError:  # just removed
+        return []
 
 
 def remove(path: str) -> None:

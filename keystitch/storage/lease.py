@@ -116,4 +116,4 @@ def holding(folder: str, seconds: float, say: Callable[[str], None] = lambda mes
         if is_deaf:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         with contextlib.suppress(Exception):  # then it lapses by itself
-            lease.renew(released=True)
+            threads.within(seconds, lambda: lease.renew(released=True))

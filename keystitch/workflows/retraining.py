@@ -36,6 +36,7 @@ def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options
     if champion and recipe.retrain.start == "champion":
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"pretrained": models[CHAMPION]})})
     models[CHALLENGER] = series.round_path(number, "model")
+    run.tracker.catch_up()
     stages.train(run, recipe, data, models[CHALLENGER], recipe.name, overwrite=True)
     scores = {name: score(series, run, number, name, requests, models) for name, requests in sets.items()}
     outcomes = gates.apply(series.rules(), scores)
@@ -90,6 +91,7 @@ def score(series: Series, run: Run, number: int, name: str, requests: str, model
     systems = []
     for role, model in models.items():
         out = series.round_path(number, f"{role}-{name}")
+        run.tracker.catch_up()  # the champion comes from the registry
         stages.generate(run, series.recipe, [requests], out, Decoding.choose(model, None, {}), overwrite=True)
         systems.append(read_system(out, role))
     scores = {one["name"]: one["metrics"] for one in scoring.evaluate(systems, series.recipe.evaluate)["systems"]}

@@ -33,6 +33,10 @@ _OUTAGE_SECONDS = 120
 _NO_TOKEN = "the cluster wants its token. Put it in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
 
 
+class _UnknownJob(UsageError):
+    pass
+
+
 def check_no_secret(*texts: str) -> None:
     """Ray and Prefect keep what they are sent, and show it to whoever asks."""
     for text in texts:
@@ -151,12 +155,16 @@ class Cluster:
         except AuthenticationError as error:
             raise UsageError(f"{self.address}: {_NO_TOKEN}") from error
         except (RuntimeError, OSError) as error:
-            kind = UsageError if "does not exist" in str(error) else KeystitchError
+            kind = _UnknownJob if "does not exist" in str(error) else KeystitchError
             raise kind(f"{self.address}: {first_line(error)}") from error
 
-    def check_resources(self, gpus: float) -> None:
+    def nodes(self) -> list[dict[str, Any]]:
+        """Those that are alive."""
         nodes = self._ask("_do_request", "GET", "/api/v0/nodes?limit=10000").json()["data"]["result"]["result"]
-        alive = [node["resources_total"] for node in nodes if node["state"] == "ALIVE"]
+        return [node for node in nodes if node["state"] == "ALIVE"]
+
+    def check_resources(self, gpus: float) -> None:
+        alive = [node["resources_total"] for node in self.nodes()]
         for name, needed in (("GPU", gpus), ("CPU", 1)):
             if (present := sum(node.get(name, 0) for node in alive)) < needed:
                 raise UsageError(
@@ -201,16 +209,24 @@ class Cluster:
 
     def follow(self, job: str) -> Iterator[str]:
         """The log as it grows, until the job has ended."""
-        shown, answered = 0, time.monotonic()
+        shown, answered, was_known = 0, time.monotonic(), False
         while True:
             try:
                 ended, log = self.status(job)["ended"], self.logs(job)
             except KeystitchError as error:
-                if isinstance(error, UsageError) or time.monotonic() - answered > _OUTAGE_SECONDS:
+                if was_known and isinstance(error, _UnknownJob):
+                    raise KeystitchError(
+                        f"{job}: the cluster has forgotten it, as when its head restarts. Submit it again to resume it."
+                    ) from error
+                if isinstance(error, UsageError):
                     raise
+                if time.monotonic() - answered > _OUTAGE_SECONDS:
+                    raise KeystitchError(
+                        f"{error}. If the head is lost, so is {job}. Submit it again to resume it."
+                    ) from error
             else:
                 yield log[shown:]
-                shown, answered = max(shown, len(log)), time.monotonic()
+                shown, answered, was_known = max(shown, len(log)), time.monotonic(), True
                 if ended:
                     return
             time.sleep(1)
