@@ -10,7 +10,7 @@ from typing import NamedTuple
 from keystitch.config.generate import DecodeSettings
 from keystitch.errors import RowError
 from keystitch.inference.constraints.style import Style, reach
-from keystitch.text import guarantee, sentences
+from keystitch.text import guarantee, scripts, sentences
 from keystitch.text.guarantee import Span
 from keystitch.text.prompts import CHARS_PER_WORD
 from keystitch.text.request import Request
@@ -46,6 +46,14 @@ def usable_keywords(request: Request) -> tuple[tuple[str, ...], ...]:
     return usable
 
 
+def _least_room(words: Sequence[str]) -> tuple[int, int]:
+    """The words and characters that a keyword adds, with the space before it if its script has spaces."""
+    return (
+        min(len(word.split()) - scripts.needs_no_space(word) for word in words),
+        min(len(word) + (not scripts.needs_no_space(word)) for word in words),
+    )
+
+
 class Constraints:
     """One request's rules. With `styled` off, the text need not be a whole sentence, and a keyword may repeat."""
 
@@ -57,8 +65,10 @@ class Constraints:
         *,
         styled: bool,
         earlier: Sequence[str] = (),
+        words_may_grow: bool = False,
     ) -> None:
-        self.request, self.keywords = request, keywords
+        """`words_may_grow` is for a beam, which can drop a text that turns out to have begun an avoided word."""
+        self.request, self.keywords, self.words_may_grow = request, keywords, words_may_grow
         self.min_words = request.min_words or 0
         self.max_words, self.max_chars = request.max_words or math.inf, request.max_chars or math.inf
         self.avoid = guarantee.avoid_pattern(request.avoid) if request.avoid else None
@@ -70,15 +80,20 @@ class Constraints:
         self.keywords_may_repeat = not styled
         self.opening = 0 if keywords and keywords[0] == (request.starts_with,) else None
         self.closing = len(keywords) - 1 if keywords and keywords[-1] == (request.ends_with,) else None
-        self._least = [(min(len(word.split()) for word in words), min(map(len, words)) + 1) for words in keywords]
+        self._least = list(map(_least_room, keywords))
+        self._has_unspaced = any(scripts.needs_no_space(word) for words in keywords for word in words)
         needed = [sum(least[side] for least in self._least) for side in (0, 1)]
         self.start = Draft("", 0, (None,) * len(keywords), tuple(range(len(keywords))), needed[0], needed[1])
 
     def check_satisfiable(self) -> None:
-        words = max(self.start.needed_words, self.min_words)
-        chars = self.start.needed_chars + 2 * (words - self.start.needed_words) - 1
+        # The first keyword has no space before it, and begins a word in any script.
+        firsts = [word for index in self.placeable(self.start) for word in self.keywords[index]]
+        is_close = bool(firsts) and all(map(scripts.needs_no_space, firsts))
+        needed_words = self.start.needed_words + is_close
+        words = max(needed_words, self.min_words)
+        chars = self.start.needed_chars + 2 * (words - needed_words) - (not is_close)
         if words > self.max_words:
-            cause = "min_words asks for" if words > self.start.needed_words else "the keywords take"
+            cause = "min_words asks for" if words > needed_words else "the keywords take"
             raise RowError("unsatisfiable", f"{cause} {words} words, and max_words is {self.max_words}")
         if chars > self.max_chars:
             raise RowError("unsatisfiable", f"the text needs {chars} characters, and max_chars is {self.max_chars}")
@@ -112,7 +127,14 @@ class Constraints:
         return len(draft.text) + draft.needed_chars >= self.max_chars + (not draft.text)
 
     def may_glue(self, draft: Draft) -> bool:
-        return draft.text[-1:] in _OPENERS and draft.keyword_end != len(draft.text)
+        """Whether any keyword that is due may follow without a space."""
+        words = (word for index in self.placeable(draft) for word in self.keywords[index])
+        is_close = self._has_unspaced and bool(draft.text) and any(map(scripts.needs_no_space, words))
+        return is_close or self._invites_glue(draft)
+
+    def _invites_glue(self, draft: Draft) -> bool:
+        text = draft.text
+        return (text[-1:] in _OPENERS and draft.keyword_end != len(text)) or scripts.invites_no_space(text)
 
     def _fits(self, draft: Draft) -> bool:
         text, open_word = draft.text, draft.text.endswith(" ")
@@ -121,8 +143,12 @@ class Constraints:
         if (
             self.whole_sentences and self.closing is None and chars >= self.max_chars - len(draft.owed)
         ):  # keep room for the ending
-            chars += len(draft.owed) + bool(draft.remaining or not sentences.ends_sentence(text))
+            chars += len(draft.owed) + bool(draft.remaining or not sentences.may_end(text))
         return words <= self.max_words and chars <= self.max_chars
+
+    def _has_avoided(self, text: str, spans: Sequence[Span | None], since: int) -> bool:
+        start = max(0, since - self.avoid_reach)
+        return bool(self.avoid and guarantee.outside_keywords(self.avoid, text, spans, start))
 
     def _allows(self, before: Draft, after: Draft) -> bool:
         """The checks that are the same for written text and for a keyword."""
@@ -142,8 +168,9 @@ class Constraints:
             return False
         if not self.style.is_grounded(text, is_finished=False):
             return False
-        # An avoided word is barred as soon as it is spelt, even though more letters might have made it another.
-        if self.avoid and guarantee.outside_keywords(self.avoid, text, after.spans, max(0, old - self.avoid_reach)):
+        # The last word may yet grow into another, as `In` does into `Ingenieur`. A further letter stands for that.
+        may_grow = self.words_may_grow and after.keyword_end != len(text) and guarantee.WORD_CHARACTER.match(text[-1:])
+        if self._has_avoided(text + "\u02ad" if may_grow else text, after.spans, old):
             return False
         if ">" in text[old:] or "]" in text[old:]:
             return not guarantee.outside_keywords(
@@ -175,6 +202,10 @@ class Constraints:
             return None
         if index == self.closing and (self.missing_words(draft) or self.missing_sentences(f"{draft.text} {word}")):
             return None
+        if glued and not self._invites_glue(draft) and not scripts.needs_no_space(word):
+            return None
+        if not glued and scripts.forbids_space(draft.text, word) and not self.missing_words(draft):
+            return None
         gap = " " if draft.text and not glued else ""
         joins = bool(draft.text) and glued
         after = self.claim(draft._replace(text=draft.text + gap + word), index, word)
@@ -202,10 +233,10 @@ class Constraints:
     def may_finish(self, draft: Draft) -> bool:
         if draft.remaining or draft.words < self.min_words or draft.text[-1:] in (" ", ""):
             return False
+        if self._has_avoided(draft.text, draft.spans, len(draft.text)):
+            return False
         if self.missing_sentences(draft.text) or not self.style.is_grounded(draft.text, is_finished=True):
             return False
         return (
-            not self.whole_sentences
-            or self.closing is not None
-            or (not draft.owed and sentences.ends_sentence(draft.text))
+            not self.whole_sentences or self.closing is not None or (not draft.owed and sentences.may_end(draft.text))
         )

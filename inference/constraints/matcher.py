@@ -18,7 +18,7 @@ from keystitch.inference.constraints import edges
 from keystitch.inference.constraints.paths import STEP, Path, is_unspaced, least_room, paths_to
 from keystitch.inference.constraints.style import Style, reach
 from keystitch.inference.constraints.tokens import Tokens, TokenTable
-from keystitch.text import guarantee, sentences
+from keystitch.text import guarantee, scripts, sentences
 from keystitch.text.guarantee import Span
 from keystitch.text.request import Request
 
@@ -147,14 +147,19 @@ class Matcher:
         if not wanted and state.missing and self._is_due(state):
             wanted = list(state.missing)
         wanted = [] if state.partial else wanted[:1] if self.request.ordered else wanted
-        may_gap, may_glue = not last.isspace(), not last or last.isspace() or last in _OPENERS or is_unspaced(last)
+        may_gap, may_glue = (
+            not last.isspace(),
+            not last or last.isspace() or last in _OPENERS or scripts.needs_no_space(last),
+        )
         at_start = bool(self.request.capitalised) and sentences.is_at_start(text, len(text))
-        if (key := (*wanted, None, may_gap, may_glue, at_start)) not in self._starts:
+        is_solid = state.words >= self.min_words and scripts.forbids_space(last, last)
+        if (key := (*wanted, None, may_gap, may_glue, at_start, is_solid)) not in self._starts:
             paths = [
                 path
                 for index in wanted
                 for path in self.paths[index]
                 if (may_gap if path.has_gap else may_glue or is_unspaced(path.form))
+                and not (is_solid and path.has_gap and scripts.forbids_space(last, path.form))
                 and (at_start or path.form not in self.request.capitalised)
             ]
             by_token: dict[int, list[Path]] = {}
@@ -336,7 +341,7 @@ class Matcher:
         is_closed = sentences.ends_sentence(text) or not (self.whole_sentences or ending)
         if not is_closed and self.styled and not _TAKES_FULL_STOP.match(text[-1]):
             return None
-        stop = "" if is_closed or not self.styled else "。" if is_unspaced(text[-1]) else "."
+        stop = "" if is_closed or not self.styled else sentences.full_stop(text)
         if not ending:
             return stop
         if self.styled and not sentences.starts_sentence(ending):  # it has to be led up to

@@ -59,7 +59,8 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
     placed = keywords if spec.guarantees_keywords else ()
 
     def attempt(selector: Selector, *, rescue: bool = False, earlier: Sequence[str] = ()) -> Job[list[Finished]]:
-        constraints = Constraints(framed, placed, settings, styled=not rescue, earlier=earlier)
+        may_grow = selector.width > 1 and not rescue
+        constraints = Constraints(framed, placed, settings, styled=not rescue, earlier=earlier, words_may_grow=may_grow)
         return method(SearchBuilder(context, derived, constraints, selector, rescue))
 
     def beam(width: int, margin: float | None) -> Selector:

@@ -1,0 +1,58 @@
+"""Spacing and word edges while a text is written, in other languages."""
+
+import pytest
+
+from keystitch import Generator
+from keystitch.config.generate import DecodeSettings
+from keystitch.errors import RowError
+from keystitch.inference.constraints.drafts import Constraints
+from keystitch.text.request import parse_request
+
+
+def rules(*keywords, **fields):
+    request = parse_request({"keywords": list(keywords), **fields}, 0)
+    return Constraints(request, request.keywords, DecodeSettings(), styled=True, words_may_grow=True)
+
+
+@pytest.mark.parametrize(
+    ("before", "keyword", "texts"),
+    [
+        ("L'", "école", ["L' école", "L'école"]),
+        ("L'", "train", ["L' train"]),
+        ("The dogs'", "owner", ["The dogs' owner"]),
+        ("今天", "天气", ["今天天气"]),
+        ("好，", "天气", ["好，天气"]),
+        ("OK", "天气", ["OK 天气", "OK天气"]),
+        ("วันนี้", "อากาศ", ["วันนี้ อากาศ", "วันนี้อากาศ"]),
+    ],
+)
+def test_where_a_keyword_may_follow_without_a_space(before, keyword, texts):
+    constraints = rules(keyword)
+    draft = constraints.write(constraints.start, before)
+    placed = [constraints.place(draft, 0, keyword, glued=glued) for glued in {False, constraints.may_glue(draft)}]
+    assert [one.text for one in placed if one] == texts
+
+
+def test_keywords_without_spaces_take_no_room_for_any():
+    rules("天气", "渡轮", max_words=1, max_chars=4).check_satisfiable()
+    with pytest.raises(RowError, match="needs 4 characters"):
+        rules("天气", "渡轮", max_chars=3).check_satisfiable()
+
+
+def test_an_avoided_word_may_begin_a_longer_one_and_nothing_else():
+    constraints = rules("Zug", avoid=["in"])
+    draft = constraints.write(constraints.place(constraints.start, 0, "Zug", glued=False), " In")
+    assert constraints.write(draft, "genieur").text == "Zug Ingenieur"
+    assert not (constraints.write(draft, " der") or constraints.write(draft, ".") or constraints.may_finish(draft))
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_t5_elides_and_writes_words_that_begin_as_an_avoided_one():
+    engineer = "translate English to German: The train engineer has important information about the industry."
+    requests = [
+        {"keywords": ["Zug"], "avoid": ["in"], "source": engineer},
+        {"keywords": ["école"], "source": "translate English to French: The school is closed today."},
+    ]
+    german, french = Generator.load("google-t5/t5-small").generate(requests)
+    assert "Ingenieur" in german["text"] and french["text"].startswith("L'école")
