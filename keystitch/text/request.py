@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from keystitch.errors import RowError
+from keystitch.text.scripts import trim
 
 BOUNDS = {"min_words": 400, "max_words": 1_000_000, "max_chars": 1_000_000}
 SENTENCE_BOUNDS = {"min_sentences": 100, "max_sentences": 1_000_000}
@@ -64,7 +65,7 @@ def _invalid(message: str) -> RowError:
 def is_blank(value: Any) -> bool:
     """Whether a cell is empty, in any of the ways that files and data frames say so."""
     if isinstance(value, str):
-        return not value.strip()
+        return not trim(value)
     return value is None or (isinstance(value, float) and value != value)
 
 
@@ -72,7 +73,7 @@ def as_text(value: Any, field: str) -> str:
     """A string or a number as trimmed NFC text."""
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise _invalid(f"{field} must be text, not {'null' if value is None else type(value).__name__}")
-    text = "" if is_blank(value) else unicodedata.normalize("NFC", str(value)).strip()
+    text = "" if is_blank(value) else trim(unicodedata.normalize("NFC", str(value)))
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -7,7 +7,7 @@ _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "
 
 
 def _nfc(value):
-    return unicodedata.normalize("NFC", str(value)).strip()
+    return unicodedata.normalize("NFC", str(value)).strip().strip("\u200b\ufeff\xad")
 
 
 def _seen(text):

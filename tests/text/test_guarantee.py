@@ -107,3 +107,8 @@ def test_in_a_script_without_spaces_any_occurrence_counts(text, avoided):
 )
 def test_avoid_goes_by_what_is_seen(text, avoided, is_found):
     assert bool(violation(Request("", (("OK",),), avoid=(avoided,)), text, [(0, 2)])) == is_found
+
+
+def test_a_keyword_is_trimmed_of_what_is_invisible_and_keeps_what_spells_it():
+    request = parse_request({"keywords": ["\ufeffrain\u200b ", "می\u200cروم", "❤️"], "source": "\u200b"}, 0)
+    assert (request.keywords, request.source) == ((("rain",), ("می\u200cروم",), ("❤️",)), None)
