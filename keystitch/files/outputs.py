@@ -77,6 +77,7 @@ class Receipt(TypedDict):
     seconds: float
     cpu_seconds: float
     bytes: NotRequired[int]
+    usage: NotRequired[dict[str, int]]
 
 
 class Totals(TypedDict):
@@ -103,6 +104,8 @@ class Summary(Totals):
     """The request fields that any row has. A column with the name of another is the user's own."""
     digest: str | None
     """Of the output, if it is one file."""
+    usage: NotRequired[dict[str, int]]
+    """A server's `calls`, `prompt_tokens` and `completion_tokens`, over all the job's runs."""
     shard_rows: NotRequired[int]
     receipts: NotRequired[list[Receipt]]
     """Of a folder's shards, so that a damaged one can be told and made again."""
