@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from keystitch import storage
 from keystitch.config.generate import DecodeSettings, GenerateSettings
-from keystitch.errors import UsageError
+from keystitch.errors import KeystitchError, UsageError
 from keystitch.files import outputs, spool
 from keystitch.files.requests import Columns, find_requests
 from keystitch.inference.bulk import repair, retries
@@ -19,6 +19,7 @@ from keystitch.inference.bulk.scan import RequestScan, scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
 from keystitch.models.bundle import STARTER
 from keystitch.models.decoding import Decoding
+from keystitch.models.served import ServedDecoding
 from keystitch.runtime import console, credentials
 from keystitch.storage import claims
 
@@ -100,21 +101,36 @@ def _pinned_version(model: str | None, out: str) -> str | None:
     return version
 
 
+class Stopped(KeystitchError):
+    """By its server, or at `max_calls`. No row has failed for it."""
+
+    def __init__(self, cause: str, done: tuple[int, int], usage: Mapping[str, int]) -> None:
+        kept = "{:,} of {:,} rows are done".format(*done)
+        super().__init__(f"{cause}. {kept}, after {console.usage(usage)}. The same command goes on from there.")
+        self.cause = cause
+
+
+def _rows_done(shards: Shards) -> tuple[int, int]:
+    plan, finished = storage.read_json(shards.plan_path), shards.finished()
+    whole = sum(min(plan["size"], plan["rows"] - shard * plan["size"]) for shard in finished)
+    return whole + sum(len(shards.progress(shard)[1]) for shard in shards.begun() - finished), plan["rows"]
+
+
 def _run(
     shards: Shards, count: int, rows: int, decoding: Decoding, settings: GenerateSettings, ray: str | None
 ) -> None:
     todo = sorted(set(range(count)) - shards.finished())
     if not todo:
         return
+    is_served = isinstance(decoding, ServedDecoding)  # one process keeps a server busy, and can count its calls
     with console.progress("generate") as advance:
         pace = console.pace("rows", rows)
 
         def report(done: int) -> None:
             advance(done / rows, pace(done))
 
-        if settings.engine == "ray" or (
-            settings.engine == "auto" and (settings.actors or settings.gpus or rows >= RAY_FROM_ROWS)
-        ):
+        is_large = settings.actors or settings.gpus or rows >= RAY_FROM_ROWS
+        if settings.engine == "ray" or (settings.engine == "auto" and is_large and not is_served):
             from keystitch.inference.bulk.ray_driver import run_on_ray
 
             for done in run_on_ray(shards, todo, decoding, settings, ray):
@@ -123,14 +139,20 @@ def _run(
         from keystitch.inference.generator import Generator
 
         generator = Generator(decoding, settings.device, settings.batch_size)
-        counter = itertools.count(rows - min(rows, round(rows * len(todo) / count)))
+        saved = sum(len(shards.progress(shard)[1]) for shard in shards.begun() & set(todo))
+        counter = itertools.count(rows - min(rows, round(rows * len(todo) / count)) + saved)
 
         def on_row() -> None:
             report(min(next(counter), rows))
 
         on_row()
-        for shard in todo:
-            shards.generate(shard, generator, on_row)
+        try:
+            for shard in todo:
+                shards.generate(shard, generator, on_row)
+        except KeystitchError as error:
+            if is_served and type(error) is KeystitchError:
+                raise Stopped(str(error), _rows_done(shards), generator.usage) from None
+            raise
 
 
 def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: Decoding) -> None:
@@ -176,6 +198,8 @@ def _finish(
         **_totals(receipts),
         "digest": storage.file_digest(out) if is_file else None,
     }
+    if usages := [receipt["usage"] for receipt in receipts if "usage" in receipt]:
+        summary["usage"] = {name: sum(usage[name] for usage in usages) for name in usages[0]}
     if not is_file and (size := storage.read_json(shards.plan_path).get("size")):
         summary["shard_rows"], summary["receipts"] = size, receipts
     storage.write_json(storage.join(shards.folder, outputs.SUMMARY), summary)
@@ -208,6 +232,7 @@ def generate(
         with claims.exclusively(shards.folder, console.say, out):
             if retry_failed:
                 open_rows = retries.reopen(shards, lines, found, job, out) or open_rows
+                shards.forget_failures()
             else:
                 _claim(out, job, overwrite=overwrite)
             if (finished := outputs.read_summary(out)) and not repair.reopen_damaged(shards, finished):
@@ -219,7 +244,7 @@ def generate(
             try:
                 _run(shards, count, open_rows, decoding, settings, ray_address)
             except UsageError:  # the user must change something, and should not need --overwrite for that
-                if not shards.finished() and "earlier" not in job:
+                if not shards.finished() and not shards.begun() and "earlier" not in job:
                     storage.remove(storage.join(shards.folder, WORK))
                 raise
             return _finish(shards, count, out, found, decoding, job)

@@ -19,6 +19,8 @@ class Sample(NamedTuple):
     seconds: float
     """For all rows, in one process like this one."""
     cpu_seconds: float
+    usage: dict[str, float]
+    """A server's calls and tokens, for all rows."""
 
 
 def sample(
@@ -32,7 +34,10 @@ def sample(
         lines.seek(0)
         requests = [Row(**spool.parse(line)) for position, line in enumerate(lines) if position in chosen]
     generator = Generator(decoding, settings.device, settings.batch_size)
-    generator._generate_rows(requests[:1])  # a first row pays for tables that the others share
+    if not (before := generator.usage):
+        generator._generate_rows(requests[:1])  # a first row pays for tables that the others share
     started, cpu_started = time.perf_counter(), time.process_time()
     rows, scale = generator._generate_rows(requests), total / count
-    return Sample(rows, total, scale * (time.perf_counter() - started), scale * (time.process_time() - cpu_started))
+    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
+    usage = {name: scale * (used - before[name]) for name, used in generator.usage.items()}
+    return Sample(rows, total, scale * seconds, scale * cpu_seconds, usage)

@@ -1,8 +1,11 @@
-"""A bulk job's unit of work. A shard's receipt is written last, and a shard that has one is never done again."""
+"""A bulk job's unit of work. A shard's receipt is written last, and a shard that has one is never done again.
+
+Until then, the rows that a server has written are saved every few seconds, since each has been paid for.
+"""
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keystitch import storage
+from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
 from keystitch.files.outputs import Receipt
 from keystitch.files.requests import Row
@@ -18,6 +22,8 @@ if TYPE_CHECKING:
     from keystitch.inference.generator import Generator
 
 WORK = "_work"
+PROGRESS_VERSION = 1
+_SAVE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,35 @@ class Shards:
     def receipt_path(self, shard: int) -> str:
         return storage.join(self.folder, WORK, "receipts", f"{shard:06}.json")
 
+    def progress_path(self, shard: int) -> str:
+        """A line with the version and the calls that have been made, and then the finished rows."""
+        return storage.join(self.folder, WORK, "progress", f"{shard:06}.jsonl")
+
+    def progress(self, shard: int) -> tuple[Counter[str], dict[int, dict[str, Any]]]:
+        if not storage.exists(path := self.progress_path(shard)):
+            return Counter(), {}
+        try:
+            head, *rows = spool.read(path)
+            if head["format_version"] > PROGRESS_VERSION:
+                raise UsageError(f"{path}: was written by a newer release. Upgrade keystitch.")
+            return Counter(head["usage"]), {row["row"]: row for row in rows}
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(f"{path}: is damaged. Delete it, and its rows are made again.") from None
+
+    def save_progress(self, shard: int, usage: Mapping[str, int], rows: Iterable[dict[str, Any]]) -> None:
+        head = {"format_version": PROGRESS_VERSION, "usage": usage}
+        storage.write_bytes(self.progress_path(shard), b"".join(map(spool.line, [head, *rows])))
+
+    def begun(self) -> set[int]:
+        """The shards that have progress."""
+        names = storage.children(storage.join(self.folder, WORK, "progress"))
+        return {int(name.removesuffix(".jsonl")) for name in names if name.endswith(".jsonl")}
+
+    def forget_failures(self) -> None:
+        for shard in self.begun():
+            usage, rows = self.progress(shard)
+            self.save_progress(shard, usage, (row for row in rows.values() if not row["error"]))
+
     def receipt(self, shard: int) -> Receipt:
         return storage.read_record(self.receipt_path(shard), Receipt)
 
@@ -56,20 +91,41 @@ class Shards:
 
     def answered(self, shard: int) -> dict[int, dict[str, Any]]:
         """The rows that an earlier try at a shard has a text for, by position."""
-        if not storage.exists(path := self.rows_path(shard)):
-            return {}
-        with storage.reading(path) as file:
-            rows = pq.ParquetFile(file).read().to_pylist() if self.as_parquet else list(map(spool.parse, file))
+        rows = list(self.progress(shard)[1].values())
+        if storage.exists(path := self.rows_path(shard)):
+            with storage.reading(path) as file:
+                rows += pq.ParquetFile(file).read().to_pylist() if self.as_parquet else map(spool.parse, file)
         return {row["row"]: row for row in rows if not row["error"]}
+
+    def _answer(
+        self, shard: int, requests: list[Row], generator: "Generator", on_row: Callable[[], None]
+    ) -> tuple[Counter[str], list[dict[str, Any]]]:
+        """The calls that the shard has taken in all its tries, and its rows."""
+        earlier, rows = self.progress(shard)
+        kept, saved = rows | self.answered(shard), time.monotonic()
+
+        def usage() -> Counter[str]:
+            earlier.update(generator._uncounted_usage())
+            return earlier
+
+        try:
+            for request, row in generator._answer_rows([one for one in requests if one.position not in kept]):
+                rows[request.position] = {"row": request.position, **row}
+                on_row()
+                if generator.usage and time.monotonic() - saved > _SAVE_SECONDS:
+                    self.save_progress(shard, usage(), rows.values())
+                    saved = time.monotonic()
+        finally:
+            if generator.usage:
+                self.save_progress(shard, usage(), rows.values())
+        return earlier, [kept.get(one.position) or rows[one.position] for one in requests]
 
     def generate(self, shard: int, generator: "Generator", on_row: Callable[[], None] = lambda: None) -> None:
         if storage.exists(self.receipt_path(shard)):
             return
         started, cpu_started = time.time(), time.process_time()
         requests = [Row(**content) for content in spool.read(self.requests_path(shard))]
-        kept = self.answered(shard)
-        results = iter(generator._generate_rows([one for one in requests if one.position not in kept], on_row))
-        rows = [kept.get(one.position) or {"row": one.position, **next(results)} for one in requests]
+        usage, rows = self._answer(shard, requests, generator, on_row)
         with storage.writing(self.rows_path(shard)) as file:
             if self.as_parquet:
                 outputs.write_rows(file, ".parquet", rows, (), self.passed)
@@ -85,4 +141,4 @@ class Shards:
             "cpu_seconds": time.process_time() - cpu_started,
             "bytes": storage.size(self.rows_path(shard)),
         }
-        storage.write_json(self.receipt_path(shard), receipt)
+        storage.write_json(self.receipt_path(shard), receipt | ({"usage": usage} if usage else {}))

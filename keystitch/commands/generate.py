@@ -8,13 +8,15 @@ from keystitch.commands.options import (
     AsJson,
     Assignments,
     Encoding,
+    MaxCalls,
     Overwrite,
     RecipeName,
+    Server,
     exit_on_errors,
     given,
     logged,
 )
-from keystitch.errors import UsageError
+from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
     from keystitch.config.recipe import Recipe
@@ -46,7 +48,7 @@ def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", column
 def _show_prompt(requests: list[str] | dict[str, Any], decoding: "Decoding", columns: "Columns") -> None:
     from keystitch.errors import RowError
     from keystitch.files.requests import find_requests, read_rows
-    from keystitch.inference.methods.prompting import Prompter
+    from keystitch.models.served import ServedDecoding
     from keystitch.runtime import console
 
     if not decoding.spec.takes_instruction:
@@ -56,7 +58,13 @@ def _show_prompt(requests: list[str] | dict[str, Any], decoding: "Decoding", col
     if (row := next(iter(rows), None)) is None:
         raise UsageError(f"{', '.join(requests)}: no requests in it")
     try:
-        print(Prompter(decoding).show(row.request()), file=console.stdout())
+        if isinstance(decoding, ServedDecoding):
+            shown = "\n\n".join(f"[{role}]\n{content}" for role, content in decoding.conversation(row.request()))
+        else:
+            from keystitch.inference.methods.prompting import Prompter
+
+            shown = Prompter(decoding).show(row.request())
+        print(shown, file=console.stdout())
     except RowError as error:
         raise UsageError(str(error)) from None
 
@@ -67,36 +75,50 @@ def _many(
     import shutil
     import tempfile
 
+    from keystitch.inference.bulk.job import Stopped
     from keystitch.runtime import console, tracking
     from keystitch.workflows import stages
 
     with tempfile.TemporaryDirectory() as scratch, tracking.parent_run(recipe.tracking, recipe.name, None) as parent:
         target = f"{scratch}/rows.jsonl" if out in (None, "-") else str(out)
-        summary = stages.generate(parent, recipe, requests, target, decoding, columns=columns, **how)
+        try:
+            summary = stages.generate(parent, recipe, requests, target, decoding, columns=columns, **how)
+        except Stopped as stop:
+            if target == out:
+                raise
+            raise KeystitchError(f"{stop.cause}. Only a job with --out can be resumed.") from None
         if target == out:
             print(f"{out}: {summary['rows']:,} rows, {summary['failed']:,} failed", file=console.stdout())
         else:
             with open(target, encoding="utf-8") as rows:
                 shutil.copyfileobj(rows, console.stdout())
+    if "usage" in summary:
+        console.say(f"{console.usage(summary['usage'])}; {summary['usage']['calls'] / summary['rows']:.2f} calls a row")
     exit_on_errors(summary, recipe.generate.max_error_rate)
 
 
 def _sample(requests: list[str], count: int, decoding: "Decoding", recipe: "Recipe", columns: "Columns") -> None:
     from keystitch.files import outputs
     from keystitch.inference.bulk.sample import sample
-    from keystitch.models import networks
     from keystitch.runtime import console
 
     sampled, settings = sample(requests, count, decoding, recipe.generate, columns), recipe.generate
     for row in sampled.rows:
         print(outputs.as_json(row), file=console.stdout())
+    failed = sum(bool(row["error"]) for row in sampled.rows)
+    projection = f"{len(sampled.rows):,} rows tried, {failed:,} failed. All {sampled.total:,} would take about"
+    if sampled.usage:
+        at_once = min(len(sampled.rows), recipe.server.concurrency)
+        time = f"{console.duration(sampled.seconds)} with {at_once} at once"
+        console.say(f"{projection} {console.usage(sampled.usage)}, and {time}.")
+        return
+    from keystitch.models import networks
+
     on_gpu = networks.choose_device(settings.device).type == "cuda"
     workers = (settings.gpus or settings.actors) if on_gpu else settings.actors
     spread = (sampled.seconds if on_gpu else sampled.cpu_seconds) / (workers or 1)
-    failed = sum(bool(row["error"]) for row in sampled.rows)
     console.say(
-        f"{len(sampled.rows):,} rows tried, {failed:,} failed. All {sampled.total:,} would take about "
-        f"{console.duration(sampled.seconds)} in one process here"
+        f"{projection} {console.duration(sampled.seconds)} in one process here"
         + (f", or {console.duration(spread)} on {workers} {'GPUs' if on_gpu else 'cores'}." if workers else ".")
     )
 
@@ -123,6 +145,9 @@ def generate(
             help="guided, single-pass, staged, k2s, infill, dba, reseal, rerank or base. [default: the model's]"
         ),
     ] = None,
+    server: Server = None,
+    concurrency: Annotated[int | None, typer.Option(help="Calls in flight to that server. [default: 16]")] = None,
+    max_calls: MaxCalls = None,
     identifier: Annotated[str | None, typer.Option(help="A model whose relation identifier is used.")] = None,
     order: Annotated[str | None, typer.Option(help="fixed or free, for rows that do not say.")] = None,
     min_words: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
@@ -177,7 +202,7 @@ def generate(
     shard_rows: Annotated[int | None, typer.Option(help="Rows per shard, the unit of resuming.")] = None,
     max_error_rate: Annotated[float | None, typer.Option(help="Exit with 3 above this share of failed rows.")] = None,
     sample: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Only try N rows, and project the whole job's time.")
+        int | None, typer.Option(min=1, metavar="N", help="Only try N rows, and project the whole job's cost.")
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Redo only the failed rows of --out.")] = False,
     recipe: RecipeName = None,
@@ -219,6 +244,7 @@ def generate(
         from keystitch.files.recipes import load_recipe
         from keystitch.files.requests import Columns
         from keystitch.models.decoding import Decoding
+        from keystitch.models.served import ServedDecoding
         from keystitch.runtime import mlflow_client
 
         decode = given(avoid=avoid or None, no_figures=no_figures or None, outputs=outputs, beam=beam, seed=seed)
@@ -228,19 +254,23 @@ def generate(
         decode |= given(inflect=inflect or None, capitalise=capitalise or None, grounded=grounded or None)
         running = given(engine=engine, actors=actors, device=device, batch_size=batch_size, shard_rows=shard_rows)
         running |= given(max_error_rate=max_error_rate, gpus=gpus)
-        settings = load_recipe(recipe, assignments or (), given(decode=decode, generate=running))
+        serving = given(url=server, concurrency=concurrency, max_calls=max_calls)
+        settings = load_recipe(recipe, assignments or (), given(decode=decode, generate=running, server=serving))
+        is_served = bool(settings.server.url or serving)
+        if is_served and settings.server.max_calls and requests and not sample and out in (None, "-"):
+            raise UsageError("--max-calls needs --out, where the rows that are done can be kept")
         defaults = given(order=order, min_words=min_words, max_words=max_words, max_chars=max_chars, source=source)
         defaults |= given(min_sentences=min_sentences, max_sentences=max_sentences)
         defaults |= given(starts_with=starts_with, ends_with=ends_with)
         columns = Columns.from_options(
             column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
         )
-        if out and not (overwrite or sample or show_prompt):
+        if out and not (overwrite or sample or show_prompt or is_served):
             from keystitch.inference.bulk.job import pinned
 
             model, method = pinned(model, method, out)
         with mlflow_client.using(settings.tracking.uri):
-            decoding = Decoding.for_recipe(model, method, settings, decode, columns)
+            decoding = (ServedDecoding if is_served else Decoding).for_recipe(model, method, settings, decode, columns)
             if not requests:
                 if (
                     not (keywords or relations or decoding.settings.instruction)

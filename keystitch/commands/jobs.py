@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keystitch.commands.options import AsJson, Assignments, given, logged
+from keystitch.commands.options import AsJson, Assignments, MaxCalls, Server, check_no_server, given, logged
 from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ def submit(
     ] = None,
     requests: Annotated[list[str] | None, typer.Option(help="A request file, folder or glob; may be repeated.")] = None,
     model: Annotated[str | None, typer.Option(help="To generate with: a URI, hub name or models:/name@alias.")] = None,
+    server: Server = None,
+    max_calls: MaxCalls = None,
     actors: Annotated[int | None, typer.Option(help="For generating. [default: one per GPU, or per core]")] = None,
     gpus: Annotated[int | None, typer.Option(help="That those actors share. [default: all]")] = None,
     assignments: Assignments = None,
@@ -71,7 +73,7 @@ def submit(
 
     Options after -- go to Beam, or with --stage generate to that command.
     """
-    stage = stage or ("generate" if model or (requests and not recipe) else "run")
+    stage = stage or ("generate" if model or server or (requests and not recipe) else "run")
     if stage not in ("run", "retrain", "generate"):
         raise UsageError(f"--stage {stage}: it is run, retrain or generate")
     if stage != "generate" and (model or not recipe):
@@ -82,10 +84,15 @@ def submit(
         from keystitch.runtime import console
         from keystitch.workflows import submission
 
-        running = given(
-            requests=requests or None, actors=actors, gpus=gpus, engine="ray" if stage == "generate" else None
-        )
-        settings = submission.portable(load_recipe(recipe, assignments or (), given(generate=running)))
+        running = given(requests=requests or None, actors=actors, gpus=gpus)
+        changes = given(generate=running, server=given(url=server, max_calls=max_calls))
+        settings = load_recipe(recipe, assignments or (), changes)
+        is_served = bool(settings.server.url) or any(one.partition("=")[0] == "--server" for one in context.obj)
+        if stage != "generate":
+            check_no_server(settings, stage)
+        elif not is_served:
+            settings = load_recipe(recipe, assignments or (), changes | {"generate": running | {"engine": "ray"}})
+        settings = submission.portable(settings)
         if not (out := out or (settings.retrain.folder if stage == "retrain" else None)):
             raise UsageError("give --out: a URI, or a folder that every node sees")
         inputs = settings.generate.requests if stage == "generate" else (*settings.corpus, *settings.generate.requests)
@@ -95,7 +102,7 @@ def submit(
             )
         out, variables = storage.absolute(out), _variables(env or [])
         if stage == "generate":
-            named = ["--model", submission.located(model) or ""] if model else []
+            named = ["--model", model if is_served else submission.located(model) or ""] if model else []
             arguments = [stage, *inputs, "--out", out, "--recipe", submission.RECIPE, *named, *context.obj]
         else:
             arguments = [stage, submission.RECIPE, "--out", out, "--", *context.obj]

@@ -5,9 +5,14 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from keystitch.errors import KeystitchError, UsageError
+
+if TYPE_CHECKING:
+    from keystitch.config.recipe import Recipe
 
 RecipeArgument = Annotated[str, typer.Argument(help="A shipped recipe's name, or a YAML file.")]
 RecipeName = Annotated[str | None, typer.Option("--recipe", help="A shipped recipe's name, or a YAML file.")]
@@ -15,6 +20,11 @@ Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe setting: train.max_steps=100.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output that has other inputs or settings.")]
+Server = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="An OpenAI-compatible server that has --model. Its key is in OPENAI_API_KEY."),
+]
+MaxCalls = Annotated[int | None, typer.Option(help="Stop after this many calls to it. The same command goes on.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Encoding = Annotated[str | None, typer.Option(help="Of text files, if not UTF-8, UTF-16 or Windows-1252.")]
 
@@ -29,7 +39,6 @@ def given(**options: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def logged() -> Iterator[None]:
     """Keep the libraries' chatter out of the terminal, and say where it is when something unforeseen fails."""
-    from keystitch.errors import KeystitchError, UsageError
     from keystitch.runtime import console
     from keystitch.storage import cache
 
@@ -55,6 +64,11 @@ def logged() -> Iterator[None]:
         with contextlib.suppress(OSError):
             for old in [log] if not log.stat().st_size else sorted(folder.glob("*.log"))[:-_KEPT_LOGS]:
                 old.unlink()
+
+
+def check_no_server(recipe: "Recipe", command: str) -> None:
+    if recipe.server.url:
+        raise UsageError(f"{command} trains a model of its own. The recipe's server is for `keystitch generate`.")
 
 
 def exit_on_errors(summary: Mapping[str, Any], max_error_rate: float) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keystitch.commands.options import AsJson, Assignments, RecipeArgument, logged
+from keystitch.commands.options import AsJson, Assignments, RecipeArgument, check_no_server, logged
 
 Folder = Annotated[str | None, typer.Option("--out", help="Folder for all rounds. [default: retrain.folder]")]
 
@@ -30,6 +30,7 @@ def retrain(
         from keystitch.workflows.series import Series
 
         settings = load_recipe(recipe, assignments or ())
+        check_no_server(settings, "retrain")
         try:
             decision = retraining.retrain(Series.of(settings, out), context.obj, force=force)
         except Busy as busy:
@@ -78,6 +79,7 @@ def schedule(
         from keystitch.workflows.series import Series
 
         settings = load_recipe(recipe, assignments or ())
+        check_no_server(settings, "retrain")
         series = Series.of(settings, out)
         series.check()
         stage = ["submit", "--stage", "retrain", "--address", address] if address else ["retrain"]

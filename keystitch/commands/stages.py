@@ -11,6 +11,7 @@ from keystitch.commands.options import (
     Overwrite,
     RecipeArgument,
     RecipeName,
+    check_no_server,
     exit_on_errors,
     given,
     logged,
@@ -71,6 +72,7 @@ def run(
         from keystitch.workflows import run
 
         settings = load_recipe(recipe, assignments or ())
+        check_no_server(settings, "run")
         outcome = run.run(settings, out, context.obj)
         _show(outcome, out, settings.task)
         for summary in outcome.summaries:

@@ -12,6 +12,7 @@ from keystitch.config.base import Settings
 from keystitch.config.generate import DecodeSettings, GenerateSettings
 from keystitch.config.methods import METHODS, RELATION_METHOD, Method, trained_as
 from keystitch.config.prepare import PrepareSettings
+from keystitch.config.server import ServerSettings
 from keystitch.config.tasks import DEFAULT_TASK, TASKS, Task
 from keystitch.config.train import EncoderSettings, IdentifierSettings, ModelSettings, TrainSettings
 from keystitch.config.workflow import EvaluateSettings, RetrainSettings, TrackingSettings
@@ -52,6 +53,7 @@ class Recipe(Settings):
     by_method: dict[Method, MethodChanges] = {}  # noqa: RUF012 - pydantic copies it
     """Changes to `train` and `decode` for one method, so that each is compared at its best."""
     generate: GenerateSettings = GenerateSettings()
+    server: ServerSettings = ServerSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     tracking: TrackingSettings = TrackingSettings()
     retrain: RetrainSettings = RetrainSettings()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from keystitch.config.generate import PROMPT_SETTINGS, TRAINED_SETTINGS, DecodeSettings
 from keystitch.config.methods import CHAT_METHOD, METHODS, RELATION_METHOD, Method, MethodSpec, methods_for
@@ -76,7 +76,7 @@ class Decoding:
         chosen = cls._with_defaults(model, method, common, inherit=True)
         return chosen.changed(recipe.decode_changes(chosen.method) | dict(flags), columns)
 
-    def changed(self, changes: Mapping[str, Any], columns: Columns | None = None) -> "Decoding":
+    def changed(self, changes: Mapping[str, Any], columns: Columns | None = None) -> Self:
         """`columns` are for reading files of examples."""
         settings = validate(DecodeSettings, merge(self.settings.model_dump(), changes), "decode settings")
         if not self.spec.takes_instruction and (named := _prompts(settings.model_dump())):
@@ -143,6 +143,11 @@ class Decoding:
                 name: f"{self.method} cannot honour it" for name in NEWER_FIELDS if name not in {*honoured, *named}
             },
         )
+
+    @property
+    def method_name(self) -> str:
+        """Names the method in output rows."""
+        return self.method
 
     @property
     def model_name(self) -> str:

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -105,6 +105,10 @@ def duration(seconds: float) -> str:
     return next(
         (f"{seconds / size:.1f} {unit}" for size, unit in units if seconds >= 2 * size), f"{seconds:.0f} seconds"
     )
+
+
+def usage(counts: Mapping[str, float]) -> str:
+    return "{calls:,.0f} calls, {prompt_tokens:,.0f} tokens in and {completion_tokens:,.0f} out".format_map(counts)
 
 
 def pace(unit: str, total: int) -> Callable[[int], str]:

@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from keystitch.text import guarantee
 from keystitch.text.request import Request
 
 CHARS_PER_WORD = 6.2
@@ -106,6 +108,23 @@ def conversation(request: Request, system: str | None, examples: Sequence[Reques
     for example in examples:
         messages += [Message("user", describe(example)), Message("assistant", example.references[0])]
     return [*messages, Message("user", describe(request))]
+
+
+def correction(request: Request, text: str, violations: Sequence[guarantee.Violation]) -> str:
+    """Asks for `text` again. What `describe` leaves to a search is named here, where it has gone wrong."""
+    rules, spans = {one.rule for one in violations}, guarantee.locate_request(replace(request, ordered=False), text)
+    missing = [choices[0] for choices, span in zip(request.keywords, spans, strict=True) if not span]
+    banned = dict.fromkeys(text[slice(*one.span)] for one in violations if one.span)
+    lines = {
+        f"It lacks these exact words: {', '.join(missing)}": missing,
+        "The words must come in the order given.": "keywords" in rules and request.ordered and len(spans) > 1,
+        f"It must not have: {', '.join(banned)}": banned,
+        "It must have no number but those given.": "grounded" in rules,
+        "It is too long.": any(rule.startswith("max_") for rule in rules),
+        "It is too short.": any(rule.startswith("min_") for rule in rules),
+        f"It must start with: {request.starts_with}": request.starts_with,
+    }
+    return "\n".join(["Write it again.", *(line for line, applies in lines.items() if applies), describe(request)])
 
 
 def few_shot(request: Request, system: str | None, examples: Sequence[Request] | None) -> str:

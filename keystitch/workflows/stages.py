@@ -119,7 +119,7 @@ def generate(
             f"{key}_per_second": count / max(summary["seconds"], 1e-9)
             for key, count in _picked(summary, "rows", "words").items()
         }
-        run.log_metrics(_picked(summary, "rows", "failed", "errors", "seconds") | rates)
+        run.log_metrics(_picked(summary, "rows", "failed", "errors", "seconds") | rates | summary.get("usage", {}))
         run.log_file(storage.join(outputs.job_folder(storage.absolute(out)), outputs.SUMMARY))
     return summary
 

@@ -1,0 +1,1 @@
+"""Generating through a user's own OpenAI-compatible server. No torch."""

@@ -1,0 +1,89 @@
+"""A model behind a server: many rows at once, each on a thread of its own."""
+
+import queue
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from keystitch.errors import KeystitchError, RowError
+from keystitch.files.requests import Row
+from keystitch.inference.constraints import edges
+from keystitch.inference.constraints.drafts import Constraints, usable_keywords
+from keystitch.inference.remote.endpoint import Endpoint
+from keystitch.inference.remote.repair import Repairer, Text
+from keystitch.models.served import ServedDecoding
+from keystitch.text import forms, prompts
+from keystitch.text.request import Request
+
+Result = list[Text] | RowError
+
+
+class RemoteModel:
+    def __init__(self, decoding: ServedDecoding) -> None:
+        self.settings, self.server = decoding.settings, decoding.server
+        self.examples, system = decoding.examples, self.settings.system
+        self.endpoint = Endpoint(self.server, prompts.SYSTEM if system is None else system)
+
+    @property
+    def usage(self) -> Counter[str]:
+        return self.endpoint.client.usage
+
+    def _request(self, row: Row) -> Request:
+        """One that cannot be met costs no call."""
+        request = forms.with_settings(row.request(), self.settings.model_dump(include=forms.SETTINGS))
+        if request.relations:
+            raise RowError("unsupported", "a server cannot honour relations. They need reseal, with an identifier.")
+        keywords = usable_keywords(request)
+        Constraints(request, keywords, self.settings, styled=False).check_satisfiable()
+        edges.check_satisfiable(request)
+        return replace(request, keywords=keywords)
+
+    def _texts(self, row: Row) -> Result:
+        texts: list[Text] = []
+        try:
+            request = self._request(row)
+            while len(texts) < self.settings.outputs:
+                earlier = [one.text for one in texts]
+                texts.append(Repairer(self.endpoint, request, self.settings, self.examples, earlier).run())
+        except RowError as error:
+            if not texts:
+                return error
+        return sorted(texts, key=lambda one: -(one.score or 0))
+
+    def _may_start(self, under_way: int) -> bool:
+        """Near `max_calls`, a row starts only if those under way can all finish, so that few calls are wasted."""
+        limit, most = self.server.max_calls, self.server.calls_per_row * self.settings.outputs
+        if under_way and limit and self.usage["calls"] + (under_way + 1) * most > limit:
+            return False
+        return under_way < self.server.concurrency
+
+    def answer(self, rows: Sequence[Row]) -> Iterator[tuple[int, Result]]:
+        """Each row's index and its texts, as they are finished. A failure of the server is raised after them."""
+        waiting, client, under_way = deque(enumerate(rows)), self.endpoint.client, 0
+        finished: queue.SimpleQueue[tuple[int, Result | BaseException]] = queue.SimpleQueue()
+
+        def work(index: int, row: Row) -> None:
+            try:
+                finished.put((index, self._texts(row)))
+            except BaseException as error:
+                finished.put((index, error))
+
+        client.halt = None
+        try:
+            while under_way or (waiting and not client.halt):
+                while waiting and not client.halt and self._may_start(under_way):
+                    # A daemon, so that Ctrl-C does not wait for a slow reply.
+                    threading.Thread(target=work, args=waiting.popleft(), daemon=True).start()
+                    under_way += 1
+                index, result = finished.get()
+                under_way -= 1
+                if isinstance(result, list | RowError):
+                    yield index, result
+                else:
+                    client.halt = client.halt or result
+        finally:
+            if under_way:
+                client.halt = KeystitchError("interrupted")
+        if client.halt:
+            raise client.halt

@@ -1,0 +1,177 @@
+"""One text for one request: ask, check, and mend what falls short by whatever the server can do."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from keystitch.config.generate import DecodeSettings
+from keystitch.config.server import Repair
+from keystitch.errors import RowError
+from keystitch.inference.remote.client import Rejected, is_about_content
+from keystitch.inference.remote.endpoint import Draw, Endpoint
+from keystitch.inference.remote.grammar import keyword_grammar
+from keystitch.inference.remote.places import Draft, Move
+from keystitch.inference.remote.replies import Reply, Step
+from keystitch.text import checking, guarantee, prompts, sentences
+from keystitch.text.prompts import Message
+from keystitch.text.request import Request
+
+_TOKENS_PER_WORD = 3
+_RETRY_TEMPERATURE = 0.7
+#: In nats, for each keyword that a prefix leaves to fewer calls than there are such keywords.
+_HASTE = 10.0
+_MAX_FAULTS = 3
+
+
+class Text(NamedTuple):
+    text: str
+    spans: Sequence[guarantee.Span | None]
+    score: float | None
+    """The mean log-probability of the tokens that the model chose."""
+    relations: None = None
+
+
+class Repairer:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        request: Request,
+        settings: DecodeSettings,
+        examples: Sequence[Request] | None,
+        earlier: Sequence[str] = (),
+    ) -> None:
+        """`earlier` are the row's other texts, which this one must differ from."""
+        self.endpoint, self.request, self.settings, self.earlier = endpoint, request, settings, earlier
+        self.messages = prompts.conversation(request, settings.system, examples)
+        self.document = prompts.few_shot(request, settings.system, examples)
+        self.calls, self.most_calls = 0, endpoint.client.settings.calls_per_row
+        self.moves: list[Move] = []
+        self.tried: set[str] = set()
+        self.nearest: tuple[str, list[guarantee.Violation]] | None = None
+        self.faults: list[str] = []
+        self.unfinished: Text | None = None
+        """A text that meets the request, but stops in mid-sentence where the first draft did not."""
+
+    def _draw(self, *, sampled: bool = False) -> Draw:
+        settings, request = self.settings, self.request
+        key = repr((settings.seed, request.id, len(self.earlier), self.calls)).encode()
+        least = max(request.min_words or 0, 10 * (request.min_sentences or 0))
+        self.calls += 1
+        return Draw(
+            max(settings.max_tokens, _TOKENS_PER_WORD * least),
+            settings.temperature or (_RETRY_TEMPERATURE if sampled or self.earlier else 0.0),
+            settings.top_p,
+            int.from_bytes(hashlib.blake2b(key, digest_size=4).digest()) >> 1,
+        )
+
+    def _continuation(self) -> Repair | None:
+        return next((way for way in ("prefix", "completions") if self.endpoint.can(way)), None)
+
+    def _go_on(self, prefix: str, *, sampled: bool = False) -> Reply:
+        way = self._continuation() if prefix or not self.endpoint.has_chat else None
+        draw = self._draw(sampled=sampled)
+        if way == "prefix":
+            return self.endpoint.chat_from(self.messages, prefix, draw)
+        if way == "completions":
+            return self.endpoint.complete(self.document, prefix, draw)
+        *before, last = self.messages
+        opening = f"\nStart with: {prefix}" if prefix else ""
+        return self.endpoint.chat([*before, Message(last.role, last.content + opening)], draw)
+
+    def _ask_again(self) -> Reply:
+        """Every other time from the start, since a small model that is shown its text tends to repeat it."""
+        if not self.nearest or not self.endpoint.has_chat or self.calls % 2 == 0:
+            return self._go_on(self.request.starts_with or "", sampled=True)
+        text, violations = self.nearest
+        correction = prompts.correction(self.request, text, violations)
+        turns = [*self.messages, Message("assistant", text), Message("user", correction)]
+        return self.endpoint.chat(turns, self._draw(sampled=self.calls > 1))
+
+    def _problems(self, text: str) -> list[guarantee.Violation]:
+        repeated = [guarantee.Violation("outputs", "the text was written before")] * (text in self.earlier)
+        spans = guarantee.locate_request(self.request, text)
+        figures = checking.figures(self.request, text, spans) if self.settings.no_figures else []
+        return [*guarantee.violations(self.request, text, spans), *figures, *repeated]
+
+    def _best_move(self) -> Move | None:
+        left = self.most_calls - self.calls
+        urgency = max(1, self.calls / 2)  # a model that has missed keywords so often will go on missing them
+
+        def cost(move: Move) -> float:
+            haste = 0 if move.is_final else _HASTE * max(0, move.unplaced + 1 - left)
+            return move.cost + urgency * move.outlook + haste
+
+        for move in sorted(self.moves, key=cost):
+            if move.prefix in self.tried or not (move.is_final or (left and self._continuation())):
+                continue
+            self.tried.add(move.prefix)
+            if not any(move.is_final or one.span for one in self._problems(move.prefix)):
+                return move
+        return None
+
+    def _attempts(self) -> Iterator[tuple[Move, Reply]]:
+        opening = Move(self.request.starts_with or "", 0.0)
+        yield opening, self._go_on(opening.prefix)
+        while True:
+            left, request = self.most_calls - self.calls, self.request
+            # Places that no log-probability has ranked are guesses, so the model is asked first.
+            asks_first = not self.endpoint.has_logprobs and self.calls < self.most_calls // 3
+            is_last_chance = left == 1 < self.calls or not self._continuation()
+            if left and request.keywords and is_last_chance and self._has_grammar():
+                grammar = keyword_grammar(request, self.nearest[0] if self.nearest else "")
+                draw = self._draw(sampled=grammar in self.tried)
+                self.tried.add(grammar)
+                yield opening, self.endpoint.chat_under(self.messages, grammar, draw)
+            elif not (asks_first and self.endpoint.can("feedback")) and (move := self._best_move()):
+                yield move, Reply(move.prefix, {}) if move.is_final else self._go_on(move.prefix)
+            elif left:
+                yield opening, self._ask_again()
+            else:
+                return
+
+    def _has_grammar(self) -> bool:
+        """Unless it is the only way, it waits until asking again has failed: a mask makes for worse text."""
+        waits = self.endpoint.can("feedback") and self.calls < self.most_calls // 3
+        return not waits and self.endpoint.can("grammar")
+
+    def _text(self, text: str, steps: Mapping[int, Step]) -> Text:
+        score = sum(step.logprob for step in steps.values()) / len(steps) if steps else None
+        return Text(text, guarantee.locate_request(self.request, text), score)
+
+    def _search(self) -> Text | None:
+        wants_stop = False
+        for move, reply in self._attempts():
+            if reply.is_refusal:
+                raise RowError("search_failed", str(reply.fault))
+            steps = {at: step for at, step in move.steps.items() if at < move.cut} | dict(reply.steps)
+            violations = self._problems(reply.text)
+            if self.calls == 1:
+                wants_stop = sentences.ends_sentence(reply.text) and not self.request.ends_with
+            if reply.fault:
+                self.faults.append(reply.fault)
+                if len(self.faults) == _MAX_FAULTS:
+                    return None
+            elif violations:
+                if not self.nearest or len(violations) <= len(self.nearest[1]):
+                    self.nearest = reply.text, violations
+            elif not wants_stop or sentences.ends_sentence(reply.text):
+                return self._text(reply.text, steps)
+            else:
+                self.unfinished = self.unfinished or self._text(reply.text, steps)
+            if reply.text:
+                draft = Draft(self.request, reply.text, steps, violations, replace(move, steps={}))
+                self.moves += draft.moves(may_end=not reply.fault)
+        return None
+
+    def run(self) -> Text:
+        """Raises a `RowError` rather than give a near miss."""
+        try:
+            found = self._search() or self.unfinished
+        except Rejected as rejection:
+            code = "unsupported" if is_about_content(rejection) else "search_failed"
+            raise RowError(code, f"the server rejects this request ({rejection})") from None  # type: ignore[arg-type]
+        if found:
+            return found
+        cause = self.nearest[1][0].message if self.nearest and len(self.faults) < _MAX_FAULTS else self.faults[-1]
+        raise RowError("search_failed", f"no text kept every constraint in {self.calls} calls: {cause}")
