@@ -3,25 +3,39 @@
 The names in `__all__` are the whole public API; every submodule is internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
     from keystitch.inference.generator import Generator
+    from keystitch.inference.processor import KeywordLogitsProcessor
+    from keystitch.text.checking import check
     from keystitch.text.relations import RelationIdentifier, RelationQuery
 
 __version__ = "0.1.0"
-__all__ = ["Generator", "KeystitchError", "RelationIdentifier", "RelationQuery", "UsageError", "__version__"]
+__all__ = [
+    "Generator",
+    "KeystitchError",
+    "KeywordLogitsProcessor",
+    "RelationIdentifier",
+    "RelationQuery",
+    "UsageError",
+    "__version__",
+    "check",
+]
+
+#: Imported when they are first asked for, since some take seconds.
+_MODULES = {
+    "Generator": "inference.generator",
+    "KeywordLogitsProcessor": "inference.processor",
+    "check": "text.checking",
+    **dict.fromkeys(("RelationIdentifier", "RelationQuery"), "text.relations"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Generator":  # imports torch, which takes seconds
-        from keystitch.inference.generator import Generator
-
-        return Generator
-    if name in ("RelationIdentifier", "RelationQuery"):
-        from keystitch.text import relations
-
-        return getattr(relations, name)
-    raise AttributeError(f"module 'keystitch' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'keystitch' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"keystitch.{_MODULES[name]}"), name)

@@ -1,0 +1,118 @@
+"""`check`: holding anyone's texts to their constraints."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keystitch.commands.options import Encoding, given
+from keystitch.errors import RowError, UsageError
+
+if TYPE_CHECKING:
+    from keystitch.files.requests import Columns
+
+_ForOthers = Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")]
+
+
+@contextlib.contextmanager
+def _files(name: str) -> Iterator[list[str]]:
+    from keystitch import storage
+
+    if name != "-":
+        yield storage.expand([name])
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(sys.stdin.buffer, copy)
+        copy.flush()
+        yield [copy.name]
+
+
+def _verdicts(name: str, text_column: str, columns: "Columns", settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    from keystitch.files import texts
+    from keystitch.text import checking
+
+    allowed, passed = texts.job_settings(name) if name != "-" else ({}, [])
+    columns = replace(columns, passed={field: "" for field in passed if field not in columns.mapping})
+    with _files(name) as paths:
+        for row, text in texts.read_texts(paths, text_column, columns):
+            try:
+                if row.problem:
+                    raise RowError("invalid_request", row.problem)
+                verdict = checking.verdict(row.fields, text, settings | allowed)
+            except RowError as error:
+                problem = {"rule": error.code, "message": str(error), "span": None}
+                verdict = {"satisfied": False, "spans": None, "violations": [problem]}
+            shown = "standard input" if name == "-" else name
+            yield {"id": row.fields["id"], "place": row.place.replace(paths[0], shown, len(paths) == 1), **verdict}
+
+
+def check(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Texts to check, or - for standard input.")],
+    text_column: Annotated[str, typer.Option(help="The column with the texts.")] = "text",
+    keywords: Annotated[list[str] | None, typer.Option("-k", "--keyword", help="For rows that have none.")] = None,
+    order: Annotated[str | None, typer.Option(help="fixed or free, for rows that do not say.")] = None,
+    min_words: _ForOthers = None,
+    max_words: _ForOthers = None,
+    max_chars: _ForOthers = None,
+    min_sentences: _ForOthers = None,
+    max_sentences: _ForOthers = None,
+    starts_with: Annotated[str | None, typer.Option(help="The exact start, for rows that do not say.")] = None,
+    ends_with: Annotated[str | None, typer.Option(help="The exact end, for rows that do not say.")] = None,
+    avoid: Annotated[list[str] | None, typer.Option(help="A word or phrase that no text may have.")] = None,
+    inflect: Annotated[bool, typer.Option("--inflect", help="A keyword may take any of its English forms.")] = False,
+    capitalise: Annotated[bool, typer.Option("--capitalise", help="It may take a capital to open a sentence.")] = False,
+    grounded: Annotated[bool, typer.Option("--grounded", help="No number that the request does not have.")] = False,
+    no_figures: Annotated[bool, typer.Option("--no-figures", help="No digit or currency outside keywords.")] = False,
+    column: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=NAME", help="Read a field from a column; FIELD= unmaps it.")
+    ] = None,
+    keywords_column: Annotated[list[str] | None, typer.Option(help="A column with keywords; may be repeated.")] = None,
+    separator: Annotated[str | None, typer.Option(help="What parts the keywords in a cell.")] = None,
+    encoding: Encoding = None,
+    max_error_rate: Annotated[float, typer.Option(min=0, max=1, help="Exit with 3 above this share of failures.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every row's verdict, as JSON Lines.")] = False,
+) -> None:
+    """Hold texts to their keywords and other constraints, whoever wrote them.
+
+    Prints each rule that a text breaks, and a summary. A line of a plain text file is a text.
+    """
+    from keystitch.files import outputs
+    from keystitch.files.cells import alternatives
+    from keystitch.files.requests import Columns
+    from keystitch.text.request import read_field
+
+    defaults = given(keywords=list(map(alternatives, keywords or ())) or None, order=order, max_chars=max_chars)
+    defaults |= given(min_words=min_words, max_words=max_words, starts_with=starts_with, ends_with=ends_with)
+    defaults |= given(min_sentences=min_sentences, max_sentences=max_sentences)
+    try:
+        for name in defaults:
+            read_field(defaults, name)
+        settings = {"avoid": read_field({"avoid": avoid}, "avoid") or (), "inflect": inflect, "capitalise": capitalise}
+    except RowError as error:
+        raise UsageError(str(error)) from None
+    settings |= {"grounded": grounded, "no_figures": no_figures}
+    columns = Columns.from_options(
+        column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
+    )
+    total, failed, rules = 0, 0, Counter[str]()
+    for verdict in (one for name in files for one in _verdicts(name, text_column, columns, settings)):
+        total, failed = total + 1, failed + (not verdict["satisfied"])
+        rules.update(dict.fromkeys((one["rule"] for one in verdict["violations"]), 1))
+        if as_json:
+            print(outputs.as_json(verdict))
+        for one in () if as_json else verdict["violations"]:
+            at = " at {}-{}".format(*one["span"]) if one["span"] else ""
+            print(f"{verdict['place']}: {one['rule']}{at}: {one['message']}")
+    if not total:
+        raise UsageError(f"{', '.join(files)}: no texts in it")
+    by_rule = ", ".join(f"{rule} {count:,}" for rule, count in rules.most_common())
+    summary = f"{total - failed:,} of {total:,} texts keep their constraints" + f". Failed: {by_rule}" * bool(failed)
+    print(summary, file=sys.stderr if as_json else sys.stdout)
+    if failed / total > max_error_rate:
+        raise typer.Exit(3)
