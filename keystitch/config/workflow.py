@@ -35,6 +35,8 @@ class TrackingSettings(Settings):
     """MLflow experiment."""
     alias: str = "latest-run"
     """Alias given to each model version that is registered."""
+    input_signature: bool = False
+    """Declare the request's fields in a [registered model's signature](servers.md#mlflow-models-serve)."""
     wait_minutes: NonNegativeFloat = 3.0
     """How long a finished command waits for an MLflow that is down, to deliver what is queued."""
 

@@ -8,12 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from keystitch import __version__, storage
+from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError, first_line
 from keystitch.models import bundle
 from keystitch.runtime.mlflow_client import client
 from keystitch.storage import cache
+from keystitch.text.request import FIELDS
 
 _DATA = "bundle"
+_EXAMPLES = {
+    "keywords": ["storm", "ferry"],
+    "relations": [["chased", "obj", "dog"]],
+    "source": "A storm kept the morning ferry in port, and the harbour stayed closed until noon.",
+}
 
 
 def check_alias(alias: str) -> None:
@@ -35,8 +42,31 @@ def aliased(store: Any, name: str, alias: str) -> Any:
     )
 
 
-def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: str) -> str:
-    """Register `model` as a pyfunc, unless it is there already, and point `alias` at it. Returns its version."""
+def _signature(*, with_inputs: bool) -> Any:
+    """MLflow enforces declared inputs. Each is of any type, or one bad cell would fail its whole batch."""
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, Array, ColSpec, Schema
+
+    outputs = {"id": "string", "text": "string", "spans": Array(Array("long")), "score": "double"}
+    outputs |= dict.fromkeys(("error", "error_code", "method", "model"), "string")
+    return ModelSignature(
+        Schema([ColSpec(AnyType(), name, required=False) for name in FIELDS]) if with_inputs else None,
+        Schema([ColSpec(kind, name, required=False) for name, kind in outputs.items()]),
+    )
+
+
+def _example(model: bundle.Bundle) -> Any:
+    import pandas
+
+    field = TASKS[model.task].main_field
+    return pandas.DataFrame([{"id": "1", field: _EXAMPLES[field]}])
+
+
+def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: str, *, inputs: bool = False) -> str:
+    """Register `model` as a pyfunc, unless it is there already, and point `alias` at it. Returns its version.
+
+    With `inputs`, its signature declares the request's fields, and MLflow then drops every other column.
+    """
     import mlflow.pyfunc
 
     if not store.search_registered_models(f"name = '{name}'"):
@@ -53,6 +83,8 @@ def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: st
                 f"{scratch}/model",
                 loader_module="keystitch.pyfunc",
                 data_path=f"{scratch}/{_DATA}",
+                signature=_signature(with_inputs=inputs),
+                input_example=_example(model),
                 pip_requirements=[f"keystitch=={__version__}"],
             )
             store.log_artifacts(run_id, f"{scratch}/model", "model")
