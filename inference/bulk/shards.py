@@ -17,6 +17,7 @@ from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
 from keystitch.files.outputs import Receipt
 from keystitch.files.requests import Row
+from keystitch.storage import claims
 
 if TYPE_CHECKING:
     from keystitch.inference.generator import Generator
@@ -125,7 +126,9 @@ class Shards:
             return
         started, cpu_started = time.time(), time.process_time()
         requests = [Row(**content) for content in spool.read(self.requests_path(shard))]
+        job = claims.recorded(self.folder)
         usage, rows = self._answer(shard, requests, generator, on_row)
+        claims.check_owner(self.folder, job)  # a worker that has lost its cluster lives on for a while
         with storage.writing(self.rows_path(shard)) as file:
             if self.as_parquet:
                 outputs.write_rows(file, ".parquet", rows, (), self.passed)

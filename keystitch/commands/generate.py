@@ -187,7 +187,7 @@ def generate(
     temperature: Annotated[float | None, typer.Option(help="Sample, at this temperature.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from this much of the probability.")] = None,
     seed: Annotated[int | None, typer.Option(help="With each row's id, fixes the draws.")] = None,
-    precision: Annotated[str | None, typer.Option(help="float32, int8 (CPU) or bfloat16 (GPU).")] = None,
+    precision: Annotated[str | None, typer.Option(help="auto, float32, int8 (CPU), bfloat16 or float16 (GPU).")] = None,
     column: Annotated[
         list[str] | None, typer.Option(metavar="FIELD=NAME", help="Read a field from a column; FIELD= unmaps it.")
     ] = None,

@@ -84,8 +84,8 @@ class DecodeSettings(Settings):
     """Sample from the likeliest tokens that hold this much probability."""
     seed: NonNegativeInt = 0
     """With the row's id, fixes the draws."""
-    precision: Literal["float32", "bfloat16", "int8"] = "float32"
-    """`bfloat16` is for GPUs and `int8` for CPUs."""
+    precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "float32"
+    """`auto` is `int8` on an x86 processor, `bfloat16` or else `float16` on a GPU, and otherwise `float32`."""
     beam_margin: PositiveFloat | None = None
     """Drop a hypothesis that is this many nats behind the best."""
     shortlist: Annotated[int, Field(ge=256)] | None = None

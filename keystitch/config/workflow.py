@@ -38,7 +38,7 @@ class TrackingSettings(Settings):
     input_signature: bool = False
     """Declare the request's fields in a [registered model's signature](servers.md#mlflow-models-serve)."""
     wait_minutes: NonNegativeFloat = 3.0
-    """How long a finished command waits for an MLflow that is down, to deliver what is queued."""
+    """How long to wait for an MLflow that is down: at the end of a command, and wherever retraining needs the registry."""
 
 
 class Gate(Settings):

@@ -11,6 +11,7 @@ import pytest
 from keystitch.evaluation.systems import read_system
 from keystitch.files.outputs import read_summary
 from keystitch.inference.bulk import shards
+from keystitch.storage import claims
 from support import servers
 from support.stand_in import forgetful, obedient, serving
 
@@ -138,3 +139,13 @@ def test_neither_a_server_nor_a_check_needs_torch(server, tmp_path):
 print([run(command) for command in {json.dumps(commands)}], {{"torch", "transformers", "ray"}} & set(sys.modules))"""
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.endswith("[0, 0] set()\n"), result.stderr
+
+
+def test_no_shard_is_committed_to_a_folder_that_another_job_has_taken(cli, server, tmp_path):
+    def write(*arguments):
+        claims.record(str(tmp_path / "out"), {"stage": "generate", "other": 1})
+        return obedient(*arguments)
+
+    server.write = write
+    assert "another job has taken it over" in cli(*server.job, "--out", "out").err
+    assert not list((tmp_path / "out").glob("part-*"))
