@@ -38,7 +38,7 @@ class TrackingSettings(Settings):
     input_signature: bool = False
     """Declare the request's fields in a [registered model's signature](servers.md#mlflow-models-serve)."""
     wait_minutes: NonNegativeFloat = 3.0
-    """How long to wait for an MLflow that is down: at the end of a command, and wherever retraining needs the registry."""
+    """How long to wait for an MLflow that is down: at the end of a command, and where retraining needs it."""
 
 
 class Gate(Settings):
