@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import transformers
 
 from keystitch.errors import UsageError, first_line
 from keystitch.models import loading, networks
@@ -13,6 +12,8 @@ _BATCH = 8
 
 class Entailment:
     def __init__(self, reference: str, device: torch.device) -> None:
+        import transformers
+
         folder = loading.resolve(reference).folder
         try:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

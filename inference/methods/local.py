@@ -1,7 +1,8 @@
 """A model in this process: its weights, the scheduler that runs them, and a job for each row."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 import torch
 from safetensors.torch import load_file
@@ -18,16 +19,16 @@ from keystitch.inference.methods.candidates import Candidate
 from keystitch.inference.methods.entailment import Entailment
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.methods.relation_models import load_relation_models
-from keystitch.inference.runner.architectures import Network, read_network
+from keystitch.inference.runner import loading, precision
 from keystitch.inference.runner.decoders import CachedDecoder, TransformersDecoder
-from keystitch.inference.runner.kernels import linear_maker
 from keystitch.inference.runner.scores import Head
+from keystitch.inference.runner.stacks import Network
 from keystitch.inference.search.scheduler import Job, Scheduler
 from keystitch.models import networks
 from keystitch.models.decoding import Decoding
 from keystitch.models.networks import Layout
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.runtime import machine
+from keystitch.runtime import console, machine
 from keystitch.text.pairs import END, EOS
 from keystitch.text.relations import RelationIdentifier
 
@@ -51,16 +52,16 @@ def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | Non
 def _searches_in_memory(network: Network, tokens: int, device: torch.device) -> int:
     """How many searches of this many tokens have room for their caches in a quarter of the device's memory."""
     stack = network.decoder
-    per_token = 2 * len(stack.layers) * stack.key_heads * stack.head_size * network.output_weight.element_size()
+    per_token = 2 * len(stack.layers) * stack.key_heads * stack.head_size * network.like.element_size()
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine.memory_bytes()
     return int(memory / 4 / (per_token * tokens))
 
 
-def _plain_prompt(model: Any, tokenizer_json: str) -> PlainPrompt:
-    tokenizer = Tokenizer.from_str(tokenizer_json)
-    forced = model.config.bos_token_id if model.config.model_type == "bart" else None
-    forced = model.generation_config.forced_bos_token_id or forced
-    return PlainPrompt(lambda text: tokenizer.encode(text).ids, () if forced is None else (forced,))
+def _plain_prompt(loaded: loading.Loaded, tokenizer_json: str) -> PlainPrompt:
+    tokenizer = functools.cache(lambda: Tokenizer.from_str(tokenizer_json))
+    forced = loaded.config.bos_token_id if loaded.config.model_type == "bart" else None
+    forced = (loaded.model and loaded.model.generation_config.forced_bos_token_id) or forced
+    return PlainPrompt(lambda text: tokenizer().encode(text).ids, () if forced is None else (forced,))
 
 
 class LocalModel:
@@ -69,19 +70,17 @@ class LocalModel:
         self, decoding: Decoding, device: str, batch_size: int | None, identifier: RelationIdentifier | None
     ) -> None:
         bundle, settings, place = decoding.bundle, decoding.settings, networks.choose_device(device)
-        make = linear_maker(settings.precision, place)
-        model = networks.load_generator(bundle).requires_grad_(False).to(place)
-        if decoding.spec.takes_instruction and model.config.is_encoder_decoder:
+        loaded = loading.load(bundle, precision.resolve(decoding, place), place)
+        config, kernels, network, model = loaded
+        if decoding.spec.takes_instruction and config.is_encoder_decoder:
             raise UsageError(f"{bundle.reference}: {decoding.method} needs a decoder-only model. Choose dba.")
-        if settings.precision == "bfloat16":
-            for weight in model.parameters():  # but not the buffers, where rotary frequencies need their precision
-                weight.data = weight.data.bfloat16()
         tokenizer_json = networks.tokenizer_json(networks.weights_folder(bundle))
-        tags = bundle.description.get("tags") or {EOS.kind: networks.end_token(model.config)}
+        tags = bundle.description.get("tags") or {EOS.kind: networks.end_token(config)}
         vocabulary = Vocabulary(tokenizer_json, tags)
-        network = read_network(model, make)
         if network is None and (settings.precision == "int8" or settings.shortlist):
-            raise UsageError(f"{bundle.reference}: int8 and shortlist are not available for {model.config.model_type}")
+            raise UsageError(f"{bundle.reference}: int8 and shortlist are not available for {config.model_type}")
+        if network is None and not bundle.method:
+            console.warn(f"{bundle.reference}: this {config.model_type} model runs on Transformers, which is slower")
         set_aside = tags[END.kind] if bundle.method and pair_format_of(bundle.method).end_mark else None
         width = 1 if settings.temperature else max(settings.beam, settings.outputs)
         capacity = _HYPOTHESES[place.type] // max(width, 2)
@@ -89,11 +88,12 @@ class LocalModel:
             capacity = min(capacity, _searches_in_memory(network, settings.max_tokens, place))
         self.scheduler = Scheduler(
             CachedDecoder(network) if network else TransformersDecoder(model),
-            Head(network, make, set_aside, _shortlist(decoding, vocabulary)),
-            place,
+            Head(network, kernels, set_aside, _shortlist(decoding, vocabulary)),
             batch_size or max(1, capacity),
         )
-        layout = Layout.of(model.config, vocabulary)
+        layout = Layout.of(config, vocabulary)
+        if network and network.max_positions:
+            layout = replace(layout, max_positions=network.max_positions)
         self._source_suffices = TASKS[bundle.task].main_field == "source"
         self.context = Context(
             decoding.method,
@@ -101,8 +101,8 @@ class LocalModel:
             Spelling(vocabulary),
             settings,
             bundle.description.get("trained_with", {}),
-            None if bundle.method else _plain_prompt(model, tokenizer_json),
-            load_relation_models(decoding, model, layout, identifier),
+            None if bundle.method else _plain_prompt(loaded, tokenizer_json),
+            load_relation_models(decoding, loaded, layout, identifier),
             None if bundle.method or layout.encoder_decoder else Prompter(decoding, vocabulary),
             Entailment(settings.entailment_model, place) if settings.entailment_model else None,
         )

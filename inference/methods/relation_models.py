@@ -9,7 +9,8 @@ from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
 from keystitch.inference.constraints.relations import ConstraintExtractor
 from keystitch.inference.methods.relation_queries import QueryBatcher
-from keystitch.inference.runner.kernels import linear_maker, replace_linears
+from keystitch.inference.runner.kernels import Kernels, replace_linears
+from keystitch.inference.runner.loading import Loaded
 from keystitch.models import networks
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding
@@ -49,7 +50,7 @@ def _tagging(bundle: Bundle, model: Any, layout: Layout) -> Callable[[Sequence[T
 
 
 def load_relation_models(
-    decoding: Decoding, model: Any, layout: Layout, own: RelationIdentifier | None
+    decoding: Decoding, loaded: Loaded, layout: Layout, own: RelationIdentifier | None
 ) -> RelationModels | None:
     """`own` is the caller's identifier, which takes the place of any other."""
     bundle, identifying, settings = decoding.bundle, decoding.identifying, decoding.settings
@@ -63,11 +64,14 @@ def load_relation_models(
         raise UsageError(f"{decoding.method} has no use for an identifier. Choose reseal.")
     from keystitch.models.identifiers import folders
 
+    # These networks are small, so they stay in float32 beside a generator of 16 bits.
+    kernels = Kernels("int8" if loaded.kernels.precision == "int8" else "float32", loaded.kernels.device)
+
     def part(owner: Bundle | None, name: str) -> Any:
         if (folder := owner.part(name) if owner else None) is None:
             return None
-        network = folders.read(folder, model.device)
-        replace_linears(network, linear_maker(settings.precision, model.device))
+        network = folders.read(folder, kernels.device)
+        replace_linears(network, kernels)
         return network
 
     identifier = part(identifying, "identifier") if own is None else own
@@ -79,7 +83,7 @@ def load_relation_models(
         identifier,
         TASKS[(identifying or bundle).task].has_facts,
         settings.keep_threshold,
-        _tagging(bundle, model, layout) if bundle.part("tagger") else None,
+        _tagging(bundle, loaded.model, layout) if bundle.part("tagger") else None,
         (lambda source: predictor.rate(source, parser.parse([source])[0])) if predictor else None,
     )
     return RelationModels(extract, QueryBatcher(identifier), QueryBatcher(guide or identifier))

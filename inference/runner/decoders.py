@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from keystitch.inference.runner.architectures import Network, Stack
+from keystitch.inference.runner.attention import Mask, Packing, bias, send
 from keystitch.inference.runner.prefixes import best_prefix, common_length
+from keystitch.inference.runner.stacks import Network, Stack
 
 _GROWTH = 32
 #: Prompts are read in groups of about this many tokens, which bounds the memory that attention takes.
@@ -16,7 +17,7 @@ _READ_TOKENS = 8192
 
 
 class Feed(NamedTuple):
-    """One entry per live hypothesis, ordered by slot and then by beam."""
+    """One entry per live hypothesis, ordered by slot and then by beam. It is on the host."""
 
     slots: Tensor
     beams: Tensor
@@ -37,64 +38,14 @@ class Decoder(Protocol):
     def admit(self, prompts: Sequence[Sequence[int]]) -> None:
         """Read prompts into the next free slots."""
 
+    def rewind(self, slot: int) -> None:
+        """Go back to the end of a slot's prompt. Only a decoder that refills can."""
+
     def release(self, slot: int) -> None:
         """Free a slot. The last one in use takes its place."""
 
     def step(self, feed: Feed) -> Tensor:
         """What the next token's scores are computed from, a row per hypothesis."""
-
-
-class _Prefix(NamedTuple):
-    """One layer's part of the shared prefix."""
-
-    keys: Tensor  # (key heads, columns, size)
-    values: Tensor
-    bias: Tensor  # (slots, 1, 1, columns): each slot sees as much as its prompt has
-
-
-class _Packing:
-    """Moves rows between their packed form and the (slots, places) grid that attention needs."""
-
-    def __init__(self, stack: Stack, slots: Tensor, places: Tensor, shape: tuple[int, int]) -> None:
-        self.stack, self.shape = stack, shape
-        self.cells = None if len(slots) == shape[0] * shape[1] else slots * shape[1] + places
-
-    def grid(self, rows: Tensor) -> Tensor:
-        """(tokens, heads, size) to (slots, heads, places, size)."""
-        if self.cells is not None:
-            rows = rows.new_zeros(self.shape[0] * self.shape[1], *rows.shape[1:]).index_copy_(0, self.cells, rows)
-        return rows.unflatten(0, self.shape).transpose(1, 2)
-
-    def _with_prefix(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, prefix: _Prefix) -> Tensor:
-        """One softmax over a prefix that all slots share and over each slot's own columns."""
-        slots, heads, places, size = queries.shape
-        grouped = (queries * self.stack.scale).reshape(slots, self.stack.key_heads, -1, size)
-        by_head = grouped.transpose(0, 1).flatten(1, 2)  # (key heads, slots x group x places, size)
-        of_prefix = (by_head @ prefix.keys.mT).unflatten(1, (slots, -1)).transpose(0, 1) + prefix.bias
-        own = (grouped @ keys.mT).view(slots, heads, places, -1).add_(bias).view(*grouped.shape[:3], -1)
-        weights = torch.cat((of_prefix, own), 3).softmax(3, dtype=torch.float32).to(values.dtype)
-        on_prefix, on_own = weights.split([of_prefix.shape[3], own.shape[3]], 3)
-        mixed = (on_prefix.transpose(0, 1).flatten(1, 2) @ prefix.values).unflatten(1, (slots, -1)).transpose(0, 1)
-        return (on_own @ values).add_(mixed).view(queries.shape)
-
-    def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, prefix: _Prefix | None = None
-    ) -> Tensor:
-        stack, queries = self.stack, self.grid(queries)
-        if prefix:
-            mixed = self._with_prefix(queries, keys, values, bias, prefix)
-        else:
-            mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, bias, scale=stack.scale, enable_gqa=stack.heads != stack.key_heads
-            )
-        rows = mixed.transpose(1, 2).flatten(0, 1).flatten(1)
-        return rows if self.cells is None else rows.index_select(0, self.cells)
-
-
-def _bias(visible: Tensor, like: Tensor, by_position: Tensor | None = None) -> Tensor:
-    """(slots, queries, keys) of booleans to what is added to the attention scores."""
-    shown = like.new_zeros(()) if by_position is None else by_position
-    return torch.where(visible[:, None], shown, torch.finfo(like.dtype).min / 2).contiguous()
 
 
 def _widened(tensor: Tensor, dimension: int, size: int, spare: int = _GROWTH) -> Tensor:
@@ -114,13 +65,15 @@ class CachedDecoder:
     the beam is reordered only masks move; a column that no mask holds any more is used again. The prompt and the
     encoder's output are stored once per slot. Slots may be at different positions, so a free one is refilled at once.
     What a decoder-only model's prompts start with in common is read and stored once for all slots.
+
+    The masks and positions are kept on the host, so that a step never waits for the device.
     """
 
     refills = True
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.like = network.output_weight.new_zeros(())
+        self.like = network.like
         self.prefix: Sequence[int] = ()
         self.prefix_cache = self.like  # (layers, keys or values, heads, columns, size)
         self._allocate(0)
@@ -131,13 +84,13 @@ class CachedDecoder:
             self._allocate(capacity)
 
     def _allocate(self, capacity: int) -> None:
-        stack, device = self.network.decoder, self.like.device
+        stack = self.network.decoder
         # (layers, keys or values, slots, heads, columns, size). It grows to the slots and columns that are used.
         self.cache = self.like.new_zeros(len(stack.layers), 2, 0, stack.key_heads, 0, stack.head_size)
         self.memory = torch.zeros_like(self.cache)
-        self.visible = torch.zeros(capacity, 1, 0, dtype=torch.bool, device=device)  # (slots, beams, columns)
-        self.column_positions = torch.zeros(capacity, 0, dtype=torch.long, device=device)
-        self.positions = torch.zeros(capacity, dtype=torch.long, device=device)
+        self.visible = torch.zeros(capacity, 1, 0, dtype=torch.bool)  # (slots, beams, columns)
+        self.column_positions = torch.zeros(capacity, 0, dtype=torch.long)
+        self.positions = torch.zeros(capacity, dtype=torch.long)
         self.prompt_lengths, self.prefix_lengths = torch.zeros_like(self.positions), torch.zeros_like(self.positions)
 
     def _reserve(self, columns: int) -> None:
@@ -145,12 +98,20 @@ class CachedDecoder:
         self.visible = _widened(self.visible, 2, columns)
         self.column_positions = _widened(self.column_positions, 1, columns)
 
-    def _prefix_by_layer(self, slots: slice) -> Sequence[_Prefix | None]:
-        if not self.prefix:
-            return [None] * len(self.network.decoder.layers)
-        columns = torch.arange(len(self.prefix), device=self.like.device)
-        bias = _bias(columns < self.prefix_lengths[slots, None, None], self.like)
-        return [_Prefix(keys, values, bias) for keys, values in self.prefix_cache]
+    def _masks(
+        self, stack: Stack, visible: Tensor, distances: Tensor, slots: Tensor, positions: Tensor
+    ) -> dict[int | None, Mask]:
+        """One for each size of window. `slots` and `positions` are those of the packed tokens."""
+        columns, by_position, masks = torch.arange(len(self.prefix)), stack.bias_at(distances), {}
+        in_prefix = columns < self.prefix_lengths[slots, None]
+        for window in {layer.window for layer in stack.layers}:
+            own = visible & (distances > -window) if window else visible
+            shared = in_prefix & (columns > positions[:, None] - window) if window else in_prefix
+            masks[window] = Mask(bias(own, self.like, by_position), bias(shared, self.like) if self.prefix else None)
+        return masks
+
+    def _prefix_of(self, layer: int) -> Tensor | None:
+        return self.prefix_cache[layer] if self.prefix else None
 
     def _share(self, prefix: Sequence[int]) -> None:
         """While no slot is in use. The first one is borrowed to read it."""
@@ -170,42 +131,49 @@ class CachedDecoder:
             self._read(prompts[start : start + group])
 
     def _read(self, prompts: Sequence[Sequence[int]]) -> None:
-        encoder, decoder, device = self.network.encoder, self.network.decoder, self.like.device
+        encoder, decoder = self.network.encoder, self.network.decoder
         stack = encoder or decoder
         known = [common_length(self.prefix, prompt[:-1]) for prompt in prompts]
         prompts = [prompt[length:] for prompt, length in zip(prompts, known, strict=True)]
         new, longest = slice(self.used, self.used + len(prompts)), max(map(len, prompts))
-        lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-        tokens = torch.tensor([token for prompt in prompts for token in prompt], dtype=torch.long, device=device)
-        columns = torch.arange(longest, device=device)
-        present = columns < lengths[:, None]
-        rows, positions = present.nonzero(as_tuple=True)
-        packing = _Packing(stack, rows, positions, (len(prompts), longest))
-        self.prefix_lengths[new] = offsets = torch.tensor(known, device=device)
-        prefixes = self._prefix_by_layer(new)
-        distances = (columns - columns[:, None])[None]
-        bias = _bias(present[:, None] & (distances <= (longest if encoder else 0)), self.like, stack.bias_at(distances))
+        self.prompt_lengths[new], self.prefix_lengths[new] = torch.tensor(list(map(len, prompts))), torch.tensor(known)
+        columns = torch.arange(longest)
+        present = columns < self.prompt_lengths[new, None]
+        rows, places = present.nonzero(as_tuple=True)
+        positions, distances = places + self.prefix_lengths[new][rows], (columns - columns[:, None])[None]
+        visible = present[:, None] & (distances <= (longest if encoder else 0))
+        masks = self._masks(stack, visible, distances, rows + new.start, positions)
+        tokens = torch.tensor([token for prompt in prompts for token in prompt], dtype=torch.long)
+        rows, places, positions, tokens = send(torch.stack((rows, places, positions, tokens)), self.like)
+        packing = Packing(stack, rows, places, (len(prompts), longest))
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             keys, values = packing.grid(keys), packing.grid(values)
             if not encoder:
                 self.cache[layer, 0, new, :, :longest], self.cache[layer, 1, new, :, :longest] = keys, values
-            return packing.attend(queries, keys, values, bias, None if encoder else prefixes[layer])
+            return packing.attend(queries, keys, values, masks[stack.layers[layer].window], self._prefix_of(layer))
 
         self.cache = _widened(self.cache, 2, new.stop, spare=0)
         self._reserve(1 if encoder else longest)
-        hidden = stack(tokens, positions + offsets[rows], attend)
-        self.visible[new] = False
-        self.prompt_lengths[new], self.positions[new] = lengths, 0 if encoder else lengths + offsets
+        hidden = stack(tokens, positions, attend)
         self.used = new.stop
+        self.rewind(new)
         if not encoder:
-            self.visible[new, 0, :longest] = present
+            self.column_positions[new, :longest] = columns + self.prefix_lengths[new, None]
             return
         self.memory = _widened(_widened(self.memory, 2, self.cache.shape[2], spare=0), 4, longest)
         for index, layer in enumerate(decoder.layers):
             assert layer.memory
             both = layer.memory(hidden).unflatten(1, (2, decoder.key_heads, decoder.head_size))
-            self.memory[index][:, rows + new.start, :, positions] = both
+            self.memory[index][:, rows + new.start, :, places] = both
+
+    def rewind(self, slot: int | slice) -> None:
+        self.visible[slot] = False
+        if self.network.encoder:
+            self.positions[slot] = 0
+        else:
+            self.visible[slot, 0] = torch.arange(self.visible.shape[2]) < self.prompt_lengths[slot, None]
+            self.positions[slot] = self.prompt_lengths[slot] + self.prefix_lengths[slot]
 
     def release(self, slot: int) -> None:
         self.used -= 1
@@ -239,21 +207,24 @@ class CachedDecoder:
         columns, visible = self._place(feed, beams)
         width, read = visible.shape[2], int(self.prompt_lengths[:used].max())
         distances = self.column_positions[:used, None, :width] - self.positions[:used, None, None]
-        bias = _bias(visible, self.like, stack.bias_at(distances))
-        cross_bias = _bias(torch.arange(read, device=bias.device) < self.prompt_lengths[:used, None, None], self.like)
-        packing = _Packing(stack, feed.slots, feed.beams, (used, beams))
-        prefixes = self._prefix_by_layer(slice(used))
+        positions = self.positions[feed.slots]
+        masks = self._masks(stack, visible, distances, feed.slots, positions)
+        across = Mask(bias(torch.arange(read) < self.prompt_lengths[:used, None, None], self.like))
+        entries = torch.stack((feed.slots, feed.beams, feed.tokens, columns, positions))
+        slots, places, tokens, columns, positions = send(entries, self.like)
+        packing = Packing(stack, slots, places, (used, beams))
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             all_keys, all_values = self.cache[layer, :, :used, :, :width]
-            all_keys[feed.slots, :, columns], all_values[feed.slots, :, columns] = keys, values
-            return packing.attend(queries, all_keys, all_values, bias, prefixes[layer])
+            all_keys[slots, :, columns], all_values[slots, :, columns] = keys, values
+            mask = masks[stack.layers[layer].window]
+            return packing.attend(queries, all_keys, all_values, mask, self._prefix_of(layer))
 
         def attend_across(layer: int, queries: Tensor) -> Tensor:
             keys, values = self.memory[layer, :, :used, :, :read]
-            return packing.attend(queries, keys, values, cross_bias)
+            return packing.attend(queries, keys, values, across)
 
-        hidden = stack(feed.tokens, self.positions[feed.slots], attend, attend_across)
+        hidden = stack(tokens, positions, attend, attend_across)
         self.positions[:used] += 1
         return hidden
 
@@ -280,14 +251,17 @@ class TransformersDecoder:
         if self.model.config.is_encoder_decoder:
             self.encoded = self.model.get_encoder()(input_ids=self.prompts, attention_mask=self.mask)[0]
 
+    def rewind(self, slot: int) -> None:
+        raise NotImplementedError
+
     def release(self, slot: int) -> None:
         self.first_rows[slot] = self.first_rows[-1]
         self.first_rows.pop()
 
     def step(self, feed: Feed) -> Tensor:
-        rows = torch.tensor(self.first_rows, device=feed.slots.device)[feed.slots] + feed.parents
+        rows = send(torch.tensor(self.first_rows)[feed.slots] + feed.parents, self.mask)
         self.first_rows = (feed.beams == 0).nonzero()[:, 0].tolist()
-        self.mask, tokens = self.mask[rows], feed.tokens[:, None]
+        self.mask, tokens = self.mask[rows], send(feed.tokens[:, None], self.mask)
         if self.cache is not None:
             self.cache.reorder_cache(rows)
         if self.model.config.is_encoder_decoder:

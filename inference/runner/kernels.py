@@ -1,7 +1,10 @@
 """Linear layers in the precision asked for."""
 
+import functools
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -10,44 +13,130 @@ from torch.nn import functional
 from keystitch.errors import UsageError
 
 Transform = Callable[[Tensor], Tensor]
-MakeLinear = Callable[[Tensor, Tensor | None], Transform]
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+#: Weights are widened or quantised this many at a time, which stay in a processor's cache.
+_CHUNK = 1 << 17
+_ROTATION_SIZE = 64
+#: Without VNNI instructions, sums of eight-bit products overflow, so activations get seven bits everywhere.
+_ACTIVATION_LEVELS, _WEIGHT_LEVELS = 63, 127
 
 
-def _plain(weight: Tensor, bias: Tensor | None) -> Transform:
-    return lambda rows: functional.linear(rows, weight, bias)
+def is_x86() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+
+
+def has_int8() -> bool:
+    return hasattr(torch, "_make_per_channel_quantized_tensor") and hasattr(torch.ops.quantized, "linear_dynamic")
+
+
+def _chunks(weights: Sequence[Tensor], size: int) -> list[Tensor]:
+    return [chunk for weight in weights for chunk in weight.split(max(16, size // weight.shape[1] // 16 * 16))]
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Transform:
     """float32, with the weights laid out once. The usual product does that on every call, which costs small batches."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 128)
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.contiguous(), packed, bias, "none", [], "")
 
 
-def _int8(weight: Tensor, bias: Tensor | None) -> Transform:
-    scales = weight.abs().amax(1).clamp_min(1e-12).double() / 127
-    with warnings.catch_warnings(action="ignore"):  # deprecated, with no successor in PyTorch that is as fast
-        zeros = torch.zeros(len(scales), dtype=torch.long)
-        quantized = torch.quantize_per_channel(weight.contiguous(), scales, zeros, 0, torch.qint8)
-        packed = torch.ops.quantized.linear_prepack(quantized, None)
+def _widening(weights: Sequence[Tensor], bias: Tensor | None) -> Transform:
+    """float32 from 16-bit weights that stay where they are, mapped from disk. Widening them loses nothing."""
+    few, many = _chunks(weights, _CHUNK), _chunks(weights, 8 * _CHUNK)
 
     def linear(rows: Tensor) -> Tensor:
-        # The kernel has one scale for all rows. Without this, one row's outlier would blur all the others.
-        sizes = rows.abs().amax(1, keepdim=True).clamp_min_(1e-12)
-        product = torch.ops.quantized.linear_dynamic(rows / sizes, packed, True).mul_(sizes)
+        product = torch.cat([functional.linear(rows, chunk.float()) for chunk in (few if len(rows) < 16 else many)], 1)
         return product if bias is None else product.add_(bias)
 
     return linear
 
 
-def linear_maker(precision: str, device: torch.device) -> MakeLinear:
-    if precision == "int8":
-        if device.type != "cpu":
+@functools.cache
+def _hadamard(size: int) -> Tensor:
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2), _hadamard(size // 2))
+
+
+def _rotated(rows: Tensor) -> Tensor:
+    """Turning activations and weights alike keeps their product, and spreads an outlier over its block (QuaRot)."""
+    size = math.gcd(rows.shape[1], _ROTATION_SIZE)
+    return (rows.reshape(-1, size) @ _hadamard(size)).view(rows.shape)
+
+
+def _row_sizes(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1, keepdim=True).clamp_min_(1e-12)
+
+
+def _int8(weights: Sequence[Tensor], bias: Tensor | None, *, rotate: bool) -> Transform:
+    levels, scales = [], []
+    for chunk in _chunks(weights, _CHUNK):
+        chunk = _rotated(chunk.float()) if rotate else chunk.float()
+        scales.append(_row_sizes(chunk) / _WEIGHT_LEVELS)
+        levels.append((chunk / scales[-1]).round_().to(torch.int8))
+    steps = torch.cat(scales)[:, 0].double()
+    with warnings.catch_warnings(action="ignore"):  # deprecated, with no successor in PyTorch that is as fast
+        zeros = torch.zeros(len(steps), dtype=torch.long)
+        quantized = torch._make_per_channel_quantized_tensor(torch.cat(levels), steps, zeros, 0)
+        packed = torch.ops.quantized.linear_prepack(quantized, None)
+    with_fixed_scale = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+    has_fixed_scale = is_x86()
+
+    def linear(rows: Tensor) -> Tensor:
+        # The kernel has one scale for all rows. Without this, one row's outlier would blur all the others.
+        rows = _rotated(rows) if rotate else rows
+        sizes = _row_sizes(rows)
+        if has_fixed_scale:
+            product = with_fixed_scale(rows / sizes, 1 / _ACTIVATION_LEVELS, _ACTIVATION_LEVELS + 1, packed)
+        else:
+            product = torch.ops.quantized.linear_dynamic(rows / sizes, packed, True)
+        return product.mul_(sizes) if bias is None else torch.addcmul(bias, product, sizes, out=product)
+
+    return linear
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Puts weights on a device, in a precision."""
+
+    precision: str
+    device: torch.device
+    rotate: bool = False
+    """For int8 on decoder-only models, a few of whose activations are hundreds of times the size of the rest."""
+
+    def __post_init__(self) -> None:
+        if self.precision == "int8" and self.device.type != "cpu":
             raise UsageError("decode.precision: int8 is for CPUs. On a GPU, choose bfloat16.")
-        if not hasattr(torch, "quantize_per_channel") or not hasattr(torch.ops.quantized, "linear_dynamic"):
+        if self.precision == "int8" and not has_int8():
             raise UsageError(f"decode.precision: PyTorch {torch.__version__} has no int8 kernels")
-        return _int8
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-    return _packed if device.type == "cpu" and precision == "float32" and is_x86 else _plain
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of activations."""
+        return _DTYPES.get(self.precision, torch.float32)
+
+    @property
+    def keeps_stored_weights(self) -> bool:
+        return self.device.type == "cpu" and self.precision != "int8"
+
+    def zero(self) -> Tensor:
+        return torch.zeros((), dtype=self.dtype, device=self.device)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    def linear(self, weights: Sequence[Tensor], bias: Tensor | None = None) -> Transform:
+        """One projection whose outputs are those of all `weights`, side by side."""
+        bias = None if bias is None else self.place(bias)
+        if self.precision == "int8":
+            return _int8(weights, bias, rotate=self.rotate)
+        is_exact_on_cpu = self.precision == "float32" and self.device.type == "cpu"
+        if is_exact_on_cpu and weights[0].element_size() == 2:
+            return _widening(weights, bias)
+        weight = self.place(torch.cat(list(weights)) if len(weights) > 1 else weights[0]).contiguous()
+        if is_exact_on_cpu and is_x86():
+            return _packed(weight, bias)
+        return lambda rows: functional.linear(rows, weight, bias)
 
 
 class _Linear(nn.Module):
@@ -59,8 +148,8 @@ class _Linear(nn.Module):
         return self.transform(rows.flatten(0, -2)).unflatten(0, rows.shape[:-1])
 
 
-def replace_linears(network: nn.Module, make: MakeLinear) -> None:
+def replace_linears(network: nn.Module, kernels: Kernels) -> None:
     for parent in list(network.modules()):
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear):
-                setattr(parent, name, _Linear(make(child.weight, child.bias)))
+                setattr(parent, name, _Linear(kernels.linear([child.weight], child.bias)))

@@ -1,5 +1,6 @@
 """From a decoder's output to log-probabilities: of each hypothesis's likeliest tokens, and of those that it watches."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from keystitch.inference.runner.architectures import Network
-from keystitch.inference.runner.kernels import MakeLinear, Transform
+from keystitch.inference.runner.attention import send
+from keystitch.inference.runner.kernels import Kernels, Transform
+from keystitch.inference.runner.stacks import Network, capped
 
 _BLOCK = 64
 _CACHED_FLOATS = 500_000
@@ -36,18 +38,27 @@ class Scores:
     watched: list[list[float]]
     _all: Tensor
     _shift: Tensor
-    _tokens: Tensor
+    _tokens: NDArray[np.int64]
+
+    @functools.cached_property
+    def _on_host(self) -> tuple[Tensor, Tensor]:
+        """Fetched for the whole batch when a row first needs it, which is a second wait for the device at most."""
+        if self._all.is_cpu:
+            return self._all, self._shift
+        both = torch.cat((self._all, self._shift), 1).cpu()
+        return both[:, :-1], both[:, -1:]
 
     def whole(self, row: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """Every token's log-probability, and the tokens."""
-        return (self._all[row] - self._shift[row]).cpu().numpy(), self._tokens.cpu().numpy()
+        logits, shift = self._on_host
+        return (logits[row] - shift[row]).numpy(), self._tokens
 
     def ranked(self, row: int, depth: int | None) -> Iterator[tuple[float, int]]:
         """Tokens from the likeliest down, to `depth` or to the last."""
         yield from zip(self.top_values[row], self.top_tokens[row], strict=True)
-        values, places = self._all[row].topk(min(depth or len(self._tokens), len(self._tokens)))
+        values, places = _top(self._all[row : row + 1], depth or len(self._tokens))
         given = set(self.top_tokens[row])
-        deeper = zip((values - self._shift[row]).tolist(), self._tokens[places].tolist(), strict=True)
+        deeper = zip((values[0] - self._shift[row]).tolist(), self._tokens[places[0].tolist()].tolist(), strict=True)
         yield from ((value, token) for value, token in deeper if token not in given)
 
 
@@ -59,39 +70,43 @@ class Head:
     """
 
     def __init__(
-        self, network: Network | None, make: MakeLinear, set_aside: int | None, shortlist: Tensor | None = None
+        self, network: Network | None, kernels: Kernels, set_aside: int | None, shortlist: Tensor | None = None
     ) -> None:
-        self.network, self.set_aside = network, set_aside
+        self.set_aside, self.cap = set_aside, network.output_cap if network else None
         self.project: Transform = lambda logits: logits  # without a network of ours, the decoder gives logits
-        self.tokens: Tensor | None = None
+        self.tokens: NDArray[np.int64] | None = None
         self.columns: Tensor | None = None  # with a shortlist: each token's column, or -1
         if network is None:
             return
         weight, bias = network.output_weight, network.output_bias
-        tokens = torch.arange(len(weight), device=weight.device)
+        tokens = torch.arange(len(weight))
         if shortlist is not None:
-            everything, tokens = tokens, shortlist.to(weight.device)
-            self.columns = torch.full_like(everything, -1).index_copy_(0, tokens, everything[: len(tokens)])
-        self.tokens = functional.pad(tokens, (0, -len(tokens) % _BLOCK), value=-1)
-        self.real = len(tokens)
-        self.project = make(weight[self.tokens], bias[self.tokens] if bias is not None and bias.any() else None)
+            everything, tokens = tokens, shortlist
+            columns = torch.full_like(everything, -1).index_copy_(0, tokens, everything[: len(tokens)])
+            self.set_aside = None if set_aside is None else int(columns[set_aside])
+            self.columns, self.weight = columns.to(kernels.device), weight.to(kernels.device)
+            self.bias = None if bias is None else bias.to(kernels.device)
+        self.real, padded = len(tokens), functional.pad(tokens, (0, -len(tokens) % _BLOCK), value=-1)
+        self.tokens = padded.numpy()
+        rows = slice(None) if shortlist is None and len(padded) == len(weight) else padded
+        self.project = kernels.linear([weight[rows]], bias[rows] if bias is not None and bias.any() else None)
 
     def _unlisted(self, features: Tensor, tokens: Tensor) -> Tensor:
-        assert self.network
-        logits = (self.network.output_weight[tokens] @ features[:, :, None])[:, :, 0].float()
-        return logits if self.network.output_bias is None else logits + self.network.output_bias[tokens]
+        logits = (self.weight[tokens].to(features.dtype) @ features[:, :, None])[:, :, 0].float()
+        return capped(logits if self.bias is None else logits + self.bias[tokens], self.cap)
 
     def __call__(self, features: Tensor, watched: Sequence[Sequence[int]], count: int) -> Scores:
         width = max(1, max(map(len, watched)))
-        tokens = torch.tensor([[*row, *[-1] * (width - len(row))] for row in watched], device=features.device)
-        logits = self.project(features).float()
+        padded = np.array([[*row, *[-1] * (width - len(row))] for row in watched], np.int64)
+        tokens = send(torch.from_numpy(padded), features)
+        logits = capped(self.project(features).float(), self.cap)
         if self.tokens is None:
-            self.tokens, self.real = torch.arange(logits.shape[1], device=logits.device), logits.shape[1]
+            self.tokens, self.real = np.arange(logits.shape[1]), logits.shape[1]
         columns = tokens if self.columns is None else self.columns[tokens]
         picked = logits.gather(1, columns.clamp(0))
         logits[:, self.real :] = _LEAST
         if self.set_aside is not None:
-            logits[:, self.set_aside if self.columns is None else self.columns[self.set_aside]] = _LEAST
+            logits[:, self.set_aside] = _LEAST
         values, places = _top(logits, count)
         # A few rows at a time stay in a CPU's cache.
         rows = max(1, _CACHED_FLOATS // logits.shape[1]) if logits.is_cpu else len(logits)
@@ -101,5 +116,8 @@ class Head:
             unlisted = (columns < 0) & (tokens >= 0)
             picked = torch.where(unlisted, self._unlisted(features, tokens), picked)
             total = torch.cat((total, picked.masked_fill(~unlisted, _LEAST)), 1).logsumexp(1, keepdim=True)
-        tops, watched_values = (values - total).tolist(), (picked - total).tolist()
-        return Scores(tops, self.tokens[places].tolist(), watched_values, logits, total, self.tokens)
+        # The step's one wait for the device. A float32 holds a column's number exactly.
+        fetched = torch.cat((values - total, places.float(), picked - total), 1).cpu().numpy()
+        tops, top_columns, of_watched = np.split(fetched, [values.shape[1], 2 * values.shape[1]], 1)
+        top_tokens = self.tokens[top_columns.astype(np.int64)]
+        return Scores(tops.tolist(), top_tokens.tolist(), of_watched.tolist(), logits, total, self.tokens)

@@ -7,9 +7,12 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from keystitch.errors import RowError
+from keystitch.inference.runner.attention import BACKENDS, send
 from keystitch.inference.runner.decoders import Decoder, Feed
 from keystitch.inference.runner.scores import Head, Scores
 from keystitch.inference.search.selection import Hypothesis, Options, Rules, Selector
@@ -61,6 +64,8 @@ class _Slot:
     owner: _Pending[Any]
     finished: list[Finished]
     alive: list[Hypothesis] = field(default_factory=list)
+    successor: "_Slot | None" = None
+    """The job's next search, if that has the same prompt. It takes over this slot, so the prompt is not read again."""
 
     def start(self) -> None:
         self.finished.clear()
@@ -92,8 +97,8 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 class Scheduler:
-    def __init__(self, decoder: Decoder, head: Head, device: torch.device, capacity: int) -> None:
-        self.decoder, self.head, self.device, self.capacity = decoder, head, device, capacity
+    def __init__(self, decoder: Decoder, head: Head, capacity: int) -> None:
+        self.decoder, self.head, self.capacity = decoder, head, capacity
 
     def _step(self, slots: list[_Slot]) -> None:
         entries: list[tuple[int, int, int, int]] = []
@@ -109,10 +114,12 @@ class Scheduler:
                     watched.append(tokens)
                 offers.append((free_token_penalty, len(scored) - 1 if is_scored else -1))
                 entries.append((number, beam, hypothesis.parent, hypothesis.token))
-        features = self.decoder.step(Feed(*torch.tensor(entries, device=self.device).T.contiguous()))
+        features = self.decoder.step(Feed(*torch.from_numpy(np.array(entries, np.int64).T.copy())))
         widest = max(slot.search.selector.width for slot in slots)
         count = max(min(widest + 3, 24), *(slot.search.top_tokens for slot in slots))
-        scores = self.head(features[scored or [0]], watched or [()], count)
+        if len(scored) < len(entries):
+            features = features[send(torch.tensor(scored or [0]), features)]
+        scores = self.head(features, watched or [()], count)
         remaining = iter(offers)
         for slot in slots:
             rules, options = slot.search.rules, []
@@ -129,24 +136,32 @@ class Scheduler:
             slot.advance(options, scores)
 
     @torch.inference_mode()
-    def _work(self, slots: list[_Slot], waiting: deque[_Slot]) -> list[_Slot]:
-        """Refill the batch, take one step, and return the slots that are done."""
-        free = self.capacity - len(slots)
-        if waiting and (not slots or (self.decoder.refills and free >= self.capacity * _REFILL_SHARE)):
-            new = [waiting.popleft() for _ in range(min(free, len(waiting)))]
-            for slot in new:
-                slot.start()
-            slots += new
-            self.decoder.admit([slot.search.prompt for slot in new])
-        self._step(slots)
-        done = []
+    def _hand_on(self, slots: list[_Slot]) -> None:
+        """Free the slots that are done."""
         for number in reversed(range(len(slots))):
-            if not slots[number].alive:
-                done.append(slots[number])
+            if slots[number].alive:
+                continue
+            if successor := slots[number].successor:
+                slots[number] = successor
+                successor.start()
+                self.decoder.rewind(number)
+            else:
                 self.decoder.release(number)
                 slots[number] = slots[-1]
                 slots.pop()
-        return done
+
+    @torch.inference_mode()
+    def _work(self, slots: list[_Slot], waiting: deque[_Slot]) -> None:
+        """Refill the batch, and take one step."""
+        free = self.capacity - len(slots)
+        with sdpa_kernel(BACKENDS):
+            if waiting and (not slots or (self.decoder.refills and free >= self.capacity * _REFILL_SHARE)):
+                new = [waiting.popleft() for _ in range(min(free, len(waiting)))]
+                for slot in new:
+                    slot.start()
+                slots += new
+                self.decoder.admit([slot.search.prompt for slot in new])
+            self._step(slots)
 
     def run(self, jobs: Iterable[Job[Result]]) -> Iterator[tuple[int, Result | RowError]]:
         """Each job's index and result, as they finish."""
@@ -175,7 +190,7 @@ class Scheduler:
                 if not is_ready:
                     self.decoder.reset(self.capacity)
                     is_ready = True
-                done = self._work(slots, waiting)
+                self._work(slots, waiting)
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error) or self.capacity == 1:
                     raise
@@ -184,8 +199,11 @@ class Scheduler:
                 waiting.extendleft(slots)
                 slots.clear()
                 continue
-            for slot in done:
+            for slot in (slot for slot in reversed(slots) if not slot.alive):
                 slot.finished.sort(key=lambda finished: -finished.score)
                 slot.owner.open -= 1
                 if not slot.owner.open:
                     yield from resume(slot.owner)
+                    if slot.owner.open and self.decoder.refills and waiting[-1].search.prompt == slot.search.prompt:
+                        slot.successor = waiting.pop()
+            self._hand_on(slots)

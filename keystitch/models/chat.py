@@ -1,7 +1,9 @@
 """A model's chat template. It is filled with placeholders, so no text of a user's is read as a template or a token."""
 
 import functools
+import json
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from keystitch.models.vocabulary import Vocabulary
 from keystitch.text.prompts import Message
 
 _PLACEHOLDER = re.compile("\ue000(\\d+)\ue001")
+_GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
 _NO_REASONING = {"enable_thinking": False, "thinking": False}
 
 
@@ -26,6 +29,22 @@ def read_template(folder: Path) -> str | None:
     if isinstance(template, list):
         return next((one["template"] for one in template if one["name"] == "default"), None)
     return template or None
+
+
+@functools.cache
+def _compile(template: str) -> Any:
+    """In a sandbox, with what Transformers gives to templates. Its `generation` tags only mark text for training."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> None:
+        raise ValueError(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    names = {"raise_exception": refuse, "strftime_now": time.strftime, "tools": None, "documents": None}
+    return sandbox.from_string(_GENERATION_TAG.sub(r"\1\2with\3", template), names)
 
 
 class ChatFormat:
@@ -43,13 +62,10 @@ class ChatFormat:
 
     def _render(self, roles: tuple[str, ...], *, is_open: bool = True) -> list[int | str]:
         """Control tokens, and the text between them, in which placeholders stand for the messages."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         chat = [{"role": role, "content": f"\ue000{index}\ue001"} for index, role in enumerate(roles)]
         try:
-            text = render_jinja_template(
-                [chat], chat_template=self.template, add_generation_prompt=is_open, **self._special, **_NO_REASONING
-            )[0][0]
+            template = _compile(self.template)
+            text = template.render(messages=chat, add_generation_prompt=is_open, **self._special, **_NO_REASONING)
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"{self.folder}: its chat template cannot be used ({first_line(error)})") from error
         if len(set(_PLACEHOLDER.findall(text))) < len(roles):

@@ -1,4 +1,4 @@
-"""Loading a bundle's generator, for training and for decoding."""
+"""Loading a bundle's generator, for training and for decoding. Transformers takes seconds to import, so that waits."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from keystitch.errors import UsageError, first_line
 from keystitch.models import loading
@@ -74,6 +73,8 @@ def weights_folder(bundle: Bundle) -> Path:
 
 
 def read_config(folder: Path) -> Any:
+    import transformers
+
     from keystitch.models import editor
 
     editor.register()
@@ -86,6 +87,8 @@ def read_config(folder: Path) -> Any:
 def tokenizer_json(folder: Path) -> str:
     if (folder / "tokenizer.json").exists():
         return (folder / "tokenizer.json").read_text(encoding="utf-8")
+    import transformers
+
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if len(tokenizer) > len(tokenizer.all_special_ids) + 1:  # without its files, it is made empty
@@ -117,6 +120,7 @@ def load_pretrained(kind: Any, folder: Path, *, optional: tuple[str, ...] = (), 
 
 def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool = False) -> Any:
     """The Transformers model in float32. An adapter is merged in, unless it is to be trained further."""
+    import transformers
     from safetensors import SafetensorError, safe_open
 
     transformers.logging.disable_progress_bar()

@@ -74,7 +74,7 @@ def decode(script, method, requests, identifier, **settings):
     )
     layout, decode = Layout(vocabulary, True, 0, 100), DecodeSettings(**{"max_tokens": 16, **settings})
     context = Context(method, layout, Spelling(vocabulary), decode, {}, None, relation_models)
-    scheduler = Scheduler(ScriptedDecoder(script, words), Head(None, None, None), torch.device("cpu"), 8)
+    scheduler = Scheduler(ScriptedDecoder(script, words), Head(None, None, None), 8)
     results = dict(scheduler.run(answer(context, parse_request(request, 0)) for request in requests))
     return [results[index] for index in range(len(requests))]
 
@@ -97,7 +97,7 @@ class ScriptedChat:
         prompter = SimpleNamespace(chat=True, encode=lambda request: [0, 0], end_tokens=(0,))
         layout = Layout(self.vocabulary, False, 0, 100)
         context = Context("guided", layout, None, self.settings, {}, True, None, prompter)
-        scheduler = Scheduler(decoder, Head(None, None, None), torch.device("cpu"), 8)
+        scheduler = Scheduler(decoder, Head(None, None, None), 8)
         [(_, candidates)] = scheduler.run([answer(context, parse_request(request, 0))])
         self.searches = decoder.admitted
         return candidates[0].text

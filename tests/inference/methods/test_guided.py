@@ -211,3 +211,13 @@ def test_a_real_chat_model_writes_sentences():
     for request, row in zip(requests, generator.generate(requests), strict=True):
         check(request, row)
         assert row["text"][0].isupper() and row["text"][-1] == "." and 4 <= len(row["text"].split()) <= 30
+
+
+def test_the_search_after_a_draft_does_not_read_the_prompt_again(load, monkeypatch):
+    generator, admitted, rewound = load(max_tokens=13), [], []
+    decoder = generator._scheduler.decoder
+    admit, rewind = decoder.admit, decoder.rewind
+    monkeypatch.setattr(decoder, "admit", lambda prompts: admit(admitted.extend(prompts) or prompts))
+    monkeypatch.setattr(decoder, "rewind", lambda slot: rewind(rewound.append(slot) or slot))
+    generator.generate([["storm", "ferry"], ["rain", "boots"]])
+    assert len(admitted) == 2 and sum(isinstance(slot, int) for slot in rewound) >= 2

@@ -1,0 +1,20 @@
+"""What `precision: auto` stands for."""
+
+import torch
+
+from keystitch import storage
+from keystitch.inference.runner import architectures, kernels
+from keystitch.models import networks
+from keystitch.models.decoding import Decoding
+
+
+def resolve(decoding: Decoding, device: torch.device) -> str:
+    """The fastest precision that was not seen to lose quality."""
+    if decoding.settings.precision != "auto":
+        return decoding.settings.precision
+    if device.type == "cuda":  # a model that was trained in bfloat16 may overflow in float16
+        is_old = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+        return "float32" if is_old else "bfloat16"
+    config = storage.read_json(str(networks.weights_folder(decoding.bundle) / "config.json"))
+    has_own_pass = config.get("model_type") in architectures.READERS
+    return "int8" if has_own_pass and kernels.is_x86() and kernels.has_int8() else "float32"
