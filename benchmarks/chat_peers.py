@@ -18,7 +18,7 @@ from keystitch.inference.search.selection import Hypothesis, Options
 from keystitch.text import guarantee
 from keystitch.text.request import Request
 
-RETRIES, _TEMPERATURE = 7, 0.7
+RETRIES, TEMPERATURE = 7, 0.7
 _OTHER, _ANY = "[^A-Za-z0-9]", "(?s:.*)"
 
 
@@ -114,7 +114,7 @@ class ChatPeers:
                 if request.max_words and len(self._text(written).split()) > request.max_words:
                     return None
                 values, tokens = scores.whole(row)
-                cumulative = np.exp((values - values.max()) / _TEMPERATURE).cumsum(dtype=float)
+                cumulative = np.exp((values - values.max()) / TEMPERATURE).cumsum(dtype=float)
                 return int(tokens[np.searchsorted(cumulative, draws.random() * cumulative[-1])])
 
             for _ in range(0 if is_satisfied(request, text) else RETRIES):

@@ -86,7 +86,7 @@ class Runner:
         return [known[row["id"]] for row in rows]
 
 
-def _measures(requests: Sequence[Request], results: Sequence[Result]) -> dict[str, Measure]:
+def measure(requests: Sequence[Request], results: Sequence[Result]) -> dict[str, Measure]:
     rows = [(request, result["text"] or "") for request, result in zip(requests, results, strict=True)]
     lowered = [
         Answer(
@@ -126,15 +126,22 @@ def report(name: str, requests: Sequence[Request], by_system: dict[str, list[Res
         by_system = by_system | {"references": [{"text": one.references[0], "seconds": 0} for one in requests]}
     bleus: dict[str, Any] = {}
     for system, results in by_system.items():
-        measures = _measures(requests, results)
+        measures = measure(requests, results)
         if system == "references":
             del measures["BLEU"]
-        samples = {key: scoring.resample(measure, _SAMPLES) for key, measure in measures.items()}
-        cells = [f"{key} {measure.value():.1f} {_interval(samples[key])}" for key, measure in measures.items()]
+        samples = {key: scoring.resample(one, _SAMPLES) for key, one in measures.items()}
+        cells = [f"{key} {one.value():.1f} {_interval(samples[key])}" for key, one in measures.items()]
         print(f"  {system:<11}{'; '.join(cells)}; CPU s a row {np.mean([one['seconds'] for one in results]):.2f}")
         bleus |= {system: samples["BLEU"]} if "BLEU" in samples else {}
     for system in bleus.keys() - {"guided"} if "guided" in bleus else ():
         print(f"  BLEU, guided less {system}: {_interval(bleus['guided'] - bleus[system])}")
+
+
+def read_rows(name: str, split: str, most: int) -> list[dict[str, Any]]:
+    """Spread evenly over the even rows, or the odd ones."""
+    rows = read_requests(str(trained.DATA / f"benchmarks/{name}.jsonl"))[split == "odd" :: 2]
+    count = min(most, len(rows))
+    return [rows[index * len(rows) // count] for index in range(count)]
 
 
 def main() -> None:
@@ -151,9 +158,7 @@ def main() -> None:
     torch.set_num_threads(1)
     runner = Runner(options)
     for name in options.sets:
-        split = read_requests(str(trained.DATA / f"benchmarks/{name}.jsonl"))[options.split == "odd" :: 2]
-        count = min(options.rows or SETS[name].rows, len(split))
-        rows = [split[index * len(split) // count] for index in range(count)]
+        rows = read_rows(name, options.split, options.rows or SETS[name].rows)
         systems = [system for system in options.systems if system not in SETS[name].left_out]
         by_system = {system: runner.results(name, system, rows) for system in systems}
         for index, row in enumerate(rows if options.show else ()):

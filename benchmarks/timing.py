@@ -16,11 +16,11 @@ Result = TypeVar("Result")
 Contestant = Callable[[], tuple[float, Result]]
 
 
-def timed(work: Callable[[], Result]) -> Contestant[Result]:
+def timed(work: Callable[[], Result], clock: Callable[[], float] = time.perf_counter) -> Contestant[Result]:
     def run() -> tuple[float, Result]:
-        started = time.perf_counter()
+        started = clock()
         result = work()
-        return time.perf_counter() - started, result
+        return clock() - started, result
 
     return run
 

@@ -179,6 +179,8 @@ class Banks:
     """Dynamic beam allocation, over the best candidates overall, each hypothesis's best, and each one's constraints."""
 
     width: int
+    margin: float = math.inf
+    """A candidate is dropped when it is this many nats behind one that has met as much."""
 
     def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
         candidates = list(itertools.islice(best_first(rules, options, scores), self.width))
@@ -195,6 +197,11 @@ class Banks:
         banks = np.array([rules.bank(child.state) for child in alive], np.int64)
         sub_banks = np.array([rules.sub_bank(child.state) for child in alive], np.int64)
         values = np.array([child.score for child in alive])
+        if self.margin < math.inf:
+            is_rival = (banks >= banks[:, None]) & (sub_banks >= sub_banks[:, None])
+            is_close = ~(is_rival & (values - self.margin > values[:, None])).any(1)
+            alive = list(itertools.compress(alive, is_close))
+            banks, sub_banks, values = banks[is_close], sub_banks[is_close], values[is_close]
         places = allocate(banks, precedence(banks, sub_banks, values) if sub_banks.any() else values, self.width)
         return [*(child for child in distinct if child.done), *(alive[place] for place in places)]
 
