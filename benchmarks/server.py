@@ -18,7 +18,7 @@ from keystitch.inference.remote.endpoint import Draw
 from keystitch.inference.remote.model import RemoteModel
 from keystitch.inference.remote.replies import Reply
 from keystitch.models.served import ServedDecoding
-from keystitch.text import guarantee, prompts
+from keystitch.text import guarantee, prompts, sentences
 from keystitch.text.request import Request, parse_request
 
 from judging import read_requests
@@ -97,13 +97,19 @@ def report(name: str, requests: list[Request], by_system: dict[str, list[Result]
         bleu = metrics.bleu(lowered, 4)
         bleus[system] = scoring.resample(bleu, _SAMPLES)
         low, high = np.percentile(bleus[system] - next(iter(bleus.values())), [2.5, 97.5])
-        means = {key: np.mean([one.get(key, 0) for one in results]) for key in ("calls", "completion_tokens")}
-        words = np.mean([len(text.split()) for _, text in rows])
-        print(
-            f"  {system:<12}satisfied {np.mean([_is_satisfied(*row) for row in rows]):.0%}; BLEU {bleu.value():.1f}, "
-            f"less the first system's [{low:.1f}, {high:.1f}]; a row has {means['calls']:.2f} calls, "
-            f"{means['completion_tokens']:.0f} tokens written, {words:.1f} words"
-        )
+        means = {
+            "satisfied %": [100 * _is_satisfied(*row) for row in rows],
+            "sentence end %": [100 * sentences.ends_sentence(text) for _, text in rows],
+            "words": [len(text.split()) for _, text in rows],
+            **{key: [one[key] for one in results] for key in ("calls", "completion_tokens") if key in results[0]},
+        }
+        cells = "; ".join(f"{key} {np.mean(values):.2f}" for key, values in means.items())
+        print(f"  {system:<12}BLEU {bleu.value():.1f}, less the first system's [{low:.1f}, {high:.1f}]; {cells}")
+
+
+def spread_rows(name: str, split: str, count: int) -> list[dict[str, Any]]:
+    rows = read_requests(str(DATA / f"{name}.jsonl"))[split == "odd" :: 2]
+    return [rows[index * len(rows) // count] for index in range(count)]
 
 
 def main() -> None:
@@ -118,8 +124,7 @@ def main() -> None:
     parser.add_argument("--show", action="store_true", help="print every text")
     options = parser.parse_args()
     for name in options.sets:
-        split = read_requests(str(DATA / f"{name}.jsonl"))[options.split == "odd" :: 2]
-        rows = [split[index * len(split) // options.rows] for index in range(options.rows)]
+        rows = spread_rows(name, options.split, options.rows)
         runner = Runner(options.server, options.model, name, Path(options.cache))
         by_system: dict[str, list[Result]] = {system: [] for system in options.systems}
         for row in rows:

@@ -82,6 +82,8 @@ class _Keywords:
                 yield index, path
 
     def state(self, parent: _State | None, tokens: Tokens) -> _State:
+        if parent and not parent.safe_plan:
+            return _State(None, tokens, (), (), (), ())
         text = self.text(tokens)
         missing = self._missing(text, len(text))
         settled = max(len(text) - guarantee.EDGE_REACH, text.rfind(" "))

@@ -32,6 +32,13 @@ def test_a_frame_gives_a_frame_and_a_list_a_list():
     assert_answered(model.predict(REQUESTS))
 
 
+@pytest.mark.parametrize("task", ["data-to-text", "fact-editing", "summarization"])
+def test_the_input_example_suits_the_models_task(task):
+    folder = str(Path(__file__).parent / "stored/v1-relations" / task)
+    [code] = pyfunc._load_pyfunc(folder).predict(registry._example(loading.resolve(folder)))["error_code"]
+    assert code != "invalid_request"
+
+
 @pytest.mark.engines
 @pytest.mark.parametrize("inputs", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_registered_model_is_served_over_http(tmp_path, inputs):
@@ -58,4 +65,4 @@ def test_a_registered_model_is_served_over_http(tmp_path, inputs):
             assert_answered(rows := post({form: REQUESTS}))
             assert rows[0].get("sku") == (None if inputs else "x1")
         [row] = post(json.loads((folder / "serving_input_example.json").read_text()))
-        check({"keywords": ["storm", "ferry"]}, row)
+        check({"keywords": ["economy", "jobs"]}, row)

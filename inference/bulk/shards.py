@@ -1,6 +1,6 @@
 """A bulk job's unit of work. A shard's receipt is written last, and a shard that has one is never done again.
 
-Until then, the rows that a server has written are saved every few seconds, since each has been paid for.
+Until then, the rows that a server has written are saved as they come, since each has been paid for.
 """
 
 import time
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 WORK = "_work"
 PROGRESS_VERSION = 1
-_SAVE_SECONDS = 5
+#: Between two saves, this many times as long as the last one took: a moment on a disk, seconds on an object store.
+_SAVE_PAUSE = 20
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Shards:
     ) -> tuple[Counter[str], list[dict[str, Any]]]:
         """The calls that the shard has taken in all its tries, and its rows."""
         earlier, rows = self.progress(shard)
-        kept, saved = rows | self.answered(shard), time.monotonic()
+        kept, next_save = rows | self.answered(shard), 0.0
 
         def usage() -> Counter[str]:
             earlier.update(generator._uncounted_usage())
@@ -113,9 +114,9 @@ class Shards:
             for request, row in generator._answer_rows([one for one in requests if one.position not in kept]):
                 rows[request.position] = {"row": request.position, **row}
                 on_row()
-                if generator.usage and time.monotonic() - saved > _SAVE_SECONDS:
+                if generator.usage and (now := time.monotonic()) >= next_save:
                     self.save_progress(shard, usage(), rows.values())
-                    saved = time.monotonic()
+                    next_save = now + _SAVE_PAUSE * (time.monotonic() - now)
         finally:
             if generator.usage:
                 self.save_progress(shard, usage(), rows.values())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keystitch.config.generate import DecodeSettings
 from keystitch.config.server import Repair
-from keystitch.errors import RowError
+from keystitch.errors import ErrorCode, RowError
 from keystitch.inference.remote.client import Rejected, is_about_content
 from keystitch.inference.remote.endpoint import Draw, Endpoint
 from keystitch.inference.remote.grammar import keyword_grammar
@@ -169,8 +169,10 @@ class Repairer:
         try:
             found = self._search() or self.unfinished
         except Rejected as rejection:
-            code = "unsupported" if is_about_content(rejection) else "search_failed"
-            raise RowError(code, f"the server rejects this request ({rejection})") from None  # type: ignore[arg-type]
+            if self.unfinished:
+                return self.unfinished
+            code: ErrorCode = "unsupported" if is_about_content(rejection) else "search_failed"
+            raise RowError(code, f"the server rejects this request ({rejection})") from None
         if found:
             return found
         cause = self.nearest[1][0].message if self.nearest and len(self.faults) < _MAX_FAULTS else self.faults[-1]

@@ -11,7 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keystitch.commands.options import Encoding, given
+from keystitch.commands.options import (
+    Capitalise,
+    ColumnNames,
+    Encoding,
+    EndsWith,
+    Grounded,
+    Inflect,
+    KeywordsColumns,
+    NoFigures,
+    Order,
+    StartsWith,
+    given,
+)
 from keystitch.errors import RowError, UsageError
 
 if TYPE_CHECKING:
@@ -56,23 +68,21 @@ def check(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Texts to check, or - for standard input.")],
     text_column: Annotated[str, typer.Option(help="The column with the texts.")] = "text",
     keywords: Annotated[list[str] | None, typer.Option("-k", "--keyword", help="For rows that have none.")] = None,
-    order: Annotated[str | None, typer.Option(help="fixed or free, for rows that do not say.")] = None,
+    order: Order = None,
     min_words: _ForOthers = None,
     max_words: _ForOthers = None,
     max_chars: _ForOthers = None,
     min_sentences: _ForOthers = None,
     max_sentences: _ForOthers = None,
-    starts_with: Annotated[str | None, typer.Option(help="The exact start, for rows that do not say.")] = None,
-    ends_with: Annotated[str | None, typer.Option(help="The exact end, for rows that do not say.")] = None,
+    starts_with: StartsWith = None,
+    ends_with: EndsWith = None,
     avoid: Annotated[list[str] | None, typer.Option(help="A word or phrase that no text may have.")] = None,
-    inflect: Annotated[bool, typer.Option("--inflect", help="A keyword may take any of its English forms.")] = False,
-    capitalise: Annotated[bool, typer.Option("--capitalise", help="It may take a capital to open a sentence.")] = False,
-    grounded: Annotated[bool, typer.Option("--grounded", help="No number that the request does not have.")] = False,
-    no_figures: Annotated[bool, typer.Option("--no-figures", help="No digit or currency outside keywords.")] = False,
-    column: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD=NAME", help="Read a field from a column; FIELD= unmaps it.")
-    ] = None,
-    keywords_column: Annotated[list[str] | None, typer.Option(help="A column with keywords; may be repeated.")] = None,
+    inflect: Inflect = False,
+    capitalise: Capitalise = False,
+    grounded: Grounded = False,
+    no_figures: NoFigures = False,
+    column: ColumnNames = None,
+    keywords_column: KeywordsColumns = None,
     separator: Annotated[str | None, typer.Option(help="What parts the keywords in a cell.")] = None,
     encoding: Encoding = None,
     max_error_rate: Annotated[float, typer.Option(min=0, max=1, help="Exit with 3 above this share of failures.")] = 0,

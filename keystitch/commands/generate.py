@@ -7,11 +7,20 @@ import typer
 from keystitch.commands.options import (
     AsJson,
     Assignments,
+    Capitalise,
+    ColumnNames,
     Encoding,
+    EndsWith,
+    Grounded,
+    Inflect,
+    KeywordsColumns,
     MaxCalls,
+    NoFigures,
+    Order,
     Overwrite,
     RecipeName,
     Server,
+    StartsWith,
     exit_on_errors,
     given,
     logged,
@@ -149,14 +158,14 @@ def generate(
     concurrency: Annotated[int | None, typer.Option(help="Calls in flight to that server. [default: 16]")] = None,
     max_calls: MaxCalls = None,
     identifier: Annotated[str | None, typer.Option(help="A model whose relation identifier is used.")] = None,
-    order: Annotated[str | None, typer.Option(help="fixed or free, for rows that do not say.")] = None,
+    order: Order = None,
     min_words: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
     max_words: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
     max_chars: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
     min_sentences: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
     max_sentences: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
-    starts_with: Annotated[str | None, typer.Option(help="The exact start, for rows that do not say.")] = None,
-    ends_with: Annotated[str | None, typer.Option(help="The exact end, for rows that do not say.")] = None,
+    starts_with: StartsWith = None,
+    ends_with: EndsWith = None,
     instruction: Annotated[str | None, typer.Option(help="What to write, for rows that do not say.")] = None,
     template: Annotated[
         str | None, typer.Option(help="Each row's instruction, from its columns: 'Describe {name}: {attributes}'.")
@@ -168,19 +177,15 @@ def generate(
     show_prompt: Annotated[
         bool, typer.Option("--show-prompt", help="Only print what the model would see for the first request.")
     ] = False,
-    inflect: Annotated[bool, typer.Option("--inflect", help="A keyword may take any of its English forms.")] = False,
-    capitalise: Annotated[
-        bool, typer.Option("--capitalise", help="A keyword may take a capital at the start of a sentence.")
-    ] = False,
-    grounded: Annotated[bool, typer.Option("--grounded", help="No number that the request does not have.")] = False,
+    inflect: Inflect = False,
+    capitalise: Capitalise = False,
+    grounded: Grounded = False,
     entailment_model: Annotated[
         str | None, typer.Option(help="An NLI model, to prefer texts that follow from the source.")
     ] = None,
     source: Annotated[str | None, typer.Option(help="Text to condition on, for rows that have none.")] = None,
     avoid: Annotated[list[str] | None, typer.Option(help="A word or phrase that no row may write.")] = None,
-    no_figures: Annotated[
-        bool, typer.Option("--no-figures", help="No digit or currency sign outside keywords.")
-    ] = False,
+    no_figures: NoFigures = False,
     outputs: Annotated[int | None, typer.Option("-n", "--outputs", help="Distinct texts per request.")] = None,
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is greedy.")] = None,
     length_penalty: Annotated[float | None, typer.Option(help="Higher favours longer texts.")] = None,
@@ -188,10 +193,8 @@ def generate(
     top_p: Annotated[float | None, typer.Option(help="Sample from this much of the probability.")] = None,
     seed: Annotated[int | None, typer.Option(help="With each row's id, fixes the draws.")] = None,
     precision: Annotated[str | None, typer.Option(help="auto, float32, int8 (CPU), bfloat16 or float16 (GPU).")] = None,
-    column: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD=NAME", help="Read a field from a column; FIELD= unmaps it.")
-    ] = None,
-    keywords_column: Annotated[list[str] | None, typer.Option(help="A column with keywords; may be repeated.")] = None,
+    column: ColumnNames = None,
+    keywords_column: KeywordsColumns = None,
     separator: Annotated[str | None, typer.Option(help="What parts the keywords in a cell or a line.")] = None,
     encoding: Encoding = None,
     engine: Annotated[str | None, typer.Option(help="auto, local or ray.")] = None,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,17 +11,13 @@ from typing import Any
 from keystitch import __version__, storage
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError, first_line
+from keystitch.files.cells import split_triple
 from keystitch.models import bundle
 from keystitch.runtime.mlflow_client import client
 from keystitch.storage import cache
 from keystitch.text.request import FIELDS
 
 _DATA = "bundle"
-_EXAMPLES = {
-    "keywords": ["storm", "ferry"],
-    "relations": [["chased", "obj", "dog"]],
-    "source": "A storm kept the morning ferry in port, and the harbour stayed closed until noon.",
-}
 
 
 def check_alias(alias: str) -> None:
@@ -56,10 +53,17 @@ def _signature(*, with_inputs: bool) -> Any:
 
 
 def _example(model: bundle.Bundle) -> Any:
+    """The task's example for the command line, as a row."""
     import pandas
 
-    field = TASKS[model.task].main_field
-    return pandas.DataFrame([{"id": "1", field: _EXAMPLES[field]}])
+    words = shlex.split(TASKS[model.task].example)
+    options = list(zip(words[::2], words[1::2], strict=True))
+    fields = {
+        "keywords": [value for flag, value in options if flag == "-k"],
+        "relations": [split_triple(value) for flag, value in options if flag == "-r"],
+        "source": dict(options).get("--source"),
+    }
+    return pandas.DataFrame([{name: value for name, value in fields.items() if value}])
 
 
 def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: str, *, inputs: bool = False) -> str:

@@ -66,7 +66,7 @@ def test_max_calls_stops_cleanly_and_wastes_no_row(cli, server, tmp_path):
 def test_a_killed_job_keeps_the_rows_that_it_has_saved(cli, server, tmp_path):
     hung = threading.Event()
     server.write = lambda words, *rest: obedient(words, *rest) if words[0] != "w3" or hung.wait(120) else ""
-    script = f"import {shards.__name__} as s, keystitch.__main__ as m; s._SAVE_SECONDS = 0; m.main()"
+    script = f"import {shards.__name__} as s, keystitch.__main__ as m; s._SAVE_PAUSE = 0; m.main()"
     command = [sys.executable, "-c", script, *map(str, server.job), "--out", "out", "--concurrency", "1"]
     process = subprocess.Popen(command, start_new_session=True)
     servers.wait_for(lambda: "w3" in server.rows_asked(), process=process)
