@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Quoted as a YAML list, so that the path may hold spaces or a colon.
 DEMO_CORPUS := $(if $(CORPUS),--set 'corpus=["$(CORPUS)"]')
 
-.PHONY: demo test test-fast test-slow test-gpu lint format install
+.PHONY: demo test test-fast test-slow test-cluster test-gpu lint format install
 
 demo: .venv/.with-demo
 	$(BIN)/keystitch run demo --out runs/demo $(DEMO_CORPUS)
@@ -12,7 +12,10 @@ test: .venv/.with-dev
 	$(BIN)/pytest -m "not slow"
 
 test-slow: .venv/.with-dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --ignore tests/cluster
+
+test-cluster: .venv/.with-dev
+	$(BIN)/python tests/cluster/launch.py
 
 test-gpu: .venv/.with-dev
 	$(BIN)/python benchmarks/gpu.py

@@ -1,6 +1,5 @@
 import lzma
 import re
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -26,7 +25,7 @@ def programs(*names):
 
 def test_the_images_and_manifests_name_the_versions_that_are_tested():
     pinned = dict(re.findall(r"(.+)==(.+)", (ROOT / "constraints.txt").read_text()))
-    assert f"_sdk:{pinned['apache-beam']} " in (ROOT / "infra/Dockerfile").read_text()
+    assert f"_sdk:{pinned['apache-beam']}\n" in (ROOT / "infra/Dockerfile").read_text()
     assert set(re.findall("rayVersion: (.+)", "".join(path.read_text() for path in MANIFESTS.iterdir()))) == {
         pinned["ray"]
     }
@@ -50,6 +49,22 @@ def test_compose_accepts_its_file():
     assert {"head", "worker", "mlflow", "postgres", "store"} < set(
         subprocess.check_output(command, env=variables, text=True).split()
     )
+
+
+@pytest.mark.slow
+def test_an_overlay_sets_image_store_and_tracking_address_for_every_job(tmp_path):
+    programs("kubectl")
+    shutil.copytree(MANIFESTS, tmp_path / "base")
+    literals = ["STORE=gs://ours", "MLFLOW_TRACKING_URI=https://tracking.example"]
+    overlay = {
+        "resources": ["base"],
+        "images": [{"name": "keystitch", "newName": "images.example/texts", "newTag": "7"}],
+        "configMapGenerator": [{"name": "keystitch-environment", "behavior": "merge", "literals": literals}],
+    }
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
+    built = subprocess.check_output(["kubectl", "kustomize", tmp_path], text=True)
+    assert re.findall("image: (.+)", built) == ["images.example/texts:7"] * 6
+    assert "s3://" not in built and "mlflow:5000" not in built and built.count("name: keystitch-environment\n") == 7
 
 
 @pytest.mark.slow
@@ -81,7 +96,7 @@ def test_an_api_server_accepts_the_manifests(tmp_path):
     ):
         kubectl("create", "-f", "-", content=schemas).check_returncode()
         servers.wait_for(lambda: not kubectl("wait", "--for=condition=Established", "crd", "--all").returncode, 90)
-        result = kubectl("apply", "--dry-run=server", "--validate=strict", "-f", MANIFESTS)
+        result = kubectl("apply", "--dry-run=server", "--validate=strict", "-k", MANIFESTS)
         assert result.returncode == 0 and result.stdout.count(b"created") == 5, result.stderr
         misspelt = (MANIFESTS / "retrain.yaml").read_bytes().replace(b"groupName", b"group")
         assert kubectl("apply", "--dry-run=server", "-f", "-", content=misspelt).returncode
@@ -90,9 +105,7 @@ def test_an_api_server_accepts_the_manifests(tmp_path):
 @pytest.mark.slow
 def test_the_manifests_commands_run(site, tmp_path):
     """As KubeRay submits them, with a tiny model and with cores in place of GPUs."""
-    mounted = yaml.safe_load(
-        list(yaml.safe_load_all((MANIFESTS / "settings.yaml").read_text()))[1]["data"]["recipe.yaml"]
-    )
+    mounted = yaml.safe_load((MANIFESTS / "recipe.yaml").read_text())
     (tmp_path / "recipe.yaml").write_text(
         yaml.safe_dump(merge(mounted, TINY) | {"train": TINY["train"] | {"engine": "ray"}})
     )
@@ -102,12 +115,11 @@ def test_the_manifests_commands_run(site, tmp_path):
     cluster = submission.Cluster.at(site.address)
     for name in ("train", "retrain", "generate"):
         spec = yaml.safe_load((MANIFESTS / f"{name}.yaml").read_text())["spec"]
-        command = spec.get("jobTemplate", spec)["entrypoint"].replace("/etc/keystitch", shlex.quote(str(tmp_path)))
+        command = spec.get("jobTemplate", spec)["entrypoint"].replace("/etc/keystitch", str(tmp_path))
         for old, new in {"=cuda": "=cpu", r"(workers=|--actors )\d": r"\g<1>1", r"--gpus \d": ""}.items():
             command = re.sub(old, new, command)
-        job = cluster.client.submit_job(
-            entrypoint=command, runtime_env={"env_vars": {"MLFLOW_TRACKING_URI": site.tracking}}
-        )
+        variables = {"MLFLOW_TRACKING_URI": site.tracking, "STORE": "s3://keystitch"}
+        job = cluster.client.submit_job(entrypoint=command, runtime_env={"env_vars": variables})
         log = "".join(cluster.follow(job))
         assert cluster.status(job)["status"] == "succeeded", log
     assert storage.read_json("s3://keystitch/texts/_summary.json")["model"].startswith("models:/texts/")

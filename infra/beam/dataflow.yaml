@@ -1,5 +1,6 @@
 # Prepare on Dataflow. Fill in the capitals, add `extends:` with your own recipe, and keep corpus and output on gs://.
-# The machine that submits needs `apache-beam[gcp]`. The image is the Dockerfile's `beam` target.
+# The machine that submits needs `apache-beam[gcp]`. The image is the Dockerfile's `beam` target, built with
+# `--build-arg BEAM_USER=0`, since Dataflow mounts folders that only root may write to.
 beam_options:
   - --runner=DataflowRunner
   - --project=PROJECT

@@ -4,9 +4,9 @@ kind: RayJob
 metadata:
   name: keystitch-generate
 spec:
-  entrypoint: >-
-    keystitch generate s3://keystitch/requests --out s3://keystitch/texts --model models:/texts@champion
-    --actors 4 --gpus 4 --precision bfloat16
+  entrypoint: >-  # quoted, so that the head expands $STORE, and not the pod that submits
+    sh -c 'keystitch generate $STORE/requests --out $STORE/texts --model models:/texts@champion
+    --actors 4 --gpus 4 --precision bfloat16'
   backoffLimit: 2  # a new try resumes the work of the last
   shutdownAfterJobFinishes: true
   rayClusterSpec:
@@ -18,7 +18,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: keystitch:cuda
+              image: keystitch
               envFrom:
                 - configMapRef: {name: keystitch-environment}
                 - secretRef: {name: keystitch}
@@ -34,7 +34,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: keystitch:cuda
+                image: keystitch
                 envFrom:
                   - configMapRef: {name: keystitch-environment}
                   - secretRef: {name: keystitch}

@@ -7,9 +7,9 @@ spec:
   schedule: "0 3 * * 1"
   timeZone: UTC
   jobTemplate:
-    entrypoint: >-
-      keystitch retrain /etc/keystitch/recipe.yaml --out s3://keystitch/series/texts
-      --set train.workers=4 --set train.device=cuda --set generate.engine=ray
+    entrypoint: >-  # quoted, so that the head expands $STORE, and not the pod that submits
+      sh -c 'keystitch retrain /etc/keystitch/recipe.yaml --set corpus=$STORE/corpus --out $STORE/series/texts
+      --set train.workers=4 --set train.device=cuda --set generate.engine=ray'
     backoffLimit: 2  # a new try resumes the work of the last
     shutdownAfterJobFinishes: true
     rayClusterSpec:
@@ -21,7 +21,7 @@ spec:
           spec:
             containers:
               - name: head
-                image: keystitch:cuda
+                image: keystitch
                 envFrom:
                   - configMapRef: {name: keystitch-environment}
                   - secretRef: {name: keystitch}
@@ -42,7 +42,7 @@ spec:
             spec:
               containers:
                 - name: worker
-                  image: keystitch:cuda
+                  image: keystitch
                   envFrom:
                     - configMapRef: {name: keystitch-environment}
                     - secretRef: {name: keystitch}

@@ -4,9 +4,9 @@ kind: RayJob
 metadata:
   name: keystitch-train
 spec:
-  entrypoint: >-
-    keystitch run /etc/keystitch/recipe.yaml --out s3://keystitch/runs/texts
-    --set train.workers=8 --set train.device=cuda --set generate.engine=ray
+  entrypoint: >-  # quoted, so that the head expands $STORE, and not the pod that submits
+    sh -c 'keystitch run /etc/keystitch/recipe.yaml --set corpus=$STORE/corpus --out $STORE/runs/texts
+    --set train.workers=8 --set train.device=cuda --set generate.engine=ray'
   backoffLimit: 2  # a new try resumes the work of the last
   shutdownAfterJobFinishes: true
   rayClusterSpec:
@@ -18,7 +18,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: keystitch:cuda
+              image: keystitch
               envFrom:
                 - configMapRef: {name: keystitch-environment}
                 - secretRef: {name: keystitch}
@@ -39,7 +39,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: keystitch:cuda
+                image: keystitch
                 envFrom:
                   - configMapRef: {name: keystitch-environment}
                   - secretRef: {name: keystitch}

@@ -41,7 +41,8 @@ def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options
     scores = {name: score(series, run, number, name, requests, models) for name, requests in sets.items()}
     outcomes = gates.apply(series.rules(), scores)
     run.tracker.catch_up()
-    version = registry.register(store, run.id, loading.resolve(models[CHALLENGER]), recipe.name, CHALLENGER)
+    trained, signature = loading.resolve(models[CHALLENGER]), recipe.tracking.input_signature
+    version = registry.register(store, run.id, trained, recipe.name, CHALLENGER, inputs=signature)
     return {
         "outcome": "promoted" if all(outcome["passed"] for outcome in outcomes) else "rejected",
         CHALLENGER: version,

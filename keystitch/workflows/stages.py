@@ -52,8 +52,8 @@ def prepare_by_file(
 
 def _register(run: Run, folder: str, name: str) -> None:
     def log() -> None:
-        store = run.tracker.store
-        version = registry.register(store, run.id, loading.resolve(folder), name, run.tracker.settings.alias)
+        store, settings, model = run.tracker.store, run.tracker.settings, loading.resolve(folder)
+        version = registry.register(store, run.id, model, name, settings.alias, inputs=settings.input_signature)
         store.set_tag(run.id, "keystitch.model", f"models:/{name}/{version}")
 
     run.tracker.send(log)

@@ -24,12 +24,12 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_for(condition, seconds=240, process=None):
+def wait_for(condition, seconds=240, process=None, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert process is None or process.poll() is None, process.communicate()
+        assert process is None or process.poll() is None, getattr(process, "output", process.communicate)()
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 
