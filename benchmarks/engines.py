@@ -1,7 +1,6 @@
 """Prompting a chat model on Transformers and on CTranslate2. Both get our prompts, and read their shared start once."""
 
 import copy
-import os
 import tempfile
 import time
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import torch
 import transformers
 
 from keystitch.inference.methods.prompting import Prompter
+from keystitch.inference.runner.prefixes import common_length
 from keystitch.text.request import Request
 
 from chat_peers import RETRIES, TEMPERATURE, is_satisfied
@@ -34,7 +34,7 @@ def best_dtype() -> torch.dtype:
 def split_prompts(prompter: Prompter, requests: Sequence[Request]) -> tuple[list[int], list[list[int]]]:
     """What all prompts start with, and the rest of each."""
     prompts = list(map(prompter.encode, requests))
-    shared = len(os.path.commonprefix([prompt[:-1] for prompt in prompts]))
+    shared = min(common_length(prompts[0], prompt[:-1]) for prompt in prompts)
     return prompts[0][:shared], [prompt[shared:] for prompt in prompts]
 
 

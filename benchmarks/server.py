@@ -1,115 +1,93 @@
 """Generating through a server, against prompting and retrying on the same server with the same prompt."""
 
 import argparse
-import functools
+import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, get_args
-from unittest import mock
 
 import numpy as np
 
 from keystitch import storage
 from keystitch.config.server import Repair, ServerSettings
-from keystitch.evaluation import metrics, scoring
-from keystitch.evaluation.systems import Answer
+from keystitch.evaluation import scoring
 from keystitch.files.requests import Columns
 from keystitch.inference.remote.endpoint import Draw
 from keystitch.inference.remote.model import RemoteModel
-from keystitch.inference.remote.replies import Reply
 from keystitch.models.served import ServedDecoding
-from keystitch.text import guarantee, prompts, sentences
+from keystitch.text import prompts
 from keystitch.text.request import Request, parse_request
 
-from judging import read_requests
+from chat_peers import RETRIES, TEMPERATURE, is_satisfied
+from guided import measure, read_rows
 
-DATA = Path(__file__).parents[2] / "shared/data/benchmarks"
 #: The most tokens of a reply.
 SETS = {"commongen-dev": 96, "e2e-dev": 128}
 PEERS = ("prompt", "retry")
-_RETRIES, _TEMPERATURE, _SAMPLES = 7, 0.7, 1000
+_SAMPLES = 1000
 
-#: A text, and the calls and tokens that it took.
+#: The `texts`, and the calls and tokens that they took together.
 Result = dict[str, Any]
 
 
-def _is_satisfied(request: Request, text: str | None) -> bool:
-    return bool(text and not guarantee.violation(request, text, guarantee.locate_request(request, text)))
-
-
 class Runner:
-    """One row at a time. Each result is kept, so that a run can be resumed."""
+    """Each system's result is kept, so that a run can be resumed."""
 
-    def __init__(self, url: str, model: str, name: str, folder: Path) -> None:
-        self.server, self.name, self.folder = ServerSettings(url=url, model=model), name, folder
-        self.model = functools.cache(self._load)
+    def __init__(self, server: ServerSettings, name: str, rows: list[dict[str, Any]], folder: Path) -> None:
+        self.server, self.name, self.rows, self.folder = server, name, rows, folder
 
     def _load(self, repair: str) -> RemoteModel:
         server = self.server.model_copy(update={"repair": repair})
         return RemoteModel(ServedDecoding.at(server, None, {"max_tokens": SETS[self.name]}))
 
-    def _mended(self, repair: str, row: dict[str, Any]) -> Result:
-        """Its probes are counted too. Its first call is all that prompting alone does, and is kept as that."""
-        model, drafts = self.model(repair), []
-        before, chat = model.usage, model.endpoint.chat
+    def _mended(self, repair: str) -> Result:
+        """Its probes are counted too."""
+        model = self._load(repair)
+        answers = dict(model.answer([Columns().row(row, index) for index, row in enumerate(self.rows)]))
+        texts = [texts[0].text if isinstance(texts, list) else None for _, texts in sorted(answers.items())]
+        return {"texts": texts, **model.usage}
 
-        def recorded(*arguments: Any) -> Reply:
-            reply = chat(*arguments)
-            drafts.append({"text": reply.text, **(model.usage - before)})
-            return reply
+    def _prompted(self, first: Result | None) -> Result:
+        """One greedy call a row. Given those as `first`, the retries for the texts that fall short."""
+        model = self._load("auto")
+        probes = model.usage
 
-        with mock.patch.object(model.endpoint, "chat", recorded):
-            [(_, texts)] = model.answer([Columns().row(row, 0)])
-        text = texts[0].text if isinstance(texts, list) else None
-        return {"text": text, **(model.usage - before), "draft": drafts[0] if drafts else None}
+        def write(index: int) -> str:
+            request = parse_request(self.rows[index], 0)
+            messages = prompts.conversation(request, None, None)
+            if not first:
+                return model.endpoint.chat(messages, Draw(SETS[self.name], 0.0)).text
+            draws = (Draw(SETS[self.name], TEMPERATURE, seed=seed) for seed in range(RETRIES))
+            texts = itertools.chain([first["texts"][index]], (model.endpoint.chat(messages, one).text for one in draws))
+            return str(next((text for text in texts if is_satisfied(request, text)), first["texts"][index]))
 
-    def _generate(self, system: str, row: dict[str, Any]) -> Result:
-        if system not in PEERS:
-            return self._mended(system, row)
-        first, request, model = self.result("auto", row)["draft"], parse_request(row, 0), self.model("auto")
-        text, before = first["text"], model.usage
-        for seed in range(0 if system == "prompt" or _is_satisfied(request, text) else _RETRIES):
-            draw = Draw(SETS[self.name], _TEMPERATURE, seed=seed)
-            sample = model.endpoint.chat(prompts.conversation(request, None, None), draw).text
-            if _is_satisfied(request, sample):
-                text = sample
-                break
-        return {"text": text, **{key: used - before[key] + first.get(key, 0) for key, used in model.usage.items()}}
+        with ThreadPoolExecutor(self.server.concurrency) as pool:
+            texts = list(pool.map(write, range(len(self.rows))))
+        return {
+            "texts": texts,
+            **{key: used - probes[key] + (first or {}).get(key, 0) for key, used in model.usage.items()},
+        }
 
-    def result(self, system: str, row: dict[str, Any]) -> Result:
-        path = self.folder / f"{self.name}-{system}-{storage.fingerprint(self.server.model)}.json"
-        known = storage.read_json(str(path)) if path.exists() else {}
-        if row["id"] not in known:
-            known[row["id"]] = self._generate(system, row)
-            storage.write_json(str(path), known)
-        return known[row["id"]]
+    def result(self, system: str) -> Result:
+        path = self.folder / f"{self.name}-{system}-{storage.fingerprint([self.server.model, self.rows])}.json"
+        if not path.exists():
+            first = self.result("prompt") if system == "retry" else None
+            storage.write_json(str(path), self._prompted(first) if system in PEERS else self._mended(system))
+        return dict(storage.read_json(str(path)))
 
 
-def report(name: str, requests: list[Request], by_system: dict[str, list[Result]]) -> None:
+def report(name: str, requests: list[Request], by_system: dict[str, Result]) -> None:
     print(f"\n{name}, {len(requests)} rows. A row that failed has an empty text.")
     bleus = {}
-    for system, results in by_system.items():
-        rows = [(request, result["text"] or "") for request, result in zip(requests, results, strict=True)]
-        lowered = [
-            Answer("", Request("", (), references=tuple(map(str.lower, request.references))), text.lower(), [], None)
-            for request, text in rows
-        ]
-        bleu = metrics.bleu(lowered, 4)
-        bleus[system] = scoring.resample(bleu, _SAMPLES)
+    for system, result in by_system.items():
+        measures = measure(requests, [{"text": text} for text in result["texts"]])
+        bleus[system] = scoring.resample(measures["BLEU"], _SAMPLES)
         low, high = np.percentile(bleus[system] - next(iter(bleus.values())), [2.5, 97.5])
-        means = {
-            "satisfied %": [100 * _is_satisfied(*row) for row in rows],
-            "sentence end %": [100 * sentences.ends_sentence(text) for _, text in rows],
-            "words": [len(text.split()) for _, text in rows],
-            **{key: [one[key] for one in results] for key in ("calls", "completion_tokens") if key in results[0]},
-        }
-        cells = "; ".join(f"{key} {np.mean(values):.2f}" for key, values in means.items())
-        print(f"  {system:<12}BLEU {bleu.value():.1f}, less the first system's [{low:.1f}, {high:.1f}]; {cells}")
-
-
-def spread_rows(name: str, split: str, count: int) -> list[dict[str, Any]]:
-    rows = read_requests(str(DATA / f"{name}.jsonl"))[split == "odd" :: 2]
-    return [rows[index * len(rows) // count] for index in range(count)]
+        means = {key: one.value() for key, one in measures.items()}
+        means |= {key: result[key] / len(requests) for key in ("calls", "completion_tokens")}
+        cells = "; ".join(f"{key} {value:.2f}" for key, value in means.items())
+        print(f"  {system:<12}{cells}; BLEU less the first system's [{low:.1f}, {high:.1f}]")
 
 
 def main() -> None:
@@ -120,20 +98,21 @@ def main() -> None:
     parser.add_argument("--systems", nargs="+", choices=[*PEERS, "auto", *get_args(Repair)], default=[*PEERS, "auto"])
     parser.add_argument("--split", choices=("even", "odd"), default="even", help="odd rows are for tuning")
     parser.add_argument("--rows", type=int, default=100, help="of each set, spread evenly over the split")
+    parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--cache", default=".cache/benchmarks/server", help="delete it after a change to the code")
     parser.add_argument("--show", action="store_true", help="print every text")
     options = parser.parse_args()
+    server = ServerSettings(
+        url=options.server, model=options.model, concurrency=options.concurrency, timeout_seconds=1800
+    )
     for name in options.sets:
-        rows = spread_rows(name, options.split, options.rows)
-        runner = Runner(options.server, options.model, name, Path(options.cache))
-        by_system: dict[str, list[Result]] = {system: [] for system in options.systems}
-        for row in rows:
-            if options.show:
-                print(parse_request(row, 0).describe()[:200])
-            for system, results in by_system.items():
-                results.append(runner.result(system, row))
-                if options.show:
-                    print(f"  {system:<12}{results[-1]['calls']} {json.dumps(results[-1]['text'], ensure_ascii=False)}")
+        rows = read_rows(name, options.split, options.rows)
+        runner = Runner(server, name, rows, Path(options.cache))
+        by_system = {system: runner.result(system) for system in options.systems}
+        for index, row in enumerate(rows if options.show else ()):
+            print(parse_request(row, 0).describe()[:200])
+            for system, result in by_system.items():
+                print(f"  {system:<12}{json.dumps(result['texts'][index], ensure_ascii=False)}")
         report(name, [parse_request(row, 0) for row in rows], by_system)
 
 

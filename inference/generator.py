@@ -39,6 +39,7 @@ class Generator:
         """Internal; use `load`."""
         self._model: LocalModel | RemoteModel
         self._usage: Callable[[], Counter[str]] = Counter
+        self._precision: str | None = None
         if isinstance(decoding, ServedDecoding):
             from keystitch.inference.remote import model
 
@@ -49,6 +50,7 @@ class Generator:
 
             self._model = local.LocalModel(decoding, device, batch_size, identifier)
             self._scheduler, self._context = self._model.scheduler, self._model.context
+            self._precision = self._model.precision
             self._has_relations = bool(self._context.relation_models)
         self._counted = Counter[str]()
         self._kept: dict[str, Result] = {}

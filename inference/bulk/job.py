@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import IO, Any
 
 import pyarrow as pa
@@ -116,6 +117,24 @@ def _rows_done(shards: Shards) -> tuple[int, int]:
     return whole + sum(len(shards.progress(shard)[1]) for shard in shards.begun() - finished), plan["rows"]
 
 
+def _precision_so_far(shards: Shards, out: str) -> str | None:
+    if summary := outputs.read_summary(out):
+        return summary.get("precision")
+    return next((shards.receipt(shard).get("precision") for shard in sorted(shards.finished())), None)
+
+
+def _keeping(
+    precision: str | None, decoding: Decoding, settings: GenerateSettings
+) -> tuple[Decoding, GenerateSettings]:
+    """`auto` is chosen once for a job, although it may go on on another kind of machine."""
+    if not precision or decoding.settings.precision != "auto":
+        return decoding, settings
+    if precision == "int8" and (settings.device == "cuda" or settings.gpus):
+        raise UsageError("the job was started in int8, which is for CPUs. Go on without GPUs, or add --overwrite.")
+    kept = replace(decoding, settings=decoding.settings.model_copy(update={"precision": precision}))
+    return kept, settings.model_copy(update={"device": "cpu"}) if precision == "int8" else settings
+
+
 def _run(
     shards: Shards, count: int, rows: int, decoding: Decoding, settings: GenerateSettings, ray: str | None
 ) -> None:
@@ -200,6 +219,8 @@ def _finish(
     }
     if usages := [receipt["usage"] for receipt in receipts if "usage" in receipt]:
         summary["usage"] = {name: sum(usage[name] for usage in usages) for name in usages[0]}
+    if precision := next((receipt["precision"] for receipt in receipts if "precision" in receipt), None):
+        summary["precision"] = precision
     if not is_file and (size := storage.read_json(shards.plan_path).get("size")):
         summary["shard_rows"], summary["receipts"] = size, receipts
     storage.write_json(storage.join(shards.folder, outputs.SUMMARY), summary)
@@ -231,10 +252,12 @@ def generate(
         shards, open_rows = Shards(outputs.job_folder(out), not is_file, found.passed), found.rows
         with claims.exclusively(shards.folder, console.say, out):
             if retry_failed:
+                precision = _precision_so_far(shards, out)
                 open_rows = retries.reopen(shards, lines, found, job, out) or open_rows
                 shards.forget_failures()
             else:
                 _claim(out, job, overwrite=overwrite)
+                precision = _precision_so_far(shards, out)
             if (finished := outputs.read_summary(out)) and not repair.reopen_damaged(shards, finished):
                 console.skipped("generate")
                 return finished
@@ -242,7 +265,7 @@ def generate(
             repair.drop_damaged(shards)
             job = claims.recorded(shards.folder) or job  # after a retry, it names the earlier settings too
             try:
-                _run(shards, count, open_rows, decoding, settings, ray_address)
+                _run(shards, count, open_rows, *_keeping(precision, decoding, settings), ray_address)
             except UsageError:  # the user must change something, and should not need --overwrite for that
                 if not shards.finished() and not shards.begun() and "earlier" not in job:
                     storage.remove(storage.join(shards.folder, WORK))

@@ -145,4 +145,6 @@ class Shards:
             "cpu_seconds": time.process_time() - cpu_started,
             "bytes": storage.size(self.rows_path(shard)),
         }
+        if generator._precision:
+            receipt["precision"] = generator._precision
         storage.write_json(self.receipt_path(shard), receipt | ({"usage": usage} if usage else {}))

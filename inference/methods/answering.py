@@ -66,7 +66,7 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
     def beam(width: int, margin: float | None) -> Selector:
         # With fewer places than banks, the highest banks would take them all, and the keywords would come in one run.
         has_banks = settings.keyword_banks and spec.takes_credit and len(keywords) < settings.beam
-        return Banks(width) if has_banks or spec.banked else Beam(width, margin or math.inf)
+        return (Banks if has_banks or spec.banked else Beam)(width, margin or math.inf)
 
     def sample(*seed: int) -> Job[list[Finished]]:
         for number, credit in enumerate(_SAMPLING_CREDITS):

@@ -85,7 +85,7 @@ class DecodeSettings(Settings):
     seed: NonNegativeInt = 0
     """With the row's id, fixes the draws."""
     precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "float32"
-    """`auto` is `int8` on an x86 processor, `bfloat16` or else `float16` on a GPU, and otherwise `float32`."""
+    """`auto` is `int8` on an x86 processor, `bfloat16` on a GPU that has it, and otherwise `float32`."""
     beam_margin: PositiveFloat | None = None
     """Drop a hypothesis that is this many nats behind the best."""
     shortlist: Annotated[int, Field(ge=256)] | None = None

@@ -77,6 +77,7 @@ class Receipt(TypedDict):
     seconds: float
     cpu_seconds: float
     bytes: NotRequired[int]
+    precision: NotRequired[str]
     usage: NotRequired[dict[str, int]]
 
 
@@ -106,6 +107,8 @@ class Summary(Totals):
     """Of the output, if it is one file."""
     usage: NotRequired[dict[str, int]]
     """A server's `calls`, `prompt_tokens` and `completion_tokens`, over all the job's runs."""
+    precision: NotRequired[str]
+    """That the weights ran in, which `auto` does not tell."""
     shard_rows: NotRequired[int]
     receipts: NotRequired[list[Receipt]]
     """Of a folder's shards, so that a damaged one can be told and made again."""

@@ -103,8 +103,8 @@ CHAT_TEMPLATE = (
 )
 
 
-def save_chat_model(folder, architecture="llama", template=CHAT_TEMPLATE):
-    save_transformers(folder, architecture, max_position_embeddings=2048)
+def save_chat_model(folder, architecture="llama", template=CHAT_TEMPLATE, **sizes):
+    save_transformers(folder, architecture, max_position_embeddings=2048, **sizes)
     config = {"chat_template": template, "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return str(folder)

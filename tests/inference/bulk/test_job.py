@@ -76,6 +76,31 @@ def test_a_broken_job_resumes_without_redoing_shards(run, tmp_path, monkeypatch)
     assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
 
 
+@pytest.mark.parametrize("out", ["out.jsonl", "out"])
+def test_a_job_keeps_the_precision_that_auto_took_on_its_first_machine(run, monkeypatch, out):
+    generate, taken = Shards.generate, []
+
+    def on_machine(fastest, stop_at=None):
+        def noted(self, shard, generator, *rest):
+            if shard == stop_at:
+                raise KeyboardInterrupt
+            taken.append(generator._precision)
+            generate(self, shard, generator, *rest)
+
+        def resolve(decoding, *_, **__):
+            return decoding.settings.precision.replace("auto", fastest)
+
+        monkeypatch.setattr(Shards, "generate", noted)
+        monkeypatch.setattr("keystitch.inference.runner.precision.resolve", resolve)
+
+    on_machine("bfloat16", stop_at=2)
+    with pytest.raises(KeyboardInterrupt):
+        run(out, precision="auto")
+    on_machine("float32")
+    assert run(out, precision="auto")["precision"] == "bfloat16" and taken == ["bfloat16"] * 5
+    assert run(out, precision="auto", beam=1, overwrite=True)["precision"] == "float32"
+
+
 def test_an_existing_output_is_never_lost_without_overwrite(run, tmp_path):
     requests = write_lines(tmp_path / "requests.txt", ["storm ferry"])
     for content in ("my notes", "edited by hand"):

@@ -1,0 +1,160 @@
+"""Checks and times training and every method on a GPU, in bfloat16 and float16. It downloads nothing.
+
+The corpora are the tests' made-up ones. With `--device cpu`, tiny networks take the same path.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+import keystitch
+from keystitch.config.methods import METHODS, RELATION_METHOD, trained_as
+from keystitch.config.recipe import Recipe
+from keystitch.models import bundle
+from keystitch.pipelines.job import prepare
+from keystitch.training.job import train
+
+from timing import report
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import corpora, models, tasks
+
+HALVES = ("bfloat16", "float16")
+#: So many rows are also decoded on the CPU. In float32, only a tie may part the two devices' texts.
+_COMPARED, _LEAST_SAME = 4, 0.75
+
+Table = dict[str, dict[str, float]]
+
+
+class Scale(NamedTuple):
+    rows: int
+    recipe: dict[str, Any]
+    chat: dict[str, int]
+
+
+#: On a GPU: the paper's Transformer base, and the layers of SmolLM2-360M.
+SCALES = {
+    "cuda": Scale(
+        256,
+        {
+            "model": {"scratch": {"layers": 6, "width": 512, "heads": 8, "feed_forward_width": 2048}},
+            "train": {"batch_tokens": 8192, "max_steps": 80, "warmup_steps": 20, "learning_rate": 3e-4},
+            "decode": {"beam": 5, "max_tokens": 24},
+        },
+        {
+            "hidden_size": 960,
+            "intermediate_size": 2560,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 15,
+            "num_key_value_heads": 5,
+            "initializer_range": 0.02,
+        },
+    ),
+    "cpu": Scale(4, {"train": {"learning_rate": 1e-2}}, {}),
+}
+
+
+class Checks:
+    def __init__(self, device: str, folder: Path) -> None:
+        self.device, self.folder, self.scale = device, folder, SCALES[device]
+        self.training: Table = {}
+        self.decoding: Table = {}
+        self.failures: list[str] = []
+
+    def _recipe(self, method: str, precision: str) -> Recipe:
+        changes = {"method": method, "corpus": corpora.write_lines(self.folder / "corpus.txt", corpora.sentences(1200))}
+        if method == RELATION_METHOD:
+            changes |= {"task": "dependency-placement", "corpus": tasks.write_treebank(self.folder / "treebank")}
+            changes |= tasks.settings(self.folder / "encoder")
+        placed = self.scale.recipe["train"] | {"device": self.device, "precision": precision}
+        return corpora.tiny_recipe(**changes | self.scale.recipe | {"train": placed})
+
+    def train(self, method: str, precision: str) -> str:
+        recipe, out = self._recipe(method, precision), str(self.folder / f"{method}-{precision}")
+        record = train(recipe, prepare(recipe, str(self.folder / method)), out)["training"]
+        before, after = bundle.read_history(out)[0]["validation_loss"], record["best_validation_loss"]
+        self.training[f"{method}, {precision}"] = {
+            "pairs_per_second": record["pairs"] / record["seconds"],
+            "loss_before": before,
+            "loss_after": after,
+        }
+        if not math.isfinite(after) or after >= before:
+            self.failures.append(f"training {method} in {precision} did not lower the loss")
+        return out
+
+    def _waits_per_step(self, generator: keystitch.Generator, requests: list[dict[str, Any]]) -> float:
+        """How often the host waits for the GPU."""
+        decoder = generator._scheduler.decoder
+        with mock.patch.object(decoder, "step", wraps=decoder.step) as step:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                torch.cuda.set_sync_debug_mode("warn")
+                generator.generate(requests)
+                torch.cuda.set_sync_debug_mode("default")
+            return sum("synchronizing" in str(warning.message) for warning in caught or ()) / step.call_count
+
+    def decode(self, method: str, model: str, requests: list[dict[str, Any]]) -> None:
+        def load(device: str, precision: str) -> keystitch.Generator:
+            return keystitch.Generator.load(model, method=method, device=device, precision=precision, max_tokens=24)
+
+        exact = [row["text"] for row in load("cpu", "float32").generate(requests[:_COMPARED])]
+        for precision in ("float32", *HALVES):
+            name, generator = f"{method}, {precision}", load(self.device, precision)
+            waits = {"waits_per_step": self._waits_per_step(generator, requests[:16])} if self.device == "cuda" else {}
+            started = time.perf_counter()
+            rows = generator.generate(requests)
+            seconds = time.perf_counter() - started
+            same = sum(row["text"] == text for row, text in zip(rows, exact, strict=False)) / len(exact)
+            self.decoding[name] = {"rows_per_second": len(rows) / seconds, "same_as_cpu_percent": 100 * same, **waits}
+            if failed := next((row["error"] for row in rows if row["error"]), None):
+                self.failures.append(f"{name}: {failed}")
+            elif METHODS[method].guarantees_keywords and not all(
+                keystitch.check({"keywords": request["keywords"]}, row["text"])["satisfied"]
+                for request, row in zip(requests, rows, strict=True)
+            ):
+                self.failures.append(f"{name}: a text lacks a keyword")
+            if precision == "float32" and same < _LEAST_SAME:
+                self.failures.append(f"{name}: only {same:.0%} of the texts are those of the CPU")
+
+    def run(self) -> None:
+        trained = {}
+        for method in dict.fromkeys([RELATION_METHOD, *(trained_as(m) for m in METHODS if METHODS[m].pair_format)]):
+            for precision in HALVES if self.device == "cuda" else HALVES[:1]:  # a CPU cannot train in float16
+                trained[method] = self.train(method, precision)
+        chat = models.save_chat_model(self.folder / "chat", **self.scale.chat)
+        plain = [{"keywords": text.rstrip(".").split()[1::3]} for text in corpora.sentences(self.scale.rows)]
+        related = [
+            {"keywords": [who], "relations": [[verb, "nsubj", who], [verb, "obj", whom]]}
+            for _, who, verb, whom in tasks.clauses()[: self.scale.rows]
+        ]
+        for method, spec in METHODS.items():
+            if spec.identifier == "required":
+                self.decode(method, trained[RELATION_METHOD], related)
+            else:
+                self.decode(method, trained[trained_as(method)] if spec.pair_format else chat, plain)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=SCALES, default="cuda")
+    parser.add_argument("--json", action="store_true", help="end each table with one line of JSON")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("No check has run: PyTorch sees no GPU. `--device cpu` runs them with the CPU in its place.")
+    with tempfile.TemporaryDirectory() as scratch:
+        checks = Checks(options.device, Path(scratch))
+        checks.run()
+    report(checks.training, {}, as_json=options.json)
+    report(checks.decoding, {}, as_json=options.json)
+    sys.exit("\n".join(checks.failures) or 0)
+
+
+if __name__ == "__main__":
+    main()
