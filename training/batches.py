@@ -1,5 +1,6 @@
 """A generator's pairs as ids, and as batches."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 from keystitch.config.train import TrainSettings
 from keystitch.files import dataset
 from keystitch.files.dataset import Dataset, Group
+from keystitch.models.chat_layout import ChatLayout
 from keystitch.models.networks import Layout
 from keystitch.text.pairs import KEPT, KEYWORD, TEXT, Pair
+from keystitch.training import streams
 
 IGNORED = -100
 _COUNTED_GROUPS = 48
@@ -96,7 +99,8 @@ def encode_pairs(pairs: Sequence[Pair], layout: Layout) -> list[Encoded]:
                 tokens += known[text] if kind == TEXT else [layout.vocabulary.tags[kind]]
         return tokens
 
-    framed = ((layout.frame(ids(pair.source)), ids(pair.target)) for pair in pairs)
+    source_ids = functools.cache(layout.ids) if isinstance(layout, ChatLayout) else ids
+    framed = ((layout.frame(source_ids(pair.source)), ids(pair.target)) for pair in pairs)
     return [Encoded(np.array(prompt, np.int32), np.array([first, *rest], np.int32)) for (prompt, first), rest in framed]
 
 
@@ -130,7 +134,7 @@ class PairReader:
     def encode(self, group: Group) -> list[Encoded]:
         return encode_pairs(dataset.read_pairs(group), self.layout)
 
-    def cut(self, examples: Sequence[Encoded], settings: TrainSettings) -> list[Batch]:
+    def cut(self, examples: Sequence[Encoded], settings: TrainSettings) -> Sequence[streams.Batch]:
         return cut_batches(examples, self.layout, settings)
 
     def token_counts(self) -> torch.Tensor:

@@ -93,7 +93,14 @@ def _claim(
 ) -> None:
     if start and start.reference == out:
         raise UsageError(f"{out}: training cannot replace the model that it starts from. Choose another folder.")
-    claims.claim(out, identity, overwrite=overwrite, owned=owned)
+    claims.claim(out, identity, overwrite=overwrite, owned=owned, defaults={"train": {"pack": False}})
+
+
+def _as_begun(recipe: Recipe, out: str) -> Recipe:
+    """A job that an earlier release began on a chat model has checkpoints that were trained on tags."""
+    if "chat_template" in (claims.recorded(out) or {})["model"]:
+        return recipe
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"chat_template": False})})
 
 
 def _run(recipe: Recipe, data: Dataset, out: str, part: Part, on_point: Callable[[Point], None]) -> None:
@@ -192,7 +199,7 @@ def _train(
     recipe = _resolved(recipe, start, identifier_model)
     if not TASKS[recipe.task].has_relations:
         _claim(out, identities[GENERATOR], _OWNED, start, overwrite)
-        _run(recipe, data, out, GENERATOR, on_point)
+        _run(_as_begun(recipe, out), data, out, GENERATOR, on_point)
         return _describe(recipe, out)
     # Each network has a folder of its own, so that a change to one leaves the others as they are.
     whole = identities[GENERATOR] | {part.name: identities[part] for part in others}

@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,23 +15,28 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from keystitch import __version__, storage
+from keystitch.config.methods import pair_format_of
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS, tag_names
 from keystitch.config.train import ModelSettings
 from keystitch.files import dataset
 from keystitch.files.dataset import Dataset
 from keystitch.models import bundle, loading, networks
+from keystitch.models.chat_layout import ChatLayout, layout_of, read_frame
 from keystitch.models.networks import Layout
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text.pairs import EOS, SLOTS, SOURCE
+from keystitch.text.pairs import END, EOS, FREE, INSTRUCTION, SLOTS, SOURCE
+from keystitch.training import packing
 from keystitch.training.batches import PairReader
 from keystitch.training.loop import TrainSpec
 from keystitch.training.objective import Objective
 
-#: Row groups that the BPE is learnt from. Shards are in random order, so the first are a fair sample.
+#: Row groups that the BPE is learnt from, or that are searched for a tag.
+#: Shards are in random order, so the first are a fair sample.
 _TOKENIZER_GROUPS = 250
 _PAD, _EOS = "<pad>", "</s>"
 _SCRATCH_POSITIONS = 1024
+_TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass
@@ -41,12 +47,15 @@ class TrainableGenerator:
     base: bundle.BaseModelName | None = None
     """The hub model under an adapter. Any other base might move or change, so it is merged with its adapter."""
     tagger: torch.nn.Module | None = None
+    template_files: Sequence[Path] = ()
+    """Saved with a chat model's full weights, for other tools."""
+    reader: type[PairReader] = PairReader
 
     def train_spec(self, data: Dataset, label_smoothing: float) -> TrainSpec:
         objective = Objective(self.model, self.layout.vocabulary.tags, label_smoothing, self.tagger)
         named = [*self.model.named_parameters(), *(self.tagger.named_parameters("tagger") if self.tagger else ())]
         weights = {name: weight for name, weight in named if weight.requires_grad}
-        return TrainSpec(objective, weights, PairReader(data, self.layout))
+        return TrainSpec(objective, weights, self.reader(data, self.layout))
 
 
 def train_tokenizer(data: Dataset, size: int) -> str:
@@ -129,17 +138,29 @@ def _start_new_rows(model: Any, rows: list[int], ordinary: int) -> None:
         table[rows] = known.mean(0) + 0.5 * known.std(0) * torch.randn(len(rows), table.shape[1])
 
 
-def _from_pretrained(settings: ModelSettings, names: list[str]) -> TrainableGenerator:
+def _chat_frame(start: bundle.Bundle, tokenizer_json: str) -> tuple[bundle.ChatFrame, int] | None:
+    """With its end token. A model that has been trained on tags goes on with them."""
+    if not start.description:
+        return read_frame(start.folder, Vocabulary(tokenizer_json, {}))
+    frame = start.description.get("chat")
+    return (frame, start.description["tags"][EOS.kind]) if frame else None
+
+
+def _from_pretrained(settings: ModelSettings, names: list[str], *, in_words: bool) -> TrainableGenerator:
     start = loading.resolve(settings.pretrained)
     folder = networks.weights_folder(start)
     tokenizer_json = networks.tokenizer_json(folder)
-    known = start.description.get("tags") or {EOS.kind: networks.end_token(networks.read_config(folder))}
-    tags = _assign_tags(tokenizer_json, names, known)
+    config = networks.read_config(folder)
+    chat = _chat_frame(start, tokenizer_json) if in_words and not config.is_encoder_decoder else None
+    frame, end = chat or (None, None)
+    known = start.description.get("tags") or {EOS.kind: networks.end_token(config) if end is None else end}
+    tags = _assign_tags(tokenizer_json, [END.kind] if frame else names, known)
+    files = [folder / name for name in _TEMPLATE_FILES if frame and (folder / name).exists()]
     adapter = start.part("adapter")
     rank = json.loads((adapter / "adapter_config.json").read_text())["r"] if adapter else None
     continues_adapter = rank is not None and tags == known and settings.lora_rank in (None, rank)
     model = networks.load_generator(start, dropout=settings.dropout, keep_adapter=continues_adapter)
-    layout = Layout.of(model.config, Vocabulary(tokenizer_json, tags))
+    layout = layout_of(model.config, Vocabulary(tokenizer_json, tags), frame)
     if continues_adapter:
         return TrainableGenerator(model, layout, tokenizer_json, start.description["base"])
 
@@ -153,7 +174,7 @@ def _from_pretrained(settings: ModelSettings, names: list[str]) -> TrainableGene
         if "Sinusoidal" in type(module).__name__:  # fixed by design, and not always saved
             module.requires_grad_(False)
     if not (rank := settings.lora_rank or rank):
-        return TrainableGenerator(model, layout, tokenizer_json)
+        return TrainableGenerator(model, layout, tokenizer_json, template_files=files)
     import peft
 
     new_rows = sorted(token for token in tags.values() if token >= ordinary) or None
@@ -164,7 +185,7 @@ def _from_pretrained(settings: ModelSettings, names: list[str]) -> TrainableGene
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", trainable_token_indices=rows)
     on_hub = not start.description and folder.parent.name == "snapshots" and start.reference != str(folder)
     base = bundle.BaseModelName(name=start.reference, revision=folder.name) if on_hub else None
-    return TrainableGenerator(peft.get_peft_model(model, lora), layout, tokenizer_json, base)
+    return TrainableGenerator(peft.get_peft_model(model, lora), layout, tokenizer_json, base, template_files=files)
 
 
 def build_generator(recipe: Recipe, method: str, tokenizer_json: str | None) -> TrainableGenerator:
@@ -173,7 +194,11 @@ def build_generator(recipe: Recipe, method: str, tokenizer_json: str | None) -> 
     if tokenizer_json:
         generator = (_editor if settings.architecture == "editor" else _from_scratch)(settings, names, tokenizer_json)
     else:
-        generator = _from_pretrained(settings, names)
+        in_words = settings.chat_template and pair_format_of(method).in_words
+        generator = _from_pretrained(settings, names, in_words=in_words)
+    if recipe.train.pack:
+        packing.check_packable(generator.model.config, recipe.train)
+        generator.reader = packing.PackingReader
     if TASKS[recipe.task].has_tagger and generator.layout.encoder_decoder:
         generator.tagger = networks.new_tagger(
             generator.model, loading.resolve(settings.pretrained) if settings.pretrained else None
@@ -192,7 +217,28 @@ def _save_generator(generator: TrainableGenerator, folder: Path) -> str:
     model = generator.model.merge_and_unload() if hasattr(generator.model, "peft_config") else generator.model
     model.save_pretrained(folder / "generator")
     (folder / "generator" / "tokenizer.json").write_text(generator.tokenizer_json, encoding="utf-8")
+    for file in generator.template_files:
+        shutil.copyfile(file, folder / "generator" / file.name)
     return "generator"
+
+
+def _trained_with(layout: Layout, data: Dataset) -> bundle.TrainedWith:
+    prepared = data.manifest["settings"]["prepare"]
+    shown: bundle.TrainedWith = {
+        "length_hints": prepared["length_hint_share"] > 0,
+        "free_order": prepared["free_order_share"] > 0,
+        "source": data.manifest["with_source"] > 0,
+    }
+    if isinstance(layout, ChatLayout):  # it reads both, whether or not the corpus had them
+        shown |= {"instruction": True, "source": True}
+    if INSTRUCTION in TASKS[data.task].extra_tags:  # such rows state their own order
+        groups = data.row_groups("train")[:_TOKENIZER_GROUPS]
+        tags = {
+            piece for group in groups for pair in dataset.read_pairs(group) for piece in pair.source if not piece.text
+        }
+        shown["free_order"] = FREE in tags
+        shown.setdefault("instruction", INSTRUCTION in tags)
+    return shown
 
 
 def export(generator: TrainableGenerator, recipe: Recipe, data: Dataset, result: Any, out: str) -> None:
@@ -214,18 +260,18 @@ def export(generator: TrainableGenerator, recipe: Recipe, data: Dataset, result:
             "data_fingerprint": data.manifest["fingerprint"],
             "parts": parts,
             "tags": generator.layout.vocabulary.tags,
-            "trained_with": {
-                "length_hints": prepared["prepare"]["length_hint_share"] > 0,
-                "free_order": prepared["prepare"]["free_order_share"] > 0,
-                "source": data.manifest["with_source"] > 0,
-            },
+            "trained_with": _trained_with(generator.layout, data),
             "decode": recipe.decode_changes(recipe.method),
             "training": result,
         }
         if generator.base:
             description["base"] = generator.base
         content = bundle.content_fingerprint([folder / part for part in parts.values()])
-        description["fingerprint"] = storage.fingerprint([content, description["tags"], description["trained_with"]])
+        decisive: list[Any] = [content, description["tags"], description["trained_with"]]
+        if isinstance(generator.layout, ChatLayout):
+            description |= {"format_version": bundle.CHAT_FORMAT_VERSION, "chat": generator.layout.chat}
+            decisive.append(generator.layout.chat)
+        description["fingerprint"] = storage.fingerprint(decisive)
         for part in parts.values():
             storage.copy(str(folder / part), storage.join(out, part))
     storage.write_json(storage.join(out, bundle.FILE), description)

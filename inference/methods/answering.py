@@ -31,7 +31,7 @@ def _check_supported(context: Context, request: Request) -> None:
     if request.source and not context.plain and not context.trained_with.get("source"):
         raise RowError("unsupported", "the model was not trained with a source. (`--column source=` passes it on.)")
     for name in NEWER_FIELDS:
-        if getattr(request, name) and name not in context.spec.newer_fields:
+        if getattr(request, name) and name not in context.spec.honoured(context.trained_with):
             raise RowError("unsupported", f"{context.method} cannot honour {name}. {CHAT_METHOD} can.")
     if context.relation_models and (request.starts_with or request.ends_with):
         raise RowError("unsupported", "a model with a relation identifier cannot honour starts_with or ends_with")

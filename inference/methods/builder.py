@@ -106,7 +106,8 @@ class SearchBuilder:
         self, kind: type[Writing], source: Sequence[Piece], state: Cursor | None = None, **details: Any
     ) -> Search:
         layout = self.context.layout
-        prompt, first = layout.frame(layout.ids((*pairs.preamble(self.request.source, self._length_hint), *source)))
+        preamble = pairs.preamble(self.request.source, self._length_hint, self.request.instruction)
+        prompt, first = layout.frame(layout.ids((*preamble, *source)))
         return self.build_from(kind, prompt, first, state or Cursor(self.constraints.start), **details)
 
     def build_from(self, kind: type[Writing], prompt: list[int], first: int, state: Cursor, **details: Any) -> Search:

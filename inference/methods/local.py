@@ -25,8 +25,8 @@ from keystitch.inference.runner.scores import Head
 from keystitch.inference.runner.stacks import Network
 from keystitch.inference.search.scheduler import Job, Scheduler
 from keystitch.models import networks
+from keystitch.models.chat_layout import layout_of
 from keystitch.models.decoding import Decoding
-from keystitch.models.networks import Layout
 from keystitch.models.vocabulary import Vocabulary
 from keystitch.runtime import console, machine
 from keystitch.text.pairs import END, EOS
@@ -92,7 +92,7 @@ class LocalModel:
             Head(network, kernels, set_aside, _shortlist(decoding, vocabulary)),
             batch_size or max(1, capacity),
         )
-        layout = Layout.of(config, vocabulary)
+        layout = layout_of(config, vocabulary, bundle.description.get("chat"))
         if network and network.max_positions:
             layout = replace(layout, max_positions=network.max_positions)
         self._source_suffices = TASKS[bundle.task].main_field == "source"

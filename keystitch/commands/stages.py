@@ -85,7 +85,8 @@ def prepare(
     out: Annotated[str, typer.Option(help="Folder for the data set.")],
     recipe: RecipeName = None,
     task: Annotated[
-        str | None, typer.Option(help="keywords, dependency-placement, data-to-text, fact-editing or summarization.")
+        str | None,
+        typer.Option(help="keywords, instructions, dependency-placement, data-to-text, fact-editing or summarization."),
     ] = None,
     method: Annotated[str | None, typer.Option(help="For keywords: single-pass, staged, k2s, infill or dba.")] = None,
     encoding: Encoding = None,

@@ -21,9 +21,11 @@ class PairFormat:
     """Whether keywords can be shown shuffled."""
     end_mark: bool = False
     """Whether the model predicts an end-of-segment mark beside each keyword's first token."""
+    in_words: bool = False
+    """Whether a chat model can be given its source as a message."""
 
 
-_SINGLE_PASS = PairFormat("single-pass", pairs.single_pass_pairs, end_mark=True)
+_SINGLE_PASS = PairFormat("single-pass", pairs.single_pass_pairs, end_mark=True, in_words=True)
 _STAGED = PairFormat("staged", pairs.staged_pairs, free_order=False)
 _INFILL = PairFormat("infill", pairs.infill_pairs, extra_tags=pairs.SLOTS, free_order=False)
 _K2S = PairFormat("k2s", pairs.k2s_pairs)
@@ -55,11 +57,11 @@ class MethodSpec:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Its own defaults for decode settings."""
 
-    @property
-    def newer_fields(self) -> tuple[str, ...]:
-        """Those of `request.NEWER_FIELDS` that it honours."""
+    def honoured(self, trained_with: Mapping[str, Any]) -> tuple[str, ...]:
+        """Those of `request.NEWER_FIELDS` that it honours, on a model that was `trained_with` these."""
         edges = ("starts_with", "ends_with") if self.guarantees_keywords and self.identifier != "required" else ()
-        return (*["instruction"] * self.takes_instruction, *edges, "min_sentences", "max_sentences")
+        instruction = ("instruction",) if self.takes_instruction or trained_with.get("instruction") else ()
+        return (*instruction, *edges, "min_sentences", "max_sentences")
 
 
 _PLAIN_BEAM = MethodSpec("k2s", _K2S, (_K2S, _SINGLE_PASS), guarantees_keywords=False, identifier="optional")
@@ -113,5 +115,5 @@ def methods_for(trained_for: Method | None) -> list[Method]:
 
 
 def build_pairs(method: Method, example: Example, hints: Hints) -> list[Pair]:
-    start = pairs.preamble(example.source, hints.words)
+    start = pairs.preamble(example.source, hints.words, example.instruction)
     return [Pair(start + source, target) for source, target in pair_format_of(method).build(example, hints)]

@@ -32,6 +32,7 @@ class TaskSpec:
     has_predictor: bool = False
     """Whether the triples are predicted from the source's parse, and not shown to the generator."""
     suits_editor: bool = False
+    extra_tags: tuple[pairs.Piece, ...] = ()
 
     @property
     def has_relations(self) -> bool:
@@ -49,6 +50,13 @@ TASKS: dict[str, TaskSpec] = {
         "keyword_coverage mean_words entropy_4 nist_2 nist_4 bleu_2 bleu_4 meteor perplexity self_bleu repetition "
         "well_formed",
         "-k economy -k jobs",
+    ),
+    "instructions": TaskSpec(
+        "instructions:Instructions",
+        "keywords",
+        "keyword_coverage mean_words nist_4 bleu_4 meteor perplexity self_bleu repetition well_formed",
+        "-k Aromi -k riverside",
+        extra_tags=(pairs.INSTRUCTION,),
     ),
     "dependency-placement": TaskSpec(
         "treebanks:DependencyPlacement",
@@ -102,4 +110,5 @@ else:
 def tag_names(method: Method, task: Task = DEFAULT_TASK) -> list[str]:
     """The tags, beside `eos`, that a model needs tokens for."""
     triples = pairs.TRIPLE_TAGS if TASKS[task].has_relations else ()
-    return [tag.kind for tag in (*pair_format_of(method).extra_tags, *pairs.COMMON_TAGS, *triples)]
+    tags = (*pair_format_of(method).extra_tags, *pairs.COMMON_TAGS, *triples, *TASKS[task].extra_tags)
+    return [tag.kind for tag in tags]

@@ -48,6 +48,8 @@ class ModelSettings(Settings):
     the paper's Transformer from scratch."""
     lora_rank: PositiveInt | None = None
     """Train a LoRA adapter of this rank. Unset, every weight is trained, or the adapter that `pretrained` has."""
+    chat_template: bool = True
+    """Where `pretrained` has one, `single-pass` keeps it and gives the request in words. Otherwise it uses tags."""
     dropout: Dropout = 0.1
     """Dropout of the hidden states."""
     architecture: Literal["transformer", "editor"] = "transformer"
@@ -70,6 +72,8 @@ class TrainSettings(Settings):
     """Times that lost workers are restarted from the last checkpoint."""
     batch_tokens: PositiveInt = 1024
     """Tokens in one worker's batch, padding included, on the longer of its source and target sides."""
+    pack: bool = False
+    """Give a decoder-only generator each batch as one sequence, in which prompts share their common start."""
     accumulation: PositiveInt = 1
     """Batches that each worker adds up for one step."""
     max_pair_tokens: PositiveInt = 512

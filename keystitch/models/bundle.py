@@ -12,6 +12,8 @@ from keystitch.config.tasks import DEFAULT_TASK
 from keystitch.errors import UsageError
 
 FORMAT_VERSION = 1
+#: Of a model that has a `chat` frame, which an earlier release would prompt with tags.
+CHAT_FORMAT_VERSION = 2
 FILE = "keystitch.json"
 HISTORY = "history.json"
 STARTER = "starter"
@@ -27,6 +29,17 @@ class TrainedWith(TypedDict, total=False):
     length_hints: bool
     free_order: bool
     source: bool
+    instruction: bool
+
+
+class ChatFrame(TypedDict):
+    """A chat template as it was filled in for training: the control tokens and the text around the user's message.
+
+    It is stored because a template may write the day's date.
+    """
+
+    opening: list[int | str]
+    closing: list[int | str]
 
 
 class BaseModelName(TypedDict):
@@ -48,6 +61,7 @@ class ModelDescription(TypedDict):
     """The hub model under an adapter."""
     tags: dict[str, int]
     """Each tag's token."""
+    chat: NotRequired[ChatFrame]
     trained_with: NotRequired[TrainedWith]
     decode: NotRequired[dict[str, Any]]
     """The decode settings that its recipe stated."""
@@ -58,7 +72,7 @@ class ModelDescription(TypedDict):
 
 
 def read_description(folder: str) -> ModelDescription:
-    return storage.read_record(storage.join(folder, FILE), ModelDescription, FORMAT_VERSION)
+    return storage.read_record(storage.join(folder, FILE), ModelDescription, CHAT_FORMAT_VERSION)
 
 
 @dataclass(frozen=True)

@@ -79,8 +79,7 @@ class Decoding:
     def changed(self, changes: Mapping[str, Any], columns: Columns | None = None) -> Self:
         """`columns` are for reading files of examples."""
         settings = validate(DecodeSettings, merge(self.settings.model_dump(), changes), "decode settings")
-        if not self.spec.takes_instruction and (named := _prompts(settings.model_dump())):
-            raise UsageError(f"{named[0]} is for {CHAT_METHOD} with a chat model. {self.method} takes no prompt.")
+        self._check_prompt(_prompts(settings.model_dump()))
         if settings.examples:
             readers = replace(columns or Columns(), template=settings.template)
             settings = settings.model_copy(
@@ -99,6 +98,22 @@ class Decoding:
                 raise UsageError(f"{identifier_model.reference}: has no relation identifier")
             settings = settings.model_copy(update={"identifier": identifier_model.reference})
         return replace(self, settings=settings, identifier_model=identifier_model)
+
+    def _check_prompt(self, named: list[str]) -> None:
+        if self.spec.takes_instruction or not named:
+            return
+        if "instruction" not in self._honoured:
+            raise UsageError(f"{named[0]} is for {CHAT_METHOD} with a chat model. {self.method} takes no prompt.")
+        if unusable := [name for name in named if name not in ("instruction", "template")]:
+            raise UsageError(f"{unusable[0]} is for {CHAT_METHOD}. A trained model keeps the prompt of its training.")
+
+    @property
+    def _honoured(self) -> tuple[str, ...]:
+        return self.spec.honoured(self.bundle.description.get("trained_with", {}))
+
+    @property
+    def is_prompted_in_words(self) -> bool:
+        return self.spec.takes_instruction or "chat" in self.bundle.description
 
     @property
     def spec(self) -> MethodSpec:
@@ -132,7 +147,7 @@ class Decoding:
     def columns(self, given: Columns) -> Columns:
         """How request files are read for this model. A field that the user has named is never passed through."""
         named = {*given.mapping, *given.defaults}
-        honoured = ("min_sentences", "max_sentences") if self.identifying else self.spec.newer_fields
+        honoured = ("min_sentences", "max_sentences") if self.identifying else self._honoured
         instruction = {"instruction": self.settings.instruction} if self.settings.instruction else {}
         return replace(
             given,

@@ -34,6 +34,7 @@ GLUE = Piece("glue")
 KEY, FREE = Piece("key"), Piece("free")
 """Stand before each keyword of a list: one whose order is fixed, or free."""
 WORDS, SOURCE = Piece("words"), Piece("source")
+INSTRUCTION = Piece("instruction")
 START = Piece("start")
 """Ends the prompt of a decoder-only model."""
 HEAD, RELATION, TAIL = Piece("head"), Piece("relation"), Piece("tail")
@@ -61,12 +62,15 @@ class Example:
     keywords: tuple[str, ...]
     segments: tuple[str, ...]
     source: str = ""
+    instruction: str = ""
 
     @classmethod
-    def from_spans(cls, text: str, spans: Sequence[tuple[int, int]], source: str = "") -> "Example":
+    def from_spans(
+        cls, text: str, spans: Sequence[tuple[int, int]], source: str = "", instruction: str = ""
+    ) -> "Example":
         edges = [0, *itertools.chain.from_iterable(spans), len(text)]
         parts = [text[start:end] for start, end in itertools.pairwise(edges)]
-        return cls(tuple(parts[1::2]), tuple(parts[::2]), source)
+        return cls(tuple(parts[1::2]), tuple(parts[::2]), source, instruction)
 
     @property
     def text(self) -> str:
@@ -91,9 +95,10 @@ def _text(text: str) -> tuple[Piece, ...]:
     return (Piece(TEXT, text),) if text else ()
 
 
-def preamble(source: str | None, words: int | None) -> tuple[Piece, ...]:
-    """What every method's source starts with: the context, and the length to aim at."""
-    context = (*_text(f" {source}"), SOURCE) if source else ()
+def preamble(source: str | None, words: int | None, instruction: str | None = None) -> tuple[Piece, ...]:
+    """What every method's source starts with: the instruction, the context, and the length to aim at."""
+    given = ((instruction, INSTRUCTION), (source, SOURCE))
+    context = tuple(piece for text, tag in given if text for piece in (*_text(f" {text}"), tag))
     return (*context, WORDS, *_text(f" {words}")) if words else context
 
 

@@ -1,12 +1,13 @@
-"""What a model that keystitch has not trained is told: a request in plain English, after some worked examples."""
+"""A request in plain English: after some worked examples, or alone for a chat model that keystitch has trained."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from keystitch.text import guarantee
+from keystitch.text import guarantee, pairs
 from keystitch.text.request import Request
 
 CHARS_PER_WORD = 6.2
@@ -97,6 +98,24 @@ def describe(request: Request) -> str:
         lines.append(f"Length: {', '.join(filter(None, lengths))}")
     if request.ends_with:
         lines.append(f"End with: {request.ends_with}")
+    return "\n".join(lines)
+
+
+def in_words(source: Sequence[pairs.Piece]) -> str:
+    """A `single-pass` source as a user's message. Models are trained on this wording, so it must never change."""
+    before = {tag: piece.text[1:] for piece, tag in itertools.pairwise(source) if piece.kind == pairs.TEXT}
+    after = [(tag, piece.text[1:]) for tag, piece in itertools.pairwise(source) if piece.kind == pairs.TEXT]
+    labels = {
+        pairs.WORDS: "Length in words: ",
+        pairs.KEY: "Use these words in this order: ",
+        pairs.FREE: "Use these words: ",
+    }
+    lines = [before.get(pairs.INSTRUCTION, "Write a text.")]
+    if pairs.SOURCE in before:
+        lines.append(f"Facts: {before[pairs.SOURCE]}")
+    for tag, label in labels.items():
+        if texts := [text for own, text in after if own == tag]:
+            lines.append(label + ", ".join(texts))
     return "\n".join(lines)
 
 
