@@ -75,13 +75,15 @@ class _Follower:
         self.advance, self.on_point = advance, on_point
         self.latest: Point = {"step": -1}
 
-    def take(self, points: list[Point], done: float) -> None:
+    def take(self, points: list[Point], done: float, seconds: float = 0.0) -> None:
+        """`seconds` have been spent in steps, over all of the job's runs."""
         for point in points:
             if point["step"] > self.latest["step"]:
                 self.latest |= point
                 self.on_point(point)
         losses = (f"{name[:-5]} loss {self.latest[name]:.3f}" for name in sorted(self.latest) if name.endswith("_loss"))
-        self.advance(done, ", ".join([f"step {self.latest['step']}", *losses]))
+        left = [f"{console.duration(seconds * (1 - done) / done)} left"] if seconds and 0 < done < 1 else []
+        self.advance(done, ", ".join([*left, f"step {self.latest['step']}", *losses]))
 
     def poll(self, path: str) -> None:
         if storage.exists(path):

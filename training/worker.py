@@ -32,7 +32,7 @@ class WorkerJob:
 
     def _report(self, state: State) -> None:
         done = loop.share_done(state, self.recipe.train)
-        storage.write_json(self.progress_path, {"done": done, "points": state.history})
+        storage.write_json(self.progress_path, {"done": done, "seconds": state.seconds, "points": state.history})
 
     def work(self, process_group: ProcessGroup) -> None:
         recipe, data = self.recipe, self.data

@@ -29,9 +29,9 @@ def _show(outcome: "Outcome", out: str, task: str) -> None:
 
     from keystitch import storage
     from keystitch.config.tasks import TASKS
-    from keystitch.evaluation import scoring
+    from keystitch.evaluation import comparison, scoring
     from keystitch.runtime import console
-    from keystitch.workflows import run
+    from keystitch.workflows import before_after, run
 
     results, spec = console.results(), TASKS[task]
     for method, folder in outcome.outputs.items():
@@ -47,6 +47,8 @@ def _show(outcome: "Outcome", out: str, task: str) -> None:
             results.print("  " + ("; " if spec.has_relations else ", ").join(shown), style="dim")
             results.print(Text("    ") + text, soft_wrap=True)
     scoring.show(outcome.evaluation)
+    if outcome.before_after:
+        comparison.show(outcome.before_after, before_after.TITLE)
     lines = {
         "Report": storage.join(out, run.REPORT),
         "Generate": f"keystitch generate {spec.example} --model {shlex.quote(outcome.model)}",
@@ -122,14 +124,17 @@ def train(
     """
     with logged():
         from keystitch import storage
+        from keystitch.evaluation import comparison
         from keystitch.files.dataset import Dataset
         from keystitch.files.recipes import load_recipe
         from keystitch.runtime import console, tracking
-        from keystitch.workflows import stages
+        from keystitch.workflows import before_after, stages
 
         settings, dataset = load_recipe(recipe, assignments or ()), Dataset.open(data)
         with tracking.parent_run(settings.tracking, settings.name, storage.absolute(out)) as parent:
+            start = stages.starting_model(settings)
             description = stages.train(parent, settings, dataset, out, settings.name, overwrite=overwrite)
+            change = before_after.report(parent, settings, dataset, start, storage.absolute(out))
         result = description["training"]
         loss = result["best_validation_loss"]
         best = "" if loss is None else f"; best validation loss {loss:.3f} at step {result['best_step']:,}"
@@ -137,6 +142,9 @@ def train(
         for name, own in description.get("companions", {}).items():
             scores = ", ".join(f"{metric} {value:.1f}" for metric, value in own.get("test", {}).items())
             print(f"  {name}: {scores + ' on the test split' if scores else 'not tested'}", file=console.stdout())
+        if change:
+            comparison.show(change, before_after.TITLE)
+            print(f"Report: {storage.join(out, before_after.FOLDER, before_after.REPORT)}", file=console.stdout())
         if parent.tracker.uri:
             print(f"MLflow: {parent.tracker.viewer_command()}", file=console.stdout())
 

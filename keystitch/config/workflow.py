@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveInt,
 )
 from pydantic import model_validator as validator
@@ -17,6 +18,8 @@ class EvaluateSettings(Settings):
     """The model that perplexity is measured under; `null` skips it."""
     bootstrap_samples: PositiveInt = 1000
     """Resamples behind the intervals, when several outputs are compared."""
+    before_after_rows: NonNegativeInt = 32
+    """Held-out rows on which a model is [compared with the one that it started from](pipeline.md#before-and-after)."""
     judge: str | None = None
     """The parser behind UC and LC: a spaCy folder, or `stanza:LANGUAGE`. Unset, `keystitch run` trains spaCy's on the
     treebank."""
@@ -66,6 +69,8 @@ class RetrainSettings(Settings):
     """Share of sentences held out for the gates, and again for validation. It replaces the split sizes of `prepare`."""
     held_out_rows: PositiveInt = 500
     """Most requests in the frozen set, and in the new one."""
+    min_rows: NonNegativeInt = 0
+    """With [fewer held-out rows](retraining.md#too-few-rows), a challenger does not replace a champion."""
     gates: tuple[Gate, ...] | None = None
     """What a challenger must [pass](retraining.md#gates). Unset, no fewer rows satisfied, and at most 0.5 BLEU lost."""
     lease_seconds: Annotated[float, Field(ge=1)] = 60.0

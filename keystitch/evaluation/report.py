@@ -12,10 +12,12 @@ from matplotlib.figure import Figure
 
 from keystitch import storage
 from keystitch.evaluation import scoring
+from keystitch.evaluation.comparison import Comparison
 from keystitch.evaluation.systems import Answer, System
 from keystitch.models.bundle import read_history
 
 MAX_ROWS = 200
+_BEFORE_AFTER_ROWS = 8
 
 
 def _picture(figure: Figure, x_label: str, y_label: str) -> str:
@@ -68,12 +70,9 @@ def highlighted(answer: Answer) -> Iterator[tuple[str, bool]]:
     yield text[position:], False
 
 
-def write_report(path: str, systems: Sequence[System], evaluation: dict[str, Any]) -> None:
-    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    failures = [
-        (system.name, answer, why) for system in systems for answer in system.answers if (why := answer.problem)
-    ]
-    shown = systems[0].answers[:MAX_ROWS]
+def _section(systems: Sequence[System], evaluation: dict[str, Any], most_rows: int) -> dict[str, Any]:
+    """The table of scores, and the texts side by side."""
+    shown = systems[0].answers[:most_rows]
     by_id = [{answer.id: answer for answer in reversed(system.answers)} for system in systems]
 
     def beside(index: int) -> Iterator[Answer | None]:
@@ -81,14 +80,27 @@ def write_report(path: str, systems: Sequence[System], evaluation: dict[str, Any
             is_aligned = index < len(system.answers) and system.answers[index].id == shown[index].id
             yield system.answers[index] if is_aligned else answers.get(shown[index].id)
 
+    return {
+        "systems": systems,
+        "grid": scoring.grid(evaluation),
+        "notes": scoring.notes(evaluation),
+        "rows": [(answer, list(beside(index))) for index, answer in enumerate(shown)],
+        "has_references": any(answer.references for answer in systems[0].answers),
+    }
+
+
+def write_report(
+    path: str, systems: Sequence[System], evaluation: dict[str, Any], before_after: Comparison | None = None
+) -> None:
+    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    failures = [
+        (system.name, answer, why) for system in systems for answer in system.answers if (why := answer.problem)
+    ]
     page = pages.get_template("report.html").render(
-        systems=systems,
-        grid=scoring.grid(evaluation),
-        notes=scoring.notes(evaluation),
+        main=_section(systems, evaluation, MAX_ROWS),
+        before_after=before_after and _section(*before_after, _BEFORE_AFTER_ROWS),
         loss_plot=_loss_plot(systems),
         length_plot=_length_plot(systems),
-        rows=[(answer, list(beside(index))) for index, answer in enumerate(shown)],
-        has_references=evaluation["references"] is not None,
         failures=failures[:MAX_ROWS],
         failure_count=len(failures),
         highlighted=highlighted,

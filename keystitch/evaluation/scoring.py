@@ -1,7 +1,7 @@
 """Every metric for every system, with intervals from a paired bootstrap."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,18 @@ _COMMON = {
     "self_bleu": Metric("Self-BLEU", "sacreBLEU, among a row's candidates", metrics.self_bleu),
     "repetition": Metric("Repeats %", "texts with a 4-gram twice", metrics.repetition),
     "well_formed": Metric("Well formed %", "start and end as a sentence", metrics.well_formed),
+}
+
+
+#: Each one's label, and the digits that are shown after the point.
+_SPEEDS = {
+    "seconds": ("Seconds", 1),
+    "cpu_seconds": ("CPU seconds", 1),
+    "words_per_second": ("Words a second", 1),
+    "cpu_seconds_per_row": ("CPU seconds a row", 3),
+    "calls_per_row": ("Server calls a row", 2),
+    "prompt_tokens_per_row": ("Tokens in, a row", 0),
+    "completion_tokens_per_row": ("Tokens out, a row", 0),
 }
 
 
@@ -110,13 +122,19 @@ def _speed(system: System) -> dict[str, float]:
         return {}
     seconds = max(system.summary["seconds"], 1e-9)
     rates = {"rows_per_second": system.summary["rows"] / seconds, "words_per_second": system.summary["words"] / seconds}
+    # A server's processor time is not known here.
+    costs = system.summary.get("usage") or {"cpu_seconds": system.summary["cpu_seconds"]}
+    rates |= {f"{name}_per_row": cost / system.summary["rows"] for name, cost in costs.items()}
     return {"seconds": seconds, "cpu_seconds": system.summary["cpu_seconds"], **rates}
 
 
-def evaluate(systems: Sequence[System], settings: EvaluateSettings, task: str | None = None) -> dict[str, Any]:
+def evaluate(
+    systems: Sequence[System], settings: EvaluateSettings, task: str | None = None, only: Collection[str] | None = None
+) -> dict[str, Any]:
     """Scores of `systems` and of their references. Several get 95% intervals, and differences from the first."""
     task = task or systems[0].task
     chosen, references, trivial = metrics_of(task, settings), systems[0].references(), systems[0].trivial(task)
+    chosen = {key: metric for key, metric in chosen.items() if only is None or key in only}
     scored = [*systems, *(system for system in (trivial, references) if system and system.answers)]
     ids = [[answer.id for answer in system.answers] for system in systems]
     if unpaired := [system.name for system, own in zip(systems, ids, strict=True) if own != ids[0]]:
@@ -182,7 +200,7 @@ def notes(evaluation: dict[str, Any]) -> list[str]:
         lines.append(
             f"± is half a 95% bootstrap interval. * differs from {systems[0]['name']} in the paired bootstrap."
         )
-    return list(dict.fromkeys(lines))
+    return list(dict.fromkeys([*lines, *evaluation.get("notes", ())]))
 
 
 def grid(evaluation: dict[str, Any]) -> list[list[str]]:
@@ -193,9 +211,9 @@ def grid(evaluation: dict[str, Any]) -> list[list[str]]:
     for key, label in _labels(evaluation).items():
         if any(cells := [cell(result, key) for result in results]):
             rows.append([label, *cells, evaluation["implementations"][key] or ""])
-    for key, label in (("seconds", "Seconds"), ("cpu_seconds", "CPU seconds"), ("words_per_second", "Words a second")):
-        if any(result["speed"] for result in results):
-            speeds = (f"{result['speed'][key]:.1f}" if result["speed"] else "" for result in results)
+    for key, (label, digits) in _SPEEDS.items():
+        if any(key in result["speed"] for result in results):
+            speeds = (f"{result['speed'][key]:.{digits}f}" if key in result["speed"] else "" for result in results)
             rows.append([label, *speeds, "generating, less start-up"])
     return rows
 

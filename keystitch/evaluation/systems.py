@@ -54,6 +54,16 @@ class Answer:
         return guarantee.violation(self.request, self.text, self.spans)
 
 
+def prorated(summary: outputs.Summary, rows: int) -> outputs.Summary:
+    """A job's summary with the share of its cost that falls to this many rows."""
+    share, part = rows / summary["rows"], summary.copy()
+    part |= {"rows": rows, "words": round(share * summary["words"])}
+    part |= {"seconds": share * summary["seconds"], "cpu_seconds": share * summary["cpu_seconds"]}
+    if "usage" in summary:
+        part["usage"] = {name: round(share * count) for name, count in summary["usage"].items()}
+    return part
+
+
 @dataclass(frozen=True)
 class System:
     name: str
@@ -63,6 +73,9 @@ class System:
     @property
     def task(self) -> str:
         return self.summary.get("task", DEFAULT_TASK) if self.summary else DEFAULT_TASK
+
+    def first(self, rows: int, name: str) -> "System":
+        return System(name, self.answers[:rows], self.summary and prorated(self.summary, rows))
 
     def _as_if(self, name: str, write: Callable[[Request], str | None]) -> "System":
         answers = [

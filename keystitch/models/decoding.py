@@ -102,7 +102,7 @@ class Decoding:
     def _check_prompt(self, named: list[str]) -> None:
         if self.spec.takes_instruction or not named:
             return
-        if "instruction" not in self._honoured:
+        if not self.takes_instruction:
             raise UsageError(f"{named[0]} is for {CHAT_METHOD} with a chat model. {self.method} takes no prompt.")
         if unusable := [name for name in named if name not in ("instruction", "template")]:
             raise UsageError(f"{unusable[0]} is for {CHAT_METHOD}. A trained model keeps the prompt of its training.")
@@ -110,6 +110,10 @@ class Decoding:
     @property
     def _honoured(self) -> tuple[str, ...]:
         return self.spec.honoured(self.bundle.description.get("trained_with", {}))
+
+    @property
+    def takes_instruction(self) -> bool:
+        return "instruction" in self._honoured
 
     @property
     def is_prompted_in_words(self) -> bool:

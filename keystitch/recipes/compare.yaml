@@ -31,3 +31,4 @@ by_method:
   staged:
     # A batch holds segments of like length, so one batch alone would pull the model towards that length.
     train: {accumulation: 3}
+retrain: {min_rows: 50}

@@ -14,3 +14,5 @@ train:
 generate:
   engine: ray
   shard_rows: 24
+evaluate:
+  before_after_rows: 16

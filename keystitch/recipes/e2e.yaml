@@ -19,3 +19,4 @@ train:
   validate_every_steps: 160
   validation_pairs: 100
   checkpoint_every_steps: 20
+retrain: {min_rows: 50}

@@ -34,3 +34,4 @@ decode:
   no_repeat_words: 0
 evaluate:
   language_model: openai-community/gpt2-large
+retrain: {min_rows: 50}

@@ -39,3 +39,4 @@ decode:
   repetition_penalty: 2
   max_tokens: 64
   beam_margin: 8
+retrain: {min_rows: 50}

@@ -11,7 +11,7 @@ from keystitch.evaluation.systems import read_system
 from keystitch.models import loading, registry
 from keystitch.models.decoding import Decoding
 from keystitch.pipelines.job import Inputs
-from keystitch.runtime import cluster
+from keystitch.runtime import cluster, console
 from keystitch.runtime.tracking import Run
 from keystitch.workflows import gates, stages
 from keystitch.workflows.held_out import held_out_sets
@@ -38,8 +38,17 @@ def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options
     models[CHALLENGER] = series.round_path(number, "model")
     run.tracker.catch_up()
     stages.train(run, recipe, data, models[CHALLENGER], recipe.name, overwrite=True)
-    scores = {name: score(series, run, number, name, requests, models) for name, requests in sets.items()}
-    outcomes = gates.apply(series.rules(), scores)
+    results = {name: score(series, run, number, name, requests, models) for name, requests in sets.items()}
+    scores = {name: {role: one["metrics"] for role, one in roles.items()} for name, roles in results.items()}
+    run.log_metrics(scores)
+    evidence = {
+        name: gates.Evidence(roles[CHALLENGER]["rows"], roles[CHALLENGER]["differences"])
+        for name, roles in results.items()
+        if champion
+    }
+    outcomes = gates.apply(series.rules(), scores, evidence) + gates.enough_rows(recipe.retrain, evidence)
+    for warning in (outcome["warning"] for outcome in outcomes if "warning" in outcome):
+        console.warn(f"{warning}. More text holds out more; retrain.min_rows keeps a champion until then.")
     run.tracker.catch_up()
     trained, signature = loading.resolve(models[CHALLENGER]), recipe.tracking.input_signature
     version = registry.register(store, run.id, trained, recipe.name, CHALLENGER, inputs=signature)
@@ -95,6 +104,4 @@ def score(series: Series, run: Run, number: int, name: str, requests: str, model
         run.tracker.catch_up()  # the champion comes from the registry
         stages.generate(run, series.recipe, [requests], out, Decoding.choose(model, None, {}), overwrite=True)
         systems.append(read_system(out, role))
-    scores = {one["name"]: one["metrics"] for one in scoring.evaluate(systems, series.recipe.evaluate)["systems"]}
-    run.log_metrics({name: scores})
-    return scores
+    return {one["name"]: one for one in scoring.evaluate(systems, series.recipe.evaluate)["systems"]}

@@ -10,15 +10,20 @@ from keystitch.config.methods import Method, trained_as
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
+from keystitch.evaluation import scoring
+from keystitch.evaluation.comparison import Comparison
+from keystitch.evaluation.systems import read_system
 from keystitch.files.dataset import Dataset
 from keystitch.files.outputs import Summary
 from keystitch.files.requests import find_requests
-from keystitch.models import loading, registry
+from keystitch.models import registry
+from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding
 from keystitch.runtime import cluster, console, mlflow_client
 from keystitch.runtime.tracking import Run, parent_run
 from keystitch.storage import claims
-from keystitch.workflows.stages import check_corpus, generate, log_evaluation, prepare, train
+from keystitch.workflows import before_after
+from keystitch.workflows.stages import check_corpus, generate, log_evaluation, prepare, starting_model, train
 
 METRICS, REPORT, JUDGE = "metrics.json", "report.html", "judge"
 
@@ -40,21 +45,24 @@ def _with_judge(parent: Run, recipe: Recipe, data: Dataset, out: str) -> Recipe:
     return recipe.model_copy(update={"evaluate": recipe.evaluate.model_copy(update={"judge": folder})})
 
 
-def _evaluate(recipe: Recipe, out: str, folders: dict[Method, str], summaries: Sequence[Summary]) -> dict[str, Any]:
-    from keystitch.evaluation import report, scoring
-    from keystitch.evaluation.systems import read_system
+def _evaluate(
+    recipe: Recipe, out: str, folders: dict[Method, str], summaries: Sequence[Summary], change: Comparison | None
+) -> dict[str, Any]:
+    from keystitch.evaluation import report
 
     path = storage.join(out, METRICS)
-    settings = recipe.evaluate.model_dump()
+    settings = recipe.evaluate.model_dump(exclude={"before_after_rows"})
     if not TASKS[recipe.task].has_relations:
         settings = {key: settings[key] for key in ("language_model", "bootstrap_samples")}
-    stamp = storage.fingerprint([[summary["fingerprint"] for summary in summaries], settings])
+    compared = [system.summary for system in change.systems if system.summary] if change else []
+    stamp = storage.fingerprint([[summary["fingerprint"] for summary in (*summaries, *compared)], settings])
     if storage.exists(path) and (kept := storage.read_versioned(path, scoring.FORMAT_VERSION))["fingerprint"] == stamp:
         console.skipped("evaluate")
         return kept
     systems = [read_system(folder, method) for method, folder in folders.items()]
     evaluation = scoring.evaluate(systems, recipe.evaluate) | {"fingerprint": stamp}
-    report.write_report(storage.join(out, REPORT), systems, evaluation)
+    evaluation |= {"before_after": change.evaluation} if change else {}
+    report.write_report(storage.join(out, REPORT), systems, evaluation, change)
     storage.write_json(path, evaluation)
     return evaluation
 
@@ -66,6 +74,7 @@ class Outcome:
     evaluation: dict[str, Any]
     model: str
     viewer: str | None
+    before_after: Comparison | None
 
 
 def _check_inputs(recipe: Recipe, out: str) -> None:
@@ -78,22 +87,23 @@ def _check_inputs(recipe: Recipe, out: str) -> None:
         registry.check_alias(recipe.tracking.alias)
     if not recipe.generate.requests and not recipe.prepare.test:
         raise UsageError("prepare.test is 0, so there is nothing to generate. Raise it, or set generate.requests.")
+    if not recipe.generate.requests and recipe.decode.template:
+        raise UsageError("decode.template: the test split has no columns of yours to fill it. Set generate.requests.")
     with mlflow_client.using(recipe.tracking.uri):
         borrowed(recipe)
-        if recipe.model.pretrained:
-            loading.resolve(recipe.model.pretrained)
 
 
 def run(recipe: Recipe, out: str, beam_options: Sequence[str] = ()) -> Outcome:
     """Every stage. One whose inputs and settings are unchanged is skipped, and any other is replaced."""
     out = storage.absolute(out)
     _check_inputs(recipe, out)
+    start = starting_model(recipe)
     with claims.exclusively(out, console.say):
         claims.claim(out, {"stage": "run"}, overwrite=False, owned=())
-        return _run(recipe, out, beam_options)
+        return _run(recipe, out, start, beam_options)
 
 
-def _run(recipe: Recipe, out: str, beam_options: Sequence[str]) -> Outcome:
+def _run(recipe: Recipe, out: str, start: Bundle | None, beam_options: Sequence[str]) -> Outcome:
     methods = list(dict.fromkeys([recipe.method, *recipe.compare]))
     compares = len(methods) > 1
     folders, summaries, models, siblings = {}, [], {}, {}
@@ -123,12 +133,16 @@ def _run(recipe: Recipe, out: str, beam_options: Sequence[str]) -> Outcome:
             decoding = Decoding.choose(models[method], method, recipe.decode_changes(method), inherit=False)
             requests = recipe.generate.requests or [data.requests("test")]
             summaries.append(generate(branch, own, requests, folders[method], decoding, overwrite=True))
+            if method == recipe.method:
+                tested = read_system(folders[method]) if start and not recipe.generate.requests else None
+                folder = storage.join(out, before_after.FOLDER)
+                change = before_after.compare(branch, own, data, start, decoding, folder, tested)
         recipe = _with_judge(parent, recipe, data, out)
-        evaluation = _evaluate(recipe, out, folders, summaries)
+        evaluation = _evaluate(recipe, out, folders, summaries, change)
         files = [storage.join(out, METRICS), storage.join(out, REPORT)]
         for branch, result, summary in zip(siblings.values(), evaluation["systems"], summaries, strict=True):
             with branch.child("evaluate") as stage:
                 log_evaluation(stage, recipe, result, files, summary["data_fingerprint"])
             branch.log_metrics(result["metrics"])
     viewer = parent.tracker.viewer_command() if parent.tracker.uri else None
-    return Outcome(folders, summaries, evaluation, models[recipe.method], viewer)
+    return Outcome(folders, summaries, evaluation, models[recipe.method], viewer, change)

@@ -59,6 +59,12 @@ def _register(run: Run, folder: str, name: str) -> None:
     run.tracker.send(log)
 
 
+def starting_model(recipe: Recipe) -> bundle.Bundle | None:
+    """To be asked before training, which may move an alias."""
+    with mlflow_client.using(recipe.tracking.uri):
+        return loading.resolve(recipe.model.pretrained) if recipe.model.pretrained else None
+
+
 def train(
     parent: Run, recipe: Recipe, data: Dataset, out: str, name: str, *, overwrite: bool
 ) -> bundle.ModelDescription:

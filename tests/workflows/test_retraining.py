@@ -9,7 +9,7 @@ from keystitch.config.validation import merge
 from keystitch.config.workflow import Gate
 from keystitch.files import dataset
 from keystitch.files.dataset import Dataset
-from keystitch.files.recipes import load_recipe
+from keystitch.files.recipes import SHIPPED, load_recipe
 from keystitch.inference.bulk.shards import Shards
 from keystitch.models import registry
 from keystitch.runtime import mlflow_client
@@ -37,6 +37,22 @@ def test_gates_compare_on_each_set_and_say_why():
     assert [
         one["passed"] for one in gates.apply(rules, {"frozen": {"challenger": scores["frozen"]["challenger"]}})
     ] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("rows", "interval", "warns"), [(200, [0.2, 1.9], False), (200, [-0.9, 2.1], True), (6, [1, 1], True)]
+)
+def test_a_gate_on_a_change_gives_its_interval_and_decides_as_without_it(rows, interval, warns):
+    scores = {"frozen": {"champion": {"bleu_4": 10.0}, "challenger": {"bleu_4": 11.0}}}
+    rules = [Gate(metric="bleu_4", min_change=-0.5), Gate(metric="bleu_4", at_least=5)]
+    change, bound = gates.apply(rules, scores, {"frozen": gates.Evidence(rows, {"bleu_4": interval})})
+    assert (change["passed"], change["interval"], "warning" in change) == (True, interval, warns)
+    assert f"95% interval on {rows} rows" in change["reason"] and bound == gates.apply(rules, scores)[1]
+
+
+def test_only_shipped_recipes_set_a_least_number_of_rows(tmp_path):
+    assert all(load_recipe(path.stem).retrain.min_rows for path in SHIPPED.glob("*.yaml"))
+    assert load_recipe(write_lines(tmp_path / "mine.yaml", ["extends: laptop"])).retrain.min_rows == 0
 
 
 @pytest.mark.parametrize(
@@ -102,7 +118,7 @@ def held_out(tmp_path, name):
 
 @pytest.mark.engines
 def test_rounds_follow_the_corpus(retrain, cli, tmp_path):
-    first = retrain()
+    first = retrain("--set=retrain.min_rows=400")  # there is no champion to keep
     frozen, seen = held_out(tmp_path, "frozen.jsonl"), trained_on(tmp_path)
     assert (first["outcome"], first["champion"], champion(tmp_path)) == ("promoted", None, "1")
     (tmp_path / "corpus/a.txt").rename(tmp_path / "corpus/old.txt")
@@ -121,7 +137,13 @@ def test_rounds_follow_the_corpus(retrain, cli, tmp_path):
     assert losses[1]["validation_loss"] < losses[0]["validation_loss"]  # it went on from the champion
 
     (tmp_path / "corpus/old.txt").unlink()
-    third = retrain(f"--set=retrain.gates={json.dumps(NEVER)}", "--set=retrain.start=afresh")
+    third = retrain(f"--set=retrain={json.dumps({'gates': NEVER, 'start': 'afresh', 'min_rows': 400})}")
+    change, least = third["gates"]
+    assert change["interval"] == [0, 0] and "too few to tell" in change["warning"]
+    assert least == {
+        "passed": False,
+        "reason": f"{len(frozen)} rows are held out; needs at least 400 (retrain.min_rows)",
+    }
     assert (third["outcome"], third["prepared_files"], champion(tmp_path)) == ("rejected", [], "2")
     assert not seen & trained_on(tmp_path) and len(list((tmp_path / "series/data/parts").iterdir())) == 1
     store = mlflow_client.client(f"sqlite:///{tmp_path}/series/mlflow.db")
