@@ -60,7 +60,7 @@ def _show_prompt(requests: list[str] | dict[str, Any], decoding: "Decoding", col
     from keystitch.models.served import ServedDecoding
     from keystitch.runtime import console
 
-    if not decoding.spec.takes_instruction:
+    if not decoding.is_prompted_in_words:
         raise UsageError(f"--show-prompt is for guided. {decoding.method} takes no prompt in words.")
     columns = decoding.columns(columns)
     rows = [columns.row(requests, 0)] if isinstance(requests, dict) else read_rows(find_requests(requests), columns)
@@ -70,9 +70,9 @@ def _show_prompt(requests: list[str] | dict[str, Any], decoding: "Decoding", col
         if isinstance(decoding, ServedDecoding):
             shown = "\n\n".join(f"[{role}]\n{content}" for role, content in decoding.conversation(row.request()))
         else:
-            from keystitch.inference.methods.prompting import Prompter
+            from keystitch.inference.methods.preview import show_prompt
 
-            shown = Prompter(decoding).show(row.request())
+            shown = show_prompt(decoding, row.request())
         print(shown, file=console.stdout())
     except RowError as error:
         raise UsageError(str(error)) from None
