@@ -20,7 +20,7 @@ def run(arguments: Sequence[str]) -> int:
     from keystitch.commands.app import app
 
     own, passed = list(arguments), []
-    if "--" in own and own[0] in ("prepare", "run", "retrain", "submit"):
+    if "--" in own and own[0] in ("prepare", "run", "retrain", "distil", "submit"):
         own, passed = own[: own.index("--")], own[own.index("--") + 1 :]
     try:
         status = app(own or ["--help"], prog_name="keystitch", standalone_mode=False, obj=passed) or 0

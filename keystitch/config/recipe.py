@@ -15,7 +15,7 @@ from keystitch.config.prepare import PrepareSettings
 from keystitch.config.server import ServerSettings
 from keystitch.config.tasks import DEFAULT_TASK, TASKS, Task
 from keystitch.config.train import EncoderSettings, IdentifierSettings, ModelSettings, TrainSettings
-from keystitch.config.workflow import EvaluateSettings, RetrainSettings, TrackingSettings
+from keystitch.config.workflow import DistilSettings, EvaluateSettings, RetrainSettings, TrackingSettings
 
 
 class MethodChanges(Settings):
@@ -58,6 +58,7 @@ class Recipe(Settings):
     evaluate: EvaluateSettings = EvaluateSettings()
     tracking: TrackingSettings = TrackingSettings()
     retrain: RetrainSettings = RetrainSettings()
+    distil: DistilSettings = DistilSettings()
 
     @validator(mode="before")
     @classmethod

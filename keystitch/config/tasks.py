@@ -100,6 +100,8 @@ TASKS: dict[str, TaskSpec] = {
 }
 #: Also the task of whatever was stored without one.
 DEFAULT_TASK = "keywords"
+#: The task whose corpus is requests with their texts.
+REQUESTS_TASK = "instructions"
 
 if TYPE_CHECKING:
     Task = str

@@ -1,4 +1,4 @@
-"""Settings of evaluation, tracking and retraining."""
+"""Settings of evaluation, tracking, retraining and distilling."""
 
 from typing import Annotated, Literal, Self
 
@@ -11,6 +11,7 @@ from pydantic import (
 from pydantic import model_validator as validator
 
 from keystitch.config.base import Settings
+from keystitch.config.generate import DecodeSettings
 
 
 class EvaluateSettings(Settings):
@@ -75,3 +76,12 @@ class RetrainSettings(Settings):
     """What a challenger must [pass](retraining.md#gates). Unset, no fewer rows satisfied, and at most 0.5 BLEU lost."""
     lease_seconds: Annotated[float, Field(ge=1)] = 60.0
     """A call that has been silent for this long counts as crashed."""
+
+
+class DistilSettings(Settings):
+    teacher: str | None = None
+    """The model that [answers the requests](distilling.md), here or at `server.url`. Unset, that of `generate`."""
+    decode: DecodeSettings = DecodeSettings()
+    """The teacher's decode settings, such as `system`, `examples` and `outputs`."""
+    held_out_rows: PositiveInt = 100
+    """Requests on which the models are compared, and which the student never sees. At most a fifth of all."""
