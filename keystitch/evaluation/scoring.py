@@ -1,7 +1,7 @@
 """Every metric for every system, with intervals from a paired bootstrap."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,7 +123,7 @@ def _speed(system: System) -> dict[str, float]:
     seconds = max(system.summary["seconds"], 1e-9)
     rates = {"rows_per_second": system.summary["rows"] / seconds, "words_per_second": system.summary["words"] / seconds}
     # A server's processor time is not known here.
-    costs = system.summary.get("usage") or {"cpu_seconds": system.summary["cpu_seconds"]}
+    costs: Mapping[str, float] = system.summary.get("usage") or {"cpu_seconds": system.summary["cpu_seconds"]}
     rates |= {f"{name}_per_row": cost / system.summary["rows"] for name, cost in costs.items()}
     return {"seconds": seconds, "cpu_seconds": system.summary["cpu_seconds"], **rates}
 

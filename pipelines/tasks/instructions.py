@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keystitch.config.methods import build_pairs
@@ -68,7 +68,7 @@ class Instructions(Keywords):
     def merge(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         merged: dict[str, dict[str, Any]] = {}
         for request in requests:
-            blank = request | {"reference": []}
+            blank: dict[str, Any] = request | {"reference": []}
             merged.setdefault(json.dumps(blank), blank)["reference"].append(request["reference"])
         return list(merged.values())
 
@@ -85,7 +85,8 @@ class Instructions(Keywords):
         if not spans:
             return Built(dropped="keyword_not_found" if given else "no_keywords")
         example = Example.from_spans(text, spans, sentence.source, notes["instruction"] or "")
-        keywords, shuffled = example.keywords, None
+        keywords: Sequence[Any] = example.keywords
+        shuffled = None
         if is_free and is_exact:
             keywords, shuffled = given, firsts
         elif is_free or shared.random() < settings.free_order_share:
