@@ -3,20 +3,21 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
+from keystitch.files import notices
 from keystitch.files.lines import COMPRESSED_SUFFIXES, decompressed, read_lines
-from keystitch.files.tables import Header, Record, find_delimiter, read_delimited, read_workbook
+from keystitch.files.tables import Header, Record, find_delimiter, is_table, read_delimited
+from keystitch.files.workbooks import read_workbook
+from keystitch.text.sentences import ends_sentence
 
 Format = Literal["text", "json", "parquet", "delimited", "xlsx"]
 
 MAX_NESTING = 20
+TOO_DEEP = f"nested more than {MAX_NESTING} deep"
 MAX_JSON_ARRAY_BYTES = 256_000_000
 
 _SUFFIXES: dict[str, Format] = {
@@ -28,6 +29,13 @@ _SUFFIXES: dict[str, Format] = {
     "tsv": "delimited",
     "xlsx": "xlsx",
 }
+
+#: What lies beside the data in a folder: its description, and what editors and file managers leave.
+_CLUTTER = re.compile(
+    r"(?i:(readme|licen[cs]e|copying|changelog)(\.\w+)*|thumbs\.db|desktop\.ini|dataset_infos?\.json|citation\.cff)"
+    r"|(README|LICEN[CS]E)[-_].*|NOTICE(\.\w+)?|(MD5|SHA\d+)SUMS|~\$.*|.*(~|\.lock|\.md5|\.sha256)"
+)
+_DATA_FRAME = 'a table by columns or by index. Save it a record to a row: in pandas, to_json(orient="records").'
 
 
 class _Number(float):
@@ -43,13 +51,32 @@ class _Number(float):
 _JSON = json.JSONDecoder(parse_float=_Number, strict=False)
 
 
+def data_files(patterns: Iterable[str]) -> list[str]:
+    """The files that paths, folders and globs name, less the clutter in those folders."""
+    found: list[str] = []
+    for pattern in patterns:
+        paths = storage.expand([pattern])
+        clutter = [one for one in paths if one != storage.absolute(pattern) and _CLUTTER.fullmatch(storage.name(one))]
+        if names := ", ".join(map(storage.name, clutter)):
+            if clutter == paths:
+                raise UsageError(f"{pattern}: holds no data, only {names}")
+            notices.warn(f"{pattern}: skipped {names}. To read such a file, name it.")
+        found += (path for path in paths if path not in clutter)
+    return list(dict.fromkeys(found))
+
+
 def _suffix(path: str) -> str:
     name = storage.name(path).lower()
     return (name.rpartition(".")[0] if name.endswith(COMPRESSED_SUFFIXES) else name).rpartition(".")[2]
 
 
-def detect_format(path: str, encoding: str | None = None, header: Header | None = None) -> Format:
-    """By content where that is certain, then by name. With `header`, a text file that has one is a table."""
+def detect_format(
+    path: str, encoding: str | None = None, header: Header | None = None, *, prose: bool = False
+) -> Format:
+    """By content where that is certain, then by name.
+
+    With `header`, a text file that has one is a table. Where it may be `prose`, the rows below must fit the header too.
+    """
     with decompressed(path) as file:
         start = file.read(4)
     if start == b"PAR1":
@@ -60,31 +87,34 @@ def detect_format(path: str, encoding: str | None = None, header: Header | None 
         return known
     if start == b"PK\3\4" and header:
         return "xlsx"
-    top = list(itertools.islice((line for line in read_lines(path, encoding) if line.text.strip()), 5))
+    top = list(itertools.islice((line for line in read_lines(path, encoding) if line.text.strip()), 8))
     if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', "".join(line.text for line in top)):
         return "json"
-    return "delimited" if header and find_delimiter(top[:1], header) else "text"
+    if not header or not top or ends_sentence(top[0].text):  # such as `Call, text, or write.`
+        return "text"
+    return "delimited" if is_table(top, header) or (not prose and find_delimiter(top[:1], header)) else "text"
 
 
-def _too_deep(value: Any, room: int = MAX_NESTING) -> bool:
-    if not isinstance(value, dict | list):
+def too_deep(value: Any, room: int = MAX_NESTING) -> bool:
+    if not isinstance(value, dict | list | tuple):
         return False
-    return not room or any(_too_deep(part, room - 1) for part in (value.values() if isinstance(value, dict) else value))
+    return not room or any(too_deep(part, room - 1) for part in (value.values() if isinstance(value, dict) else value))
 
 
 def _json_record(place: str, value: Any) -> Record:
     if not isinstance(value, dict):
         return Record(place, problem="not a JSON object")
-    if _too_deep(value):
-        return Record(place, problem=f"nested more than {MAX_NESTING} deep")
-    return Record(place, value)
+    is_frame = bool(value) and all(isinstance(column, dict) for column in value.values())
+    if is_frame or value.keys() - {"index"} in ({"columns", "data"}, {"schema", "data"}):
+        return Record(place, problem=_DATA_FRAME)
+    return Record(place, problem=TOO_DEEP) if too_deep(value) else Record(place, value)
 
 
 def _json_line(place: str, text: str) -> Record:
     try:
         return _json_record(place, _JSON.decode(text))
     except RecursionError:
-        return Record(place, problem=f"nested more than {MAX_NESTING} deep")
+        return Record(place, problem=TOO_DEEP)
     except ValueError as error:
         return Record(place, problem=f"not valid JSON ({re.sub(r'line 1 | .char .*', '', first_line(error))})")
 
@@ -102,7 +132,9 @@ def _read_json_document(path: str, encoding: str | None) -> Iterator[Record]:
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
     except (RecursionError, ValueError) as error:
-        raise UsageError(f"{path}: nested more than {MAX_NESTING} deep, or a number is too long") from error
+        raise UsageError(f"{path}: {TOO_DEEP}, or a number is too long") from error
+    if _json_record("", content).problem == _DATA_FRAME:
+        raise UsageError(f"{path}: {_DATA_FRAME}")
     for number, value in enumerate(content if isinstance(content, list) else [content], 1):
         yield _json_record(f"item {number}", value)
 
@@ -112,25 +144,12 @@ def _read_json(path: str, encoding: str | None) -> Iterator[Record]:
     top = list(itertools.islice(lines, 2))
     start = top[0].text.strip() if top else ""
     is_array = re.match(r"\[\s*(\{|\]?$)", start) or (_suffix(path) == "json" and not start.startswith("{"))
-    if top and (is_array or start == "{"):
+    is_one_frame = len(top) == 1 and _json_line("", start).problem == _DATA_FRAME
+    if top and (is_array or is_one_frame or start == "{"):
         yield from _read_json_document(path, encoding)
         return
     for number, text, problem in itertools.chain(top, lines):
         yield Record(f"line {number}", problem=problem) if problem else _json_line(f"line {number}", text)
-
-
-def _read_parquet(path: str, header: Header) -> Iterator[Record]:
-    try:
-        with storage.reading(path) as file:
-            table = pq.ParquetFile(file)
-            header.check_header(table.schema_arrow.names, path)
-            rows = (row for batch in table.iter_batches(1024) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Record(f"row {number}", row)
-    except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):  # the store has failed, not the file
-            raise
-        raise UsageError(f"{path}: not a readable Parquet file ({first_line(error)})") from error
 
 
 def read_records(path: str, kind: Format, header: Header, encoding: str | None = None) -> Iterator[Record]:
@@ -138,5 +157,7 @@ def read_records(path: str, kind: Format, header: Header, encoding: str | None =
     if kind == "json":
         return _read_json(path, encoding)
     if kind == "parquet":
-        return _read_parquet(path, header)
+        from keystitch.files.parquet import read_parquet  # pyarrow is slow to import
+
+        return read_parquet(path, header)
     return read_workbook(path, header) if kind == "xlsx" else read_delimited(path, header, encoding)

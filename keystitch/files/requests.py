@@ -13,18 +13,34 @@ from typing import IO, Any
 from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK, TASKS
 from keystitch.errors import RowError, UsageError, suggestion
-from keystitch.files import templates
-from keystitch.files.cells import alternatives, split_cell, split_line, split_triples
+from keystitch.files import notices, templates
+from keystitch.files.cells import alternatives, printed_list, split_cell, split_line, split_triples
 from keystitch.files.lines import read_lines
+from keystitch.files.number_formats import Shown
 from keystitch.files.outputs import RELATION_FIELDS
-from keystitch.files.records import detect_format, read_records
+from keystitch.files.records import TOO_DEEP, data_files, detect_format, read_records, too_deep
 from keystitch.files.tables import Record, column_key
-from keystitch.text.request import FIELDS, NEWER_FIELDS, Request, fits, is_blank, misspelt_field, parse_request
+from keystitch.files.values import FORMULA_ERRORS, MISSING, doubt, whole
+from keystitch.text.request import (
+    BOUNDS,
+    FIELDS,
+    NEWER_FIELDS,
+    SENTENCE_BOUNDS,
+    Request,
+    fits,
+    is_blank,
+    misspelt_field,
+    parse_request,
+)
 
 #: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
 WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row", *RELATION_FIELDS)
 
 _NUMBERED_KEYWORD = re.compile(r"(keywords?|kw)_?\d+")
+#: Among several columns of keywords, those that hold one each, and those that hold lists.
+_NAME_COLUMN = re.compile(rf"(.*_)?(name|title|headline|brand|vendor)|product|{_NUMBERED_KEYWORD.pattern}")
+_LIST_COLUMN = re.compile(r".*(keywords|phrases|tags|terms|labels|topics|categories|features|attributes|list)")
+_NEVER_TEXT = ("order", *BOUNDS, *SENTENCE_BOUNDS)
 
 
 @dataclass
@@ -36,6 +52,8 @@ class Row:
     extra: dict[str, Any]
     place: str = ""
     problem: str | None = None
+    formats: dict[str, str] = field(default_factory=dict)
+    """Of the numbers and dates in `extra` that come from a workbook."""
 
     def request(self, *, source_suffices: bool = False) -> Request:
         try:
@@ -111,6 +129,13 @@ class Columns:
         meant = misspelt_field(key)
         return None, None if meant in self.mapping or (meant == "keywords" and self.keywords) else meant
 
+    @functools.lru_cache(maxsize=64)  # noqa: B019
+    def _for_table(self, names: tuple[str, ...]) -> "Columns":
+        """A keyword planner's column is `Keyword`. Beside another column of keywords, it is taken for a slip."""
+        if "keyword" not in map(column_key, names) or any(self._meaning(name)[0] == "keywords" for name in names):
+            return self
+        return replace(self, keywords=("keyword",)) if self._meaning("keyword") == (None, "keywords") else self
+
     def _misspelling(self, columns: Iterable[str]) -> str | None:
         for column in columns:
             if meant := self._meaning(column)[1]:
@@ -149,7 +174,7 @@ class Columns:
         for column in (*self.keywords, *filter(None, self.mapping.values())):
             if column_key(column) not in map(column_key, names):
                 raise UsageError(f"{place}: no column {column!r} {found}.")
-        if problem := self._misspelling(names):
+        if problem := self._for_table(tuple(names))._misspelling(names):
             raise UsageError(f"{place}: {problem}")
         if self.template and (problem := templates.problem_with(self.template, names)):
             raise UsageError(f"{place}: {problem}")
@@ -159,44 +184,87 @@ class Columns:
             raise UsageError(f"{place}: no {self.main_field} column {found}. Name one with {option}.")
 
     def row(self, values: Mapping[str, Any], position: int, place: str = "", problem: str | None = None) -> Row:
+        if (columns := self._for_table(tuple(values))) is not self:
+            return columns.row(values, position, place, problem)
         fields: dict[str, Any] = {}
-        extra, keyword_cells = {}, {}
+        extra, formats, keyword_cells = {}, {}, {}
         for column, value in values.items():
             name = self._meaning(column)[0]
+            if too_deep(value):
+                value, problem = None, problem or f"{column} is {TOO_DEEP}"
+            elif isinstance(value, str) and value in FORMULA_ERRORS and self._is_used(column):
+                problem = problem or f"{column} holds {value}, a formula's error"
             if name is None:
                 while column in WRITTEN or column in extra or (column in FIELDS and column not in self.passed):
                     column = f"input_{column}"
                 extra[column] = value
+                if isinstance(value, Shown):
+                    extra[column], formats[column] = value.value, value.number_format
             elif name == "keywords":
                 keyword_cells[column_key(column)] = value
             elif name in fields:
                 problem = problem or f"{name} is given twice"
-            elif not is_blank(value):
+            elif not is_blank(value := self._field(name, value)):
                 fields[name] = value
-        if isinstance(fields.get("avoid"), str):
-            fields["avoid"] = split_cell(fields["avoid"], self.separator)
-        if isinstance(fields.get("relations"), str):
-            fields["relations"] = split_triples(fields["relations"])
+        fields = {"id": position, "keywords": self._keywords(keyword_cells), **self.defaults, **fields}
+        for name in ("keywords", "avoid", "relations", "reference"):
+            if too_deep(fields.get(name)):
+                fields[name], problem = None, problem or f"{name} is {TOO_DEEP}"
+        fields |= {name: _numbers_as_text(fields[name]) for name in ("id", "keywords")}
         if self.template:
             problem = problem or templates.problem_with(self.template, values)
             fields["instruction"] = templates.fill(self.template, values)
-        identity = _numbers_as_text(fields.pop("id", position))
-        fields = {
-            "id": identity,
-            "keywords": _numbers_as_text(self._keywords(keyword_cells)),
-            **self.defaults,
-            **fields,
-        }
-        return Row(position, fields, extra, place, problem or self._misspelling(values))
+        return Row(position, fields, extra, place, problem or self._misspelling(values), formats)
+
+    def _is_used(self, column: str) -> bool:
+        """Whether the column has a say in the text."""
+        in_template = column_key(column) in map(column_key, templates.columns_of(self.template or ""))
+        return in_template or self._meaning(column)[0] not in (None, "id", "reference")
+
+    def _field(self, name: str, value: Any) -> Any:
+        if name in _NEVER_TEXT and isinstance(value, str):
+            return value.value if isinstance(value, Shown) else None if value in MISSING else value
+        if not isinstance(value, str) or is_blank(value):
+            return whole(value) if name == "id" else value
+        if name == "avoid":
+            return split_cell(value, self.separator)
+        if name == "reference" and value.startswith("["):
+            return printed_list(value) or value
+        return split_triples(value) if name == "relations" else value
+
+    def _entries(self, column: str, cell: Any) -> list[Any]:
+        """The keywords in one of several columns. Only in a column of lists does a comma part them."""
+        if isinstance(cell, Shown):
+            return [str(cell)]
+        if _NAME_COLUMN.fullmatch(column) or not isinstance(cell, str | list):
+            return [printed_list(cell) or alternatives(cell) if isinstance(cell, str) else cell]
+        if isinstance(cell, list):
+            return cell
+        if self.separator or _LIST_COLUMN.fullmatch(column) or re.search(r"[|｜;；、\n\t]|^[\[{(].*[]})]$", cell):
+            return split_cell(cell, self.separator)
+        return [alternatives(cell)]
 
     def _keywords(self, cells: dict[str, Any]) -> Any:
         columns = [column for column in map(column_key, self.keywords) if column in cells] or list(cells)
-        filled = [cells[column] for column in columns if not is_blank(cells[column])]
+        filled = {column: whole(cells[column]) for column in columns if not is_blank(cells[column])}
         if len(columns) > 1:
-            return [alternatives(cell) if isinstance(cell, str) else cell for cell in filled]
-        if filled and isinstance(filled[0], str):
-            return split_cell(filled[0], self.separator)
-        return filled[0] if filled else []
+            return [entry for column, cell in filled.items() for entry in self._entries(column, cell)]
+        cell = next(iter(filled.values()), [])
+        if isinstance(cell, Shown):  # the comma in 1 May, 2026 parts nothing
+            return [str(cell)]
+        return split_cell(cell, self.separator) if isinstance(cell, str) else cell
+
+    def doubts(self, values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        """The columns whose cells may have been misread, each with the advice."""
+        columns = self._for_table(tuple(values))
+        for column, value in values.items():
+            name, key = columns._meaning(column)[0], column_key(column)
+            if name == "keywords" and len(self.keywords) > 1 and isinstance(value, str) and ", " in value:
+                is_known = self.separator or _NAME_COLUMN.fullmatch(key) or isinstance(value, Shown)
+                if not is_known and self._entries(key, value) == [value]:
+                    yield column, "If the column holds lists, add --separator ','."
+            if (advice := doubt(value)) and name not in _NEVER_TEXT and (name or columns._is_used(column)):
+                yield column, advice
 
 
 def _records(path: str, columns: Columns) -> Iterator[Record]:
@@ -212,8 +280,13 @@ def _records(path: str, columns: Columns) -> Iterator[Record]:
             yield Record(f"line {number}", {columns.main_field: value}, problem)
 
 
+def standard_input_file() -> IO[bytes]:
+    """For a copy of it, since telling the format takes two looks."""
+    return tempfile.NamedTemporaryFile(prefix="standard-input-")
+
+
 def _standard_input(columns: Columns, kept: IO[bytes] | None) -> Iterator[Record]:
-    with contextlib.nullcontext(kept) if kept else tempfile.NamedTemporaryFile() as copy:  # the format takes two looks
+    with contextlib.nullcontext(kept) if kept else standard_input_file() as copy:
         if not copy.tell():
             shutil.copyfileobj(sys.stdin.buffer, copy)
             copy.flush()
@@ -224,7 +297,7 @@ def _standard_input(columns: Columns, kept: IO[bytes] | None) -> Iterator[Record
 
 
 def find_requests(inputs: Iterable[str]) -> list[str]:
-    return [path for pattern in inputs for path in ([pattern] if pattern == "-" else storage.expand([pattern]))]
+    return [path for pattern in inputs for path in ([pattern] if pattern == "-" else data_files([pattern]))]
 
 
 def read_rows(paths: Iterable[str], columns: Columns, stdin_copy: IO[bytes] | None = None) -> Iterator[Row]:
@@ -232,6 +305,12 @@ def read_rows(paths: Iterable[str], columns: Columns, stdin_copy: IO[bytes] | No
     position = 0
     for path in paths:
         name = "standard input" if path == "-" else storage.name(path)
+        warned = set[tuple[str, str]]()
         for record in _standard_input(columns, stdin_copy) if path == "-" else _records(path, columns):
-            yield columns.row(record.values, position, f"{name}, {record.place}", record.problem)
+            place = f"{name}, {record.place}"
+            for column, advice in columns.doubts(record.values):
+                if (column, advice) not in warned:
+                    warned.add((column, advice))
+                    notices.warn(f"{place}: {column} is read as {str(record.values[column])[:60]!r}. {advice}")
+            yield columns.row(record.values, position, place, record.problem)
             position += 1

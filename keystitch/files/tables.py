@@ -1,18 +1,18 @@
-"""Tables as people save them: CSV, TSV and xlsx, with any delimiter and with titles above the header."""
+"""Tables as people save them: with any delimiter and with titles above the header."""
 
 import csv
-import io
+import functools
 import itertools
 import re
-import zipfile
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files.lines import MAX_LINE_BYTES, Line, read_lines
 from keystitch.text.request import is_blank
+from keystitch.text.scripts import visible
 
 _HEADER_WITHIN_ROWS = 30
 _DELIMITERS = ",;\t|"
@@ -36,32 +36,40 @@ class Header(Protocol):
         """Raise a `UsageError` unless a table with these columns can be read."""
 
 
-class _Cells(NamedTuple):
+class Cells(NamedTuple):
     number: int
     cells: list[Any]
     problem: str | None = None
 
     def filled(self) -> int:
-        return sum(not is_blank(cell) for cell in self.cells)
+        return sum(cell is not None and not is_blank(cell) for cell in self.cells)
 
 
+@functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """`Max Words` and `max_words` are the same column."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", visible(name).strip().casefold())
 
 
-def _find_header(rows: Iterable[_Cells], header: Header) -> _Cells | None:
-    named = [row for row in rows if any(isinstance(cell, str) and header.marks_header(cell) for cell in row.cells)]
-    # A lone `Keywords` above a wider header is a title.
-    return next((row for row in named if row.filled() > 1), named[0] if named else None)
+def find_header(rows: Iterable[Cells], header: Header) -> Cells | None:
+    """A lone `Keywords` is a title if a table stands below it, and a header if lists of keywords do."""
+    top = [row for row in rows if row.filled()]
+    named = [row for row in top if any(isinstance(cell, str) and header.marks_header(cell) for cell in row.cells)]
+    wide = next((row for row in named if row.filled() > 1), None)
+    if wide is None or wide is named[0]:
+        return next(iter(named), None)
+    above, below = top[top.index(named[0]) : top.index(wide)], top[top.index(wide) + 1 :]
+    is_even = 2 * sum(len(row.cells) == len(wide.cells) for row in below) > len(below)
+    is_apart = len(named[0].cells) > 1 or above[-1].number + 1 < wide.number
+    return wide if is_apart or (is_even and max(map(Cells.filled, above)) == 1) else named[0]
 
 
-def _records(path: str, rows: Iterator[_Cells], header: Header, delimiter: str) -> Iterator[Record]:
+def table_records(path: str, rows: Iterator[Cells], header: Header, delimiter: str) -> Iterator[Record]:
     rows = (row for row in rows if row.filled() or row.problem)
     top = list(itertools.islice(rows, _HEADER_WITHIN_ROWS))
     if not top:
         return
-    first = _find_header(top, header) or max(top, key=_Cells.filled)
+    first = find_header(top, header) or max(top, key=Cells.filled)
     names = ["" if is_blank(cell) else str(cell).strip() for cell in first.cells]
     header.check_header([name for name in names if name], f"{path}, line {first.number}")
     keys = [column_key(name) for name in names]
@@ -71,7 +79,7 @@ def _records(path: str, rows: Iterator[_Cells], header: Header, delimiter: str) 
     for number, cells, problem in itertools.chain(top[top.index(first) + 1 :], rows):
         if len(names) == 1 and len(cells) > 1 and delimiter:  # one column, typed without quotes
             cells = [delimiter.join(cells)]
-        cells = [None if is_blank(cell) else cell.strip() if isinstance(cell, str) else cell for cell in cells]
+        cells = [None if is_blank(cell) else cell.strip() if type(cell) is str else cell for cell in cells]
         if cells == [name or None for name in names]:  # the header again, from joined files
             continue
         if delimiter and any(cell is not None for cell in cells[len(names) :]):
@@ -84,41 +92,66 @@ def _records(path: str, rows: Iterator[_Cells], header: Header, delimiter: str) 
         yield Record(f"line {number}", values, problem)
 
 
-def _split_lines(path: str, lines: Iterable[Line], delimiter: str) -> Iterator[_Cells]:
+def _split_lines(path: str, lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:
     taken: list[Line] = []
+    again: deque[Line] = deque()
 
     def feed() -> Iterator[str]:
-        for line in lines:
+        while line := again.popleft() if again else next(lines, None):
             taken.append(line)
             yield line.text + "\n"
 
+    width, quotes_text = 0, False
     reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         taken.clear()
         try:
-            cells = next(reader)
+            cells, error = next(reader), ""
         except StopIteration:
             return
-        except csv.Error as error:
-            if len(taken) > 1 or "end of data" in str(error):
-                raise UsageError(f"{path}, line {taken[0].number}: a quote opens here and is not closed") from error
-            # Text after a closing quote: in TSV the quotes are text, in CSV it is a stray space.
-            lenient = csv.reader([taken[0].text], delimiter=delimiter, skipinitialspace=True)
-            cells = taken[0].text.split("\t") if delimiter == "\t" else next(lenient)
-        yield _Cells(taken[0].number, cells, next((line.problem for line in taken if line.problem), None))
+        except csv.Error as problem:
+            cells, error = [], str(problem)
+        first, rest = taken[0], [line for line in taken[1:] if line.text]
+        # Many writers of TSV never quote. Where each line is a whole row as it stands, a quote is text.
+        is_whole = width > 1 and all(line.text.count("\t") + 1 == width for line in [first, *rest * (not error)])
+        if delimiter == "\t" and is_whole and (rest or len(cells) != width):
+            cells = first.text.split("\t")
+            again.extendleft(reversed(rest))
+            del taken[1:]
+            reader = csv.reader(feed(), reader.dialect)
+        elif error and (rest or "end of data" in error):
+            raise UsageError(f"{path}, line {first.number}: a quote opens here and is not closed")
+        elif error:  # text after a closing quote: in TSV the quotes are text, in CSV it is a stray space
+            lenient = csv.reader([first.text], delimiter=delimiter, skipinitialspace=True)
+            cells = first.text.split("\t") if delimiter == "\t" else next(lenient)
+        if not width:
+            quotes_text = first.text == delimiter.join(f'"{cell}"' for cell in cells)
+        elif quotes_text and "NA" in cells and not any('"NA"' in line.text for line in taken):
+            cells = ["" if cell == "NA" else cell for cell in cells]  # R quotes all text, so a bare NA is none
+        width = max(width, len(cells))
+        yield Cells(first.number, cells, next((line.problem for line in taken if line.problem), None))
+
+
+def _line_by_line(lines: list[Line], delimiter: str) -> list[Cells]:
+    readers = (csv.reader([line.text[:10_000]], delimiter=delimiter, skipinitialspace=True) for line in lines)
+    return [Cells(line.number, next(reader, [])) for line, reader in zip(lines, readers, strict=True)]
 
 
 def find_delimiter(lines: list[Line], header: Header) -> str | None:
     """The delimiter under which `lines` have the expected header, and the widest one."""
-    widths = {}
-    for delimiter in _DELIMITERS:
-        rows = (
-            _Cells(line.number, next(csv.reader([line.text[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
-            for line in lines
-        )
-        if found := _find_header(rows, header):
-            widths[delimiter] = len(found.cells)
+    found = {mark: find_header(_line_by_line(lines, mark), header) for mark in _DELIMITERS}
+    widths = {mark: len(row.cells) for mark, row in found.items() if row}
     return max(widths, key=widths.__getitem__, default=None)
+
+
+def is_table(lines: list[Line], header: Header) -> bool:
+    """Whether `lines` have the header, and mostly rows of its width. Only above tabs can a title be told from text."""
+    rows = _line_by_line(lines, delimiter := find_delimiter(lines, header) or ",")
+    if not (first := find_header(rows, header)):
+        return False
+    widths, at = [len(row.cells) for row in rows], rows.index(first)
+    has_data_above = at and (delimiter != "\t" or max(widths[:at]) > 1)
+    return not has_data_above and widths[at] > 1 and 2 * widths[at + 1 :].count(widths[at]) > len(widths) - at - 1
 
 
 def read_delimited(path: str, header: Header, encoding: str | None) -> Iterator[Record]:
@@ -126,31 +159,4 @@ def read_delimited(path: str, header: Header, encoding: str | None) -> Iterator[
     lines = read_lines(path, encoding)
     top = list(itertools.islice(lines, _HEADER_WITHIN_ROWS))
     delimiter = find_delimiter(top, header) or max(_DELIMITERS, key=lambda mark: top[0].text.count(mark) if top else 0)
-    yield from _records(path, _split_lines(path, itertools.chain(top, lines), delimiter), header, delimiter)
-
-
-def _shown(cell: Any) -> Any:
-    """A cell's value, with the leading zeros that its format shows."""
-    if isinstance(cell.value, bool) or not isinstance(cell.value, int | float) or cell.value != int(cell.value):
-        return cell.value
-    if re.fullmatch("00+", cell.number_format):
-        return str(int(cell.value)).zfill(len(cell.number_format))
-    return int(cell.value)
-
-
-def read_workbook(path: str, header: Header) -> Iterator[Record]:
-    import openpyxl
-
-    def rows(sheet: Any) -> Iterator[_Cells]:
-        sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows off
-        return (_Cells(number, [*map(_shown, row)]) for number, row in enumerate(sheet.iter_rows(), 1))
-
-    try:
-        book = openpyxl.load_workbook(io.BytesIO(storage.read_bytes(path)), read_only=True, data_only=True)
-        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        sheets = [sheet for sheet in visible if _find_header(itertools.islice(rows(sheet), 100), header)]
-        if len(sheets) > 1:
-            raise UsageError(f"{path}: sheets {sheets[0].title!r} and {sheets[1].title!r} both fit. Keep one per file.")
-        yield from _records(path, rows((sheets or visible)[0]), header, "")
-    except (zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
-        raise UsageError(f"{path}: not a readable xlsx workbook ({error})") from error
+    yield from table_records(path, _split_lines(path, itertools.chain(top, lines), delimiter), header, delimiter)

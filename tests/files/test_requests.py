@@ -1,6 +1,9 @@
+import bz2
+import datetime
 import gzip
 import io
 import json
+import lzma
 import sys
 
 import openpyxl
@@ -10,12 +13,19 @@ import pytest
 
 from keystitch import UsageError
 from keystitch.errors import RowError
-from keystitch.files.requests import Columns, read_rows
+from keystitch.files import notices
+from keystitch.files.requests import Columns, find_requests, read_rows
 
 EXPECTED = [("007", (("café",), ("New York",))), ("8", (("1,200",), ("2024",)))]
 ROWS = [{"id": "007", "keywords": ["café", "New York"]}, {"id": 8, "keywords": ["1,200", 2024]}]
 CSV = 'id,keywords\n007,"café, New York"\n8,"1,200, 2024"\n'
 JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def warnings():
+    with notices.sent_to((found := []).append):
+        yield found
 
 
 @pytest.fixture
@@ -54,6 +64,11 @@ SAVED = {
     "clean.jsonl": JSON_LINES,
     "windows.jsonl": JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "packed.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "packed.csv.xz": lzma.compress(CSV.encode("utf-16")),
+    "packed.csv.zst": pa.compress(CSV.encode(), "zstd", asbytes=True),
+    "misnamed.csv.gz": bz2.compress(CSV.encode()),
+    "unpacked.csv.gz": CSV,
+    "titled.txt": "Spring campaign\nid\tkeywords\n007\tcafé|New York\n8\t1,200|2024\n",
     "array.json": json.dumps(ROWS, indent=2),
     "lines.json": JSON_LINES,
     "unnamed": JSON_LINES,
@@ -108,11 +123,12 @@ def test_naming_and_unmapping_columns(rows):
     ("name", "content", "message"),
     [
         ("a.csv", "sku,title\n1,Boots\n", r"line 1: no keywords column \(found: sku, title\).*--keywords-column"),
-        ("a.csv", "keyword\nowl\n", "unknown field 'keyword'. Did you mean 'keywords'"),
+        ("a.csv", "keywords,keyword\nowl,barn\n", "unknown field 'keyword'. Did you mean 'keywords'"),
         ("a.csv", "keywords,Avoids\nowl,barn\n", "Did you mean 'avoid'"),
         ("a.csv", "keywords,Keywords\na,b\n", "two columns are called 'Keywords'"),
         ("a.csv", 'id,keywords\n1,"owl\n2,barn\n', "line 2: a quote opens here"),
-        ("a.csv", "keywords\nпривет\n".encode("cp1251"), "line 2: neither UTF-8.*--encoding"),
+        ("a.json", '{"keywords": {"0": ["owl"], "1": ["barn"]}}', 'orient="records"'),
+        ("a.json", '{"columns": ["keywords"], "index": [0], "data": [["owl"]]}', 'orient="records"'),
         ("a.json", '[\n{"keywords": ["a"]},\n{"keywords": }]', "line 3: not valid JSON"),
         ("a.txt.gz", gzip.compress(b"owl barn\n" * 99)[:-9], "cut off"),
         ("a.txt", bytes(range(256)) * 4 + bytes(50), "not a text file"),
@@ -129,7 +145,7 @@ def test_an_unreadable_file_names_the_cause(rows, name, content, message):
     ("line", "message"),
     [
         ("[1, 2]", "not a JSON object"),
-        ('{"keyword": ["a"]}', "unknown field 'keyword'"),
+        ('{"keywrds": ["a"]}', "unknown field 'keywrds'"),
         ('{"keywords": [true]}', "keywords must be text"),
         ('{"keywords": ["\\ud800"]}', "surrogate"),
         ('{"keywords": ["a"], "min_words": 1.5}', "whole number"),
@@ -148,3 +164,129 @@ def test_a_row_with_too_many_cells_is_not_guessed_at(rows):
     [row] = rows("a.csv", "id,keywords\n1,owl,barn\n")
     with pytest.raises(RowError, match="line 2: 3 cells under 2 columns"):
         row.request()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "keywords"),
+    [
+        ("cp1252", ["crème brûlée", "Zürich"]),
+        ("cp1252", ["à", "café"]),
+        ("big5", ["今天的天氣很好", "我們的學校"]),
+        ("cp932", ["台風の影響", "フェリー"]),
+        ("cp949", ["폭풍", "여객선"]),
+        ("gbk", ["暴风雨", "渡轮"]),
+    ],
+)
+def test_a_code_page_is_told_and_the_guess_is_shown(rows, warnings, encoding, keywords):
+    assert words(rows("a.csv", f"id,keywords\n1,{'|'.join(keywords)}\n".encode(encoding))) == [keywords]
+    [warning] = warnings
+    assert keywords[1] in warning and "--encoding" in warning
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("cp1250", "łódź"), ("cp1251", "шторм")])
+def test_an_encoding_that_is_not_told_can_be_named(rows, warnings, encoding, word):
+    [[misread]] = words(rows("a.csv", f"keywords\n{word}\n".encode(encoding)))
+    assert words(rows("a.csv", encoding=encoding)) == [[word]]
+    [warning] = warnings
+    assert f"({misread})" in warning and "--encoding" in warning
+
+
+def test_an_accent_far_into_a_file_decides_its_encoding(rows):
+    for encoding in ("utf-8", "cp1252"):
+        assert words(rows("a.txt", ("x" * 99 + "\n").encode() * 900 + "café".encode(encoding)))[-1] == ["café"]
+
+
+def test_a_line_in_another_encoding_is_one_error_row(rows):
+    first, bad = rows("a.txt", "café\n".encode() + b"cr\xe8me\n", encoding="utf-8")
+    assert words([first]) == [["café"]] and "not valid utf-8" in bad.problem
+
+
+def test_lists_as_data_frames_print_them(rows):
+    [row] = rows("a.csv", "keywords,avoid,reference\n['storm' 'ferry'],['said' 'the'],\"['A storm, a ferry.']\"\n")
+    assert words([row]) == [["storm", "ferry"]]
+    assert (row.request().avoid, row.request().references) == (("said", "the"), ("A storm, a ferry.",))
+
+
+def test_floats_for_integers(rows, warnings, tmp_path):
+    table = pa.table({"id": [101.0, None], "keyword1": ["sale", "rain"], "keyword2": [2024.0, None]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert parsed(rows("a.parquet")) == [("101", (("sale",), ("2024",))), ("1", (("rain",),))]
+    assert words(rows("a.jsonl", '{"keywords": ["Web", 2.0]}')) == [["Web", "2.0"]] and not warnings
+    assert words(rows("a.csv", "id,keyword1,keyword2,max_words\n1.0,Web,2.0,9.0\n2.0,sale,,\n"))[0] == ["Web", "2.0"]
+    assert [warning.partition(". If a data frame")[0] for warning in warnings] == [
+        "a.csv, line 2: id is read as '1.0'",
+        "a.csv, line 2: keyword2 is read as '2.0'",
+    ]
+
+
+def test_missing_values_as_r_writes_them(rows, warnings):
+    quoted = rows("a.csv", '"","keyword1","keyword2","max_words"\n"1","storm",NA,12\n"2","rain","NA",NA\n')
+    assert words(quoted) == [["storm"], ["rain", "NA"]] and [row.request().max_words for row in quoted] == [12, None]
+    [bare] = rows("b.csv", "keyword1,keyword2,max_words,note\nstorm,NA,NA,NA\n")
+    assert (bare.request().max_words, bare.extra) == (None, {"note": "NA"})
+    assert "b.csv, line 2: keyword2 is read as 'NA'. If that stands for a missing value" in warnings[-1]
+
+
+def test_a_line_of_text_is_split_as_a_cell_is(rows):
+    found = rows("a.txt", '["storm", "ferry"]\nstorm; ferry\nstorm | ferry\n[storm, ferry]\nstorm，ferry\n')
+    assert words(found) == [["storm", "ferry"]] * 5
+
+
+def test_a_row_that_has_the_word_keywords_is_no_header(rows):
+    found = rows("a.csv", "keywords\nstorm,ferry\nseo,keywords,ranking\nrain,boots\n")
+    assert words(found) == [["storm", "ferry"], ["seo", "keywords", "ranking"], ["rain", "boots"]]
+
+
+def test_quotes_in_tsv(rows):
+    found = rows("a.tsv", 'id\tkeywords\n1\t"Jaws, shark\n2\tstorm\n3\tpizza, 12"\n4\t"rain\nboots"\n')
+    assert words(found) == [['"Jaws', "shark"], ["storm"], ["pizza", '12"'], ["rain", "boots"]]
+
+
+def test_cells_are_read_as_they_show(rows, warnings, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["keywords", "share", "max_chars"])
+    cells = [(0.2, "0%"), (19.9, '"$"0.00'), (datetime.date(2026, 5, 1), "mmmm d, yyyy"), (0.5, "# ?/?"), ("#N/A", "@")]
+    for number, (value, number_format) in enumerate(cells, 2):
+        book.active.append([value, value, 1200])
+        for cell, own in zip(book.active[number], (number_format, number_format, "#,##0"), strict=True):
+            cell.number_format = own
+    book.save(tmp_path / "a.xlsx")
+    *found, failed = rows("a.xlsx")
+    assert words(found) == [["20%"], ["$19.90"], ["May 1, 2026"], ["0.5"]]
+    assert (found[0].extra, found[0].request().max_chars) == ({"share": 0.2}, 1200)
+    assert failed.problem == "keywords holds #N/A, a formula's error"
+    [warning] = warnings
+    assert "line 5: keywords is read as '0.5'. Its format '# ?/?' is not followed" in warning
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "separator", "keywords"),
+    [
+        ("Tags", "rubber, waterproof", None, ["rubber", "waterproof"]),
+        ("seo_keywords", "rubber|waterproof", None, ["rubber", "waterproof"]),
+        ("Stichworte", "rubber; waterproof", None, ["rubber", "waterproof"]),
+        ("Stichworte", "['rubber', 'waterproof']", None, ["rubber", "waterproof"]),
+        ("Stichworte", "rubber, waterproof", ",", ["rubber", "waterproof"]),
+        ("city", "Paris, Texas", None, ["Paris, Texas"]),
+    ],
+)
+def test_a_column_of_lists_beside_a_column_of_names(rows, warnings, column, cell, separator, keywords):
+    found = rows(
+        "a.csv", f'Title,{column}\n"Boot, Red | Acme","{cell}"\n', keywords=["Title", column], separator=separator
+    )
+    assert words(found) == [["Boot, Red | Acme", *keywords]]
+    assert ["--separator" in warning for warning in warnings] == [True] * (column == "city")
+
+
+@pytest.mark.parametrize("name", ["plan.csv", "plan"])
+def test_a_keyword_planners_export(rows, name):
+    content = "Keyword Stats 2026-03-02\n1 May 2025 - 30 April 2026\nKeyword\tCurrency\nrain boots\tGBP\n"
+    [row] = rows(name, content.encode("utf-16"))
+    assert (words([row]), row.extra) == ([["rain boots"]], {"Currency": "GBP"})
+
+
+def test_a_folder_of_requests_is_read_without_its_clutter(tmp_path, warnings):
+    for name in ("a.csv", "README.md", "~$a.xlsx"):
+        (tmp_path / name).write_text(CSV)
+    assert find_requests([str(tmp_path)]) == [str(tmp_path / "a.csv")]
+    assert "skipped README.md, ~$a.xlsx" in warnings[0]
