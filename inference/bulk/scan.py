@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -13,7 +12,7 @@ import pyarrow.parquet as pq
 from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
-from keystitch.files.requests import Columns, read_rows
+from keystitch.files.requests import Columns, read_rows, standard_input_file
 from keystitch.runtime import console
 from keystitch.text.request import FIELDS
 
@@ -53,17 +52,20 @@ def _declared_types(paths: Sequence[str], columns: Columns) -> dict[str, pa.Data
     return columns.row({field.name: field.type for field in schemas[0]}, 0).extra
 
 
-def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: IO[bytes]) -> RequestScan:
+def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: IO[bytes], out: str) -> RequestScan:
     copy.seek(0)
     copy.truncate()
     digest, count, fields = hashlib.sha256(), 0, set[str]()
     types: dict[str, pa.DataType] = {}
+    formats: dict[str, str] = {}
     rows = read_rows(paths, columns, stdin_copy)
     while group := list(itertools.islice(rows, 1000)):
         if (narrower := columns.without_misfits(group)) is not columns:
-            return _scan(paths, narrower, copy, stdin_copy)
+            return _scan(paths, narrower, copy, stdin_copy, out)
         for row in group:
-            copy.write(spool.line(vars(row)))
+            outputs.check_fits(out, row.position, row.fields | row.extra, row.place)
+            copy.write(spool.line({name: value for name, value in vars(row).items() if name != "formats"}))
+            formats |= {name: one if formats.get(name, one) == one else "" for name, one in row.formats.items()}
             digest.update(spool.line({**row.fields, "extra": row.extra, "problem": row.problem}))
             fields.update(row.fields)
         count += len(group)
@@ -78,11 +80,13 @@ def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: I
         raise UsageError(f"{', '.join(paths)}: no requests in it")
     for warning in columns.warnings(types):
         console.warn(warning)
-    passed = pa.schema(types | _declared_types(paths, columns))
+    notes = {name: {outputs.NUMBER_FORMAT: one} for name, one in formats.items() if one not in ("", "General")}
+    types |= _declared_types(paths, columns)
+    passed = pa.schema([pa.field(name, kind, metadata=notes.get(name)) for name, kind in types.items()])
     return RequestScan(count, digest.hexdigest()[:16], [name for name in FIELDS if name in fields], passed)
 
 
-def scan_requests(paths: Sequence[str], columns: Columns, copy: IO[bytes]) -> RequestScan:
-    """Copy the rows of `paths` to `copy`, a line each."""
-    with tempfile.NamedTemporaryFile() as stdin_copy:
-        return _scan(paths, columns, copy, stdin_copy)
+def scan_requests(paths: Sequence[str], columns: Columns, copy: IO[bytes], out: str = "") -> RequestScan:
+    """Copy the rows of `paths` to `copy`, a line each. They must fit into a file like `out`."""
+    with standard_input_file() as stdin_copy:
+        return _scan(paths, columns, copy, stdin_copy, out)

@@ -143,7 +143,7 @@ def generate(
         list[str] | None, typer.Option("-r", "--relation", help="A triple: 'chased obj dog', or 'head | label | tail'.")
     ] = None,
     out: Annotated[
-        str | None, typer.Option(help="A .jsonl, .csv, .tsv, .txt or .parquet file, or a folder for Parquet shards.")
+        str | None, typer.Option(help="A .jsonl, .csv, .tsv, .xlsx, .txt or .parquet file, or a folder for shards.")
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="A folder, hub name, URI, starter or models:/name@alias. [default: a chat model]")
@@ -205,7 +205,7 @@ def generate(
     shard_rows: Annotated[int | None, typer.Option(help="Rows per shard, the unit of resuming.")] = None,
     max_error_rate: Annotated[float | None, typer.Option(help="Exit with 3 above this share of failed rows.")] = None,
     sample: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Only try N rows, and project the whole job's cost.")
+        int | None, typer.Option(min=1, metavar="N", help="Only show how rows are read, try N, and project the cost.")
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Redo only the failed rows of --out.")] = False,
     recipe: RecipeName = None,
@@ -241,7 +241,10 @@ def generate(
         raise UsageError("--retry-failed needs the --out of an earlier job, and neither --overwrite nor --sample")
     if order not in (None, "fixed", "free"):
         raise UsageError(f"--order {order}: it is fixed or free")
-    with logged():
+    from keystitch.files import notices
+    from keystitch.runtime import console
+
+    with logged(), notices.sent_to(console.warn):
         from keystitch.config.tasks import TASKS
         from keystitch.files.cells import alternatives, split_triple
         from keystitch.files.recipes import load_recipe

@@ -1,4 +1,4 @@
-"""Output rows as Parquet, JSON Lines, CSV, TSV or text."""
+"""Output rows as Parquet, JSON Lines, CSV, TSV, xlsx or text."""
 
 import csv
 import fnmatch
@@ -16,13 +16,16 @@ from typing_extensions import TypedDict
 
 from keystitch import storage
 from keystitch.errors import RowError, UsageError
-from keystitch.files import spool
+from keystitch.files import sheets, spool
+from keystitch.files.cells import join_cell
 from keystitch.storage.claims import JobIdentity
-from keystitch.text.request import FIELDS, read_field
+from keystitch.text.request import FIELDS, is_blank, read_field
 
 FORMAT_VERSION = 1
 SUMMARY = "_summary.json"
-SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".parquet")
+SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
+#: In the metadata of a passed column that comes from a workbook.
+NUMBER_FORMAT = b"number_format"
 
 _TEXTS = pa.list_(pa.string())
 _SPANS = pa.list_(pa.list_(pa.int32()))
@@ -115,7 +118,7 @@ class Summary(Totals):
 
 
 def is_single_file(out: str) -> bool:
-    if out.lower().endswith((".json", ".xlsx", ".xls", ".gz")):
+    if out.lower().endswith((".json", ".xls", ".xlsm", ".ods", ".gz")):
         raise UsageError(f"{out}: outputs are {', '.join(SUFFIXES)} files, or a folder of Parquet shards")
     return out.lower().endswith(SUFFIXES)
 
@@ -167,6 +170,23 @@ def _cell(value: Any) -> str:
     return "'" + text if is_risky else text
 
 
+def _sheet_text(name: str, value: Any) -> str:
+    """Lists are written as people type them."""
+    if name in ("keywords", "avoid", "reference") and (entries := _regular({name: value}, name)) is not None:
+        if name != "reference":
+            return join_cell(entries)
+        value = entries[0] if len(entries) == 1 else entries
+    return "" if is_blank(value) and not isinstance(value, str) else _as_string(value) or ""
+
+
+def check_fits(out: str, position: int, values: Mapping[str, Any], place: str) -> None:
+    """Refuse a request that the output would have no room for."""
+    if out.lower().endswith(".xlsx"):
+        sheets.check_rows(position + 1, place)
+        for name, value in values.items():
+            sheets.check_cell(_as_string(value) or "", f"{place}, {name}")
+
+
 def unescape_cell(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
@@ -174,7 +194,11 @@ def unescape_cell(text: str) -> str:
 def write_rows(
     file: IO[bytes], suffix: str, rows: Iterable[OutputRow], names: Sequence[str], passed: pa.Schema
 ) -> None:
-    """`names` are the columns of a CSV or TSV file, and `passed` the types of the user's own in a Parquet file."""
+    """`names` are the columns of a table, and `passed` the types and number formats of the user's own."""
+    if suffix == ".xlsx":
+        formats = {field.name: (field.metadata or {}).get(NUMBER_FORMAT, b"").decode() for field in passed}
+        sheets.write_sheet(file, rows, [name for name in names if name != "spans"], formats, _sheet_text)
+        return
     if suffix == ".parquet":
         remaining = iter(rows)
         with pq.ParquetWriter(file, to_table([], passed).schema, compression="zstd") as writer:

@@ -34,7 +34,7 @@ def test_failed_rows_decide_the_exit_status(cli, random_model, tmp_path):
     assert (status, out) == (0, (tmp_path / "out.jsonl").read_text())
 
 
-@pytest.mark.parametrize("out", ["out.jsonl", "out.csv", "out.tsv", "out.parquet", "out"])
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv", "out.tsv", "out.xlsx", "out.parquet", "out"])
 def test_every_output_can_be_evaluated(cli, random_model, tmp_path, out):
     write_lines(tmp_path / "ads.csv", ["keywords,avoid,reference", "=storm|sea / ferry,a|the,A storm hit the ferry."])
     assert cli("generate", "ads.csv", "--model", random_model(), "--out", out).status == 0
@@ -82,7 +82,16 @@ def test_a_sample_writes_nothing_and_projects_the_time(cli, tmp_path, random_mod
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("out", ["out", "out.jsonl", "out.csv"])
+def test_a_sample_shows_how_the_first_rows_were_read(cli, tmp_path, random_model):
+    rows = ["sku,keywords,avoid,max_words", "A1,\"['storm' 'New York']\",NA,9", "A2,swim / swam,,many"]
+    err = cli("generate", write_lines(tmp_path / "ads.csv", rows), "--model", random_model(), "--sample", 1).err
+    assert err.startswith("warning: ads.csv, line 2: avoid is read as 'NA'.")
+    assert 'line 2 is read as\n  id: "0"\n  keywords: ["storm", "New York"]\n  avoid: ["NA"]\n  max_words: 9\n' in err
+    assert 'keywords: [["swim", "swam"]]\n  error: max_words must be a whole number' in err
+    assert err.count("other columns: sku") == 2
+
+
+@pytest.mark.parametrize("out", ["out", "out.jsonl", "out.csv", "out.xlsx"])
 def test_a_retry_redoes_only_the_failed_rows(cli, tmp_path, random_model, out):
     def generate(rows, *options):
         requests = write_jsonl(tmp_path / "requests.jsonl", rows)
