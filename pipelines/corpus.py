@@ -16,6 +16,7 @@ from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
+from keystitch.files.records import data_files
 
 MAX_NAMED_PROBLEMS = 20
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\xad\u200b\ufeff]")
@@ -55,7 +56,7 @@ def find_files(inputs: Sequence[str]) -> list[str]:
 
     if not inputs:
         raise UsageError("no corpus is named. Give one with --set corpus=PATH.")
-    return storage.expand(map(resolve, inputs))
+    return data_files(map(resolve, inputs))
 
 
 def named_splits(recipe: Recipe) -> dict[str, str]:

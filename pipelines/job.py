@@ -9,10 +9,10 @@ from keystitch.config.methods import pair_format_of, trained_as
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
-from keystitch.files import dataset
+from keystitch.files import dataset, notices
 from keystitch.files.dataset import Dataset
 from keystitch.pipelines import corpus, keywords, manifests, runners
-from keystitch.pipelines.steps import WORK, Shard, Steps, Stripe, plan_stripes
+from keystitch.pipelines.steps import WORK, ReadReceipt, Shard, Steps, Stripe, plan_stripes
 from keystitch.pipelines.tasks import load_task
 from keystitch.runtime import console, machine
 from keystitch.storage import claims, threads
@@ -37,8 +37,9 @@ class Inputs:
 
     @classmethod
     def of(cls, recipe: Recipe, out: str) -> "Inputs":
-        paths = [path for path in corpus.find_files(recipe.corpus) if not path.startswith(out + os.sep)]
-        splits, digests = corpus.named_splits(recipe), {}
+        with notices.sent_to(console.warn):
+            paths = [path for path in corpus.find_files(recipe.corpus) if not path.startswith(out + os.sep)]
+            splits, digests = corpus.named_splits(recipe), {}
         for path, companions in load_task(recipe.task, recipe.prepare, recipe.method).files(paths).items():
             marks = [*map(storage.file_digest, [path, *companions]), *([splits[path]] if path in splits else [])]
             digests[path] = marks[0] if len(marks) == 1 else storage.fingerprint(marks)
@@ -80,6 +81,10 @@ class _DatasetJob:
             if self.damaged:
                 manifests.finish(steps, shards, self.damaged.manifest)
                 return
+            receipts = filter(None, (steps.receipt(stripe.name, ReadReceipt) for stripe in self.stripes))
+            warnings = dict.fromkeys(warning for receipt in receipts for warning in receipt.get("warnings", ()))
+            for warning in list(warnings)[: corpus.MAX_NAMED_PROBLEMS]:
+                console.warn(warning)
             summary = manifests.summarise(steps, self.stripes, shards)
             if not steps.exact_shares:
                 manifests.check_not_empty(summary, inputs)
@@ -92,7 +97,7 @@ class _DatasetJob:
 
 
 def _settings(recipe: Recipe) -> dataset.DataSettings:
-    if not TASKS[recipe.task].has_relations:
+    if not TASKS[recipe.task].has_relations and keywords.has_stop_words(recipe.prepare.language):
         keywords.ranker(recipe.prepare.keywords.extractor, recipe.prepare.language, 1)
     if recipe.prepare.free_order_share and not pair_format_of(recipe.method).free_order:
         raise UsageError(f"prepare.free_order_share: {recipe.method} shows keywords in their order. Set it to 0.")

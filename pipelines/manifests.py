@@ -16,7 +16,7 @@ from keystitch.pipelines.steps import BuildReceipt, ReadReceipt, Receipt, Shard,
 
 _REMEDIES = {
     "too_long": "For running text, set prepare.unit=document.",
-    "too_short": "Lower prepare.min_words to keep short texts.",
+    "too_short": "Lower prepare.min_words to keep short texts. For Chinese or Japanese, set prepare.language.",
     "not_a_sentence": "For headlines or lower-cased text, set prepare.whole_sentences=false.",
     "held_out": "The training files repeat the held-out ones.",
 }

@@ -17,7 +17,7 @@ from keystitch import storage
 from keystitch.config.methods import Method
 from keystitch.config.prepare import PrepareSettings
 from keystitch.errors import UsageError
-from keystitch.files import dataset
+from keystitch.files import dataset, notices
 from keystitch.pipelines import blocks
 from keystitch.pipelines.corpus import Tally
 from keystitch.pipelines.tasks import load_task
@@ -40,6 +40,7 @@ class ReadReceipt(TypedDict):
     problems: list[str]
     blocks: list[str]
     split: NotRequired[str | None]
+    warnings: NotRequired[list[str]]
 
 
 class BuildReceipt(TypedDict):
@@ -120,16 +121,22 @@ class Steps:
         """Clean and filter a stripe's sentences, and spill them. A file that cannot be read leaves `error.json`."""
         if receipt := self.receipt(stripe.name, ReadReceipt):
             return receipt
-        task, tally = self.task, Tally()
+        task, tally, warnings = self.task, Tally(), list[str]()
         try:
-            records = itertools.islice(task.records(stripe.path), stripe.offset, None, stripe.stride)
-            sentences = task.sentences(stripe.path, records, tally)
-            paths = blocks.write_blocks(sentences, task.key, self.seed, self.work("blocks", stripe.name))
+            with notices.sent_to(warnings.append):
+                records = itertools.islice(task.records(stripe.path), stripe.offset, None, stripe.stride)
+                sentences = task.sentences(stripe.path, records, tally)
+                paths = blocks.write_blocks(sentences, task.key, self.seed, self.work("blocks", stripe.name))
         except UsageError as error:
             storage.write_json(self.work("error.json"), str(error))
             return None
         receipt = ReadReceipt(
-            read=tally.read, dropped=tally.dropped, problems=tally.problems, blocks=paths, split=stripe.split
+            read=tally.read,
+            dropped=tally.dropped,
+            problems=tally.problems,
+            blocks=paths,
+            split=stripe.split,
+            warnings=warnings,
         )
         return self._finish(stripe.name, receipt)
 

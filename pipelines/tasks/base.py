@@ -1,6 +1,5 @@
 """A task of the prepare job, and what the relation tasks share."""
 
-import contextlib
 import itertools
 import json
 import random
@@ -13,6 +12,7 @@ from keystitch import storage
 from keystitch.config.methods import Method
 from keystitch.config.prepare import PrepareSettings
 from keystitch.errors import RowError, UsageError
+from keystitch.files.cells import printed_list
 from keystitch.files.lines import COMPRESSED_SUFFIXES, Line, read_lines
 from keystitch.files.records import Format, read_records
 from keystitch.files.tables import Record, column_key
@@ -62,9 +62,12 @@ class Task:
         """A held-out shard's requests. Those of one key are neighbours."""
         return requests
 
+    def count_words(self, sentence: Sentence) -> int:
+        return len(sentence.text.split())
+
     def unfit(self, sentence: Sentence) -> str | None:
         """Why a sentence is dropped as it is read."""
-        words = len(sentence.text.split())
+        words = self.count_words(sentence)
         if words < self.settings.min_words:
             return "too_short"
         return "too_long" if max(words, len(sentence.text) / _MAX_CHARS_PER_WORD) > self.settings.max_words else None
@@ -142,9 +145,8 @@ class ReferencedTask(Task):
 
     def references(self, fields: dict[str, Any]) -> list[str]:
         """A record without any has one that is empty, so that it is counted as dropped."""
-        if isinstance(fields["reference"], str) and fields["reference"].startswith('["'):  # a list in a cell
-            with contextlib.suppress(ValueError):
-                fields = {"reference": json.loads(fields["reference"])}
+        if isinstance(cell := fields["reference"], str) and cell.startswith("["):
+            fields = {"reference": printed_list(cell) or cell}
         return [clean(text) for text in read_field(fields, "reference") or () if text] or [""]
 
     def _parallel(self, path: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Keywords to sentence (IPS, section 3.3)."""
 
 import functools
+import itertools
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,16 +9,21 @@ from typing import Any
 
 from keystitch.config.methods import build_pairs
 from keystitch.errors import RowError, UsageError
+from keystitch.files import notices
 from keystitch.files.cells import split_cell
 from keystitch.files.lines import MAX_LINE_BYTES, read_lines
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.tables import Record, column_key
 from keystitch.pipelines.corpus import Sentence, clean
-from keystitch.pipelines.keywords import extract_spans, given_spans
+from keystitch.pipelines.keywords import extract_spans, given_spans, has_stop_words, ranker
 from keystitch.pipelines.tasks.base import Built, Task
+from keystitch.pipelines.words import count_words
+from keystitch.text.guarantee import UNSPACED
 from keystitch.text.pairs import Example, Hints
 from keystitch.text.request import MAX_KEYWORDS, as_text, is_blank, phrases
 from keystitch.text.sentences import ends_sentence, is_whole_sentence
+
+_TABLE_LINES = 3
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,13 @@ class Keywords(Task):
         """Lines; in a document, those that wrap in mid-sentence are joined."""
         wrapped: list[str] = []
         start, size = 0, 0
-        for number, text, problem in read_lines(path, self.settings.encoding):
+        lines = read_lines(path, self.settings.encoding)
+        top = list(itertools.islice(lines, _TABLE_LINES))
+        if len(top) == _TABLE_LINES and all("\t" in line.text.strip() for line in top):
+            notices.warn(
+                f"{path}: has tabs but no `text` column, so whole lines are read. If it is a table, add a header."
+            )
+        for number, text, problem in itertools.chain(top, lines):
             text = text.strip()
             if text:
                 start, size = start if wrapped else number, size + len(text)
@@ -62,7 +74,7 @@ class Keywords(Task):
             yield Record(f"line {start}", {self._text_columns[0]: " ".join(wrapped)})
 
     def records(self, path: str) -> Iterator[Record]:
-        kind = detect_format(path, self.settings.encoding)
+        kind = detect_format(path, self.settings.encoding, self, prose=True)
         return self._passages(path) if kind == "text" else read_records(path, kind, self, self.settings.encoding)
 
     def parse(self, record: Record) -> list[Sentence]:
@@ -74,6 +86,8 @@ class Keywords(Task):
             values.get(column_key(name)) if name else None
             for name in (self.settings.keywords_column, self.settings.source_column)
         )
+        if column_key(self.settings.keywords_column or "") not in values:  # so YAKE must know the language
+            ranker(self.settings.keywords.extractor, self.settings.language, 1)
         own = [] if is_blank(own) else split_cell(own) if isinstance(own, str) else own
         keywords = tuple(map(clean, phrases(own, "keywords", MAX_KEYWORDS)))
         source = "" if is_blank(context) else clean(as_text(context, "source"))
@@ -86,6 +100,12 @@ class Keywords(Task):
 
         return [Sentence(part.strip(), (), source) for part in sentencex.segment(self.settings.language, text)]
 
+    def count_words(self, sentence: Sentence) -> int:
+        """A text with keywords of its own is not segmented. Without spaces, it is taken to be long enough."""
+        if not sentence.keywords:
+            return count_words(sentence.text, self.settings.language)
+        return max(super().count_words(sentence), self.settings.min_words if UNSPACED.search(sentence.text) else 0)
+
     def unfit(self, sentence: Sentence) -> str | None:
         is_fragment = self.settings.whole_sentences and not is_whole_sentence(sentence.text)
         return super().unfit(sentence) or ("not_a_sentence" if is_fragment else None)
@@ -94,8 +114,10 @@ class Keywords(Task):
         settings = self.settings
         if sentence.keywords:
             spans = given_spans(sentence.text, sentence.keywords)
-        else:
+        elif has_stop_words(settings.language):
             spans = extract_spans(sentence.text, settings.keywords, settings.language, own)
+        else:
+            spans = []
         if not spans:
             return Built(dropped="keyword_not_found" if sentence.keywords else "no_keywords")
         example = Example.from_spans(sentence.text, spans, sentence.source)

@@ -113,6 +113,61 @@ def test_a_corpus_with_its_own_keywords_and_source(run, tmp_path):
     assert data.manifest["dropped"] == {"keyword_not_found": 1}
 
 
+@pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
+@pytest.mark.parametrize("closing", ["", '"'])
+def test_a_table_whose_quotes_are_text(run, tmp_path, name, closing):
+    first, second, third = sentences(3)
+    lines = [f'"{first}', second, third + closing]
+    rows = ["id\tsentence\tvotes", *(f"{number}\t{line}\t2" for number, line in enumerate(lines))]
+    assert sorted(texts(run(write_lines(tmp_path / name, rows), **ALL_FOR_TRAINING))) == sorted(lines)
+
+
+def test_prose_is_no_table_and_a_table_without_a_header_is_pointed_out(run, tmp_path, capfd):
+    lines = ["Call, text, or write to the mayor", *sentences(3)]
+    assert sorted(texts(run(write_lines(tmp_path / "a.txt", lines), **ALL_FOR_TRAINING))) == sorted(lines)
+    assert "warning" not in capfd.readouterr().err
+    run(write_lines(tmp_path / "b.txt", [f"7\t{line}" for line in lines]), "b", **ALL_FOR_TRAINING)
+    assert "b.txt: has tabs but no `text` column" in capfd.readouterr().err
+
+
+def test_a_folder_is_read_without_its_clutter(run, tmp_path, capfd):
+    clutter = ["LICENSE", "README.md", "Thumbs.db", "uv.lock", "~$notes.xlsx"]
+    for name in clutter:
+        write_lines(tmp_path / "corpus" / name, ["Permission is hereby granted to any person."])
+    (tmp_path / "corpus/a.txt").write_bytes("The café opened beside the château.".encode("cp1252"))
+    assert texts(run(tmp_path / "corpus", **ALL_FOR_TRAINING)) == ["The café opened beside the château."]
+    err = capfd.readouterr().err
+    assert err.count(f"skipped {', '.join(clutter)}.") == err.count("read as Windows-1252 (café, château.)") == 1
+    assert run(tmp_path / "corpus/LICENSE", "named", **ALL_FOR_TRAINING).manifest["kept"] == 1
+
+
+def test_chinese_is_cut_into_words(run, tmp_path, monkeypatch):
+    corpus = write_lines(tmp_path / "a.txt", ["台风过后，渡轮被取消了。", "农民今年卖出了更多的苹果。", "你好。"])
+    data = run(corpus, language="zh", **ALL_FOR_TRAINING)
+    assert (data.manifest["kept"], data.manifest["dropped"]) == (2, {"too_short": 1})
+    assert {len(word) for source, _ in pairs(data) for word in source.split() if word != "[key]"} == {2}
+    monkeypatch.setitem(sys.modules, "icu4py.breakers", None)
+    with pytest.raises(UsageError, match=r"keystitch\[segment\]"):
+        run(corpus, "bare", language="zh")
+    spaced = write_lines(tmp_path / "b.txt", ["台风 过后 ， 渡轮 被 取消 了 。"])
+    assert run(spaced, "spaced", language="zh", **ALL_FOR_TRAINING).manifest["kept"] == 1
+
+
+@pytest.mark.parametrize("language", ["en", "ko", "zh"])
+def test_own_keywords_need_neither_stop_words_nor_a_segmenter(run, tmp_path, monkeypatch, language):
+    monkeypatch.setitem(sys.modules, "icu4py.breakers", None)
+    rows = [
+        {"text": "台风过后，渡轮被取消了。", "keywords": ["渡轮"]},
+        {"text": "태풍 때문에 배가 오늘 취소되었습니다.", "keywords": ["태풍"]},
+    ]
+    assert run(write_jsonl(tmp_path / "a.jsonl", rows), language=language, **ALL_FOR_TRAINING).manifest["kept"] == 2
+
+
+def test_a_language_without_stop_words_needs_own_keywords(run, tmp_path):
+    with pytest.raises(UsageError, match=r"no stop words for 'ko'\. Give the corpus a keywords column"):
+        run(write_lines(tmp_path / "a.txt", ["태풍 때문에 배가 오늘 취소되었습니다."]), language="ko")
+
+
 def test_broken_input_is_counted_or_named(run, tmp_path, capfd):
     lines = [json.dumps({"text": line}) for line in sentences(30)]
     data = run(write_lines(tmp_path / "a.jsonl", [*lines[:2], '{"text": "cut', *lines[2:]]))
