@@ -4,6 +4,10 @@ import codecs
 import unicodedata
 
 from keystitch.models.vocabulary import Vocabulary
+from keystitch.text import scripts
+
+#: A draft has plain spaces, as a prepared corpus has. A model may still spell one as French does before `!`.
+_PLAIN_SPACES = dict.fromkeys(map(ord, scripts.NO_BREAK_SPACES), " ")
 
 
 class Spelling:
@@ -21,7 +25,8 @@ class Spelling:
             text, used = codecs.utf_8_decode(content, "strict", False)
         except UnicodeDecodeError:
             return None
-        is_plain = text.isprintable() and "  " not in text and "\ufffd" not in text and "⁇" not in text
+        text = text.translate(_PLAIN_SPACES)
+        is_plain = scripts.is_printable(text) and "  " not in text and "\ufffd" not in text and "⁇" not in text
         return (text, content[used:]) if is_plain and unicodedata.is_normalized("NFC", text) else None
 
     def __call__(self, partial: bytes, token: int) -> tuple[str, bytes] | None:

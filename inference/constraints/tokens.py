@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text import guarantee, sentences
+from keystitch.text import guarantee, scripts, sentences
 
 Tokens = NDArray[np.int64]
 
@@ -29,7 +29,7 @@ _TRAITS = np.dtype(
 def _traits(spelling: bytes) -> tuple[bool | int, ...]:
     text = spelling.decode(errors="ignore")
     chars = sum(byte & 0xC0 != 0x80 for byte in spelling)
-    is_printable = text.replace("\n", "").isprintable() and "\ufffd" not in text and "⁇" not in text
+    is_printable = scripts.is_printable(text.replace("\n", "")) and "\ufffd" not in text and "⁇" not in text
     stripped = text.strip() or ("x" if chars > len(text) else "")  # the start of a character stands for one
     has_word = any(map(str.isalnum, stripped))
     return (

@@ -6,6 +6,7 @@ import regex
 UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Script=Yi}\p{Line_Break=Complex_Context}]"
 #: Soft hyphens, zero-width spaces and joiners, marks of direction. Variation selectors and tags belong to an emoji.
 INVISIBLE = r"(?:(?=\p{Cf})(?![\U000E0020-\U000E007F])\p{Default_Ignorable_Code_Point})"
+NO_BREAK_SPACES = "\xa0\u202f"
 #: A word of French, Italian or Catalan that has lost its vowel, with its apostrophe. `can'` and `O'` are none.
 ELISION = (
     r"(?i:\b(?:[cdjlmnst]|\p{L}*qu|(?:a|be|co|da|de|ne|que|su)ll|(?:alc|ciasc|ness|qualc)?un"
@@ -18,6 +19,7 @@ AFTER_ELISION = r"[aeiouyhà-æè-ïò-öø-ýÿœ\p{Lu}]"
 _NEVER_SPACED = r"(?![·])[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}]|(?=\p{P})[\p{ea=F}\p{ea=W}]"
 _SETS_CLOSE, _SETS_SOLID = regex.compile(f"{_NEVER_SPACED}|{UNSPACED}"), regex.compile(_NEVER_SPACED)
 _ELIDES = regex.compile(f"(?<={ELISION})")
+_ALSO_PRINTED = regex.compile(f"[{NO_BREAK_SPACES}\u200c\u200d]")
 _INVISIBLE = regex.compile(INVISIBLE)
 _TRIMMED = rf"(?:[\s\x1c-\x1f]|{INVISIBLE})*"
 _LEADING, _TRAILING = regex.compile(_TRIMMED), regex.compile(f"(?r){_TRIMMED}")
@@ -32,6 +34,11 @@ def trim(text: str) -> str:
     if text.isascii():
         return text.strip()
     return text[_LEADING.match(text).end() : _TRAILING.match(text).start()]
+
+
+def is_printable(text: str) -> bool:
+    """As `str.isprintable`, which refuses French's no-break spaces and the joiners that spell Persian and Hindi."""
+    return text.isprintable() or _ALSO_PRINTED.sub("", text).isprintable()
 
 
 def needs_no_space(word: str) -> bool:

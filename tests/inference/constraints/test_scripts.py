@@ -1,11 +1,16 @@
 """Spacing and word edges while a text is written, in other languages."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from keystitch import Generator
 from keystitch.config.generate import DecodeSettings
 from keystitch.errors import RowError
 from keystitch.inference.constraints.drafts import Constraints
+from keystitch.inference.constraints.spelling import Spelling
+from keystitch.inference.constraints.tokens import TokenTable
 from keystitch.text.request import parse_request
 
 
@@ -44,6 +49,23 @@ def test_an_avoided_word_may_begin_a_longer_one_and_nothing_else():
     draft = constraints.write(constraints.place(constraints.start, 0, "Zug", glued=False), " In")
     assert constraints.write(draft, "genieur").text == "Zug Ingenieur"
     assert not (constraints.write(draft, " der") or constraints.write(draft, ".") or constraints.may_finish(draft))
+
+
+@pytest.mark.parametrize(
+    ("token", "written"),
+    [
+        ("\u200cها", "\u200cها"),
+        ("्\u200d", "्\u200d"),
+        ("\xa0!", " !"),
+        ("\u202f»", " »"),
+        ("\u200b", None),
+        ("\x07", None),
+    ],
+)
+def test_a_model_may_write_joiners_and_no_break_spaces(token, written):
+    vocabulary = SimpleNamespace(spellings={0: token.encode()})
+    assert Spelling(vocabulary)(b"", 0) == (written and (written, b""))
+    assert TokenTable(vocabulary)[np.array([0])]["is_plain"][0] == bool(written)
 
 
 @pytest.mark.hub
