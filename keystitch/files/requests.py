@@ -249,7 +249,7 @@ class Columns:
         filled = {column: whole(cells[column]) for column in columns if not is_blank(cells[column])}
         if len(columns) > 1:
             return [entry for column, cell in filled.items() for entry in self._entries(column, cell)]
-        cell = next(iter(filled.values()), [])
+        cell: Any = next(iter(filled.values()), [])
         if isinstance(cell, Shown):  # the comma in 1 May, 2026 parts nothing
             return [str(cell)]
         return split_cell(cell, self.separator) if isinstance(cell, str) else cell

@@ -42,7 +42,7 @@ def _is_kept_exactly(value: Any) -> bool:
 
 
 def _runs(text: str, spans: Iterable[Sequence[int] | None], bold: Any) -> list[Any]:
-    edges = [0, *itertools.chain.from_iterable(sorted(filter(None, spans))), len(text)]
+    edges = [0, *itertools.chain.from_iterable(sorted(tuple(span) for span in spans if span)), len(text)]
     parts = [text[start:end] for start, end in itertools.pairwise(edges)]
     return [run for index, part in enumerate(parts) if part for run in ([bold, part] if index % 2 else [part])]
 
