@@ -39,7 +39,7 @@ def _traits(spelling: bytes) -> tuple[bool | int, ...]:
         chars,
         len(stripped.split()),
         text[:1].isspace(),
-        guarantee.WORD_CHARACTER.match(text) is not None,
+        guarantee.WORD_CHARACTER.match(scripts.visible(text)) is not None,
         has_word,
         has_word and not stripped[0].islower(),
         sentences.ends_sentence(text.rstrip()),

@@ -65,7 +65,8 @@ def test_an_avoided_word_may_begin_a_longer_one_and_nothing_else():
 def test_a_model_may_write_joiners_and_no_break_spaces(token, written):
     vocabulary = SimpleNamespace(spellings={0: token.encode()})
     assert Spelling(vocabulary)(b"", 0) == (written and (written, b""))
-    assert TokenTable(vocabulary)[np.array([0])]["is_plain"][0] == bool(written)
+    [traits] = TokenTable(vocabulary)[np.array([0])]
+    assert (traits["is_plain"], traits["joins"]) == (bool(written), "ها" in token or "्" in token)
 
 
 @pytest.mark.hub
@@ -78,3 +79,24 @@ def test_t5_elides_and_writes_words_that_begin_as_an_avoided_one():
     ]
     german, french = Generator.load("google-t5/t5-small").generate(requests)
     assert "Ingenieur" in german["text"] and french["text"].startswith("L'école")
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_model_that_repeats_chinese_avoids_a_word_and_adds_no_space():
+    def request(line, **fields):
+        return {"source": f"A: {line}\nB: {line}\nC: {line}\nD:", "max_chars": 12, **fields}
+
+    requests = [
+        request("OK 今天天气很好。", keywords=["OK"], avoid=["天气"]),
+        request("今天天气很好。", keywords=["天气"]),
+    ]
+    avoiding, placing = Generator.load("HuggingFaceTB/SmolLM2-135M-Instruct", method="dba").generate(requests)
+    assert "天气" not in avoiding["text"] and placing["text"] == "今天天气很好。"
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_plain_model_writes_a_sentence_and_not_the_list():
+    [row] = Generator.load("distilbert/distilgpt2").generate([["coffee", "morning"]])
+    assert row["text"].count("morning") == 1 and row["text"].startswith("The coffee ") and row["text"].endswith(".")
