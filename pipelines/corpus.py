@@ -19,7 +19,8 @@ from keystitch.errors import UsageError
 from keystitch.files.records import data_files
 
 MAX_NAMED_PROBLEMS = 20
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\xad\u200b\ufeff]")
+#: A terminal's colour codes, and characters that are never seen.
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\ufeff]")
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test)(?:ing|data|set)?(?![a-z])")
 
 

@@ -9,8 +9,14 @@ from typing import Any
 
 import regex
 
-#: In order of precedence. The last is a comma of any script, unless it groups the thousands of a number.
-_MARKS = (r"\n", r"\t", r"[|｜]", r"[;；؛]", r"[，、،]|(?<!\d),|,(?!\d{3}(?!\d))|(?<=\d{4}),")
+#: In order of precedence. HTML's `&amp;` has no mark. The last is a comma of any script, unless it groups the thousands of a number.
+_MARKS = (
+    r"\n",
+    r"\t",
+    r"[|｜]",
+    r"[；؛]|;(?<!&(?:amp|nbsp|quot|apos|#\d{1,6});)",
+    r"[，、،]|(?<!\d),|,(?!\d{3}(?!\d))|(?<=\d{4}),",
+)
 _QUOTED = r"""(?:["“„«「][^"“”„«»「」]{1,400}["”“»」]|['‘][^,;|]{1,400}['’])"""
 #: A mark does not count inside an entry that is quoted as a whole.
 _SPLITTERS = [

@@ -1,5 +1,6 @@
 """Worked examples for a prompt: requests, each with the text that answers it."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,10 @@ MAX_EXAMPLES = 64
 def _rows(entries: Sequence[str | Mapping[str, Any]], columns: Columns) -> Iterator[Row]:
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, str):
-            yield from read_rows(find_requests([entry]), columns)
+            rows = read_rows(find_requests([entry]), columns)
+            if (first := next(rows, None)) is None:
+                raise UsageError(f"{entry}: no examples in it")
+            yield from (first, *itertools.islice(rows, MAX_EXAMPLES))
         else:  # it has its fields under their own names
             own = Columns(template=None if "instruction" in entry else columns.template, defaults=columns.defaults)
             yield own.row(entry, number, f"example {number}")

@@ -36,7 +36,7 @@ from keystitch.text.request import (
 #: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
 WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row", *RELATION_FIELDS)
 
-_NUMBERED_KEYWORD = re.compile(r"(keywords?|kw)_?\d+")
+_NUMBERED_KEYWORD = re.compile(r"(keywords?|kw)_?(\d{1,9})")
 #: Among several columns of keywords, those that hold one each, and those that hold lists.
 _NAME_COLUMN = re.compile(rf"(.*_)?(name|title|headline|brand|vendor)|product|{_NUMBERED_KEYWORD.pattern}")
 _LIST_COLUMN = re.compile(r".*(keywords|phrases|tags|terms|labels|topics|categories|features|attributes|list)")
@@ -68,6 +68,11 @@ def _numbers_as_text(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_numbers_as_text(entry) for entry in value]
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _rank(column: str) -> int:
+    """`keyword2` comes after `keyword1`, wherever its column stands."""
+    return int(numbered[2]) if (numbered := _NUMBERED_KEYWORD.fullmatch(column)) else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -245,7 +250,7 @@ class Columns:
         return [alternatives(cell)]
 
     def _keywords(self, cells: dict[str, Any]) -> Any:
-        columns = [column for column in map(column_key, self.keywords) if column in cells] or list(cells)
+        columns = [column for column in map(column_key, self.keywords) if column in cells] or sorted(cells, key=_rank)
         filled = {column: whole(cells[column]) for column in columns if not is_blank(cells[column])}
         if len(columns) > 1:
             return [entry for column, cell in filled.items() for entry in self._entries(column, cell)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from keystitch.files.number_formats import Shown
 
-MISSING = frozenset({"NA", "N/A", "<NA>", "NaN", "nan", "None", "NULL", "null", r"\N"})
+MISSING = frozenset({"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "None", "NULL", "null", r"\N"})
 FORMULA_ERRORS = frozenset({"#N/A", "#NAME?", "#DIV/0!", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"})
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 

@@ -1,6 +1,7 @@
 """A request, and how one is read from a row."""
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ MAX_KEYWORD_CHARS = 200
 MAX_AVOID = 1000
 MAX_SOURCE_CHARS = 20_000
 MAX_EDGE_CHARS = 1000
+
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:([,.'\s])\d{3})+")
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,10 @@ def _keywords(value: Any, field: str) -> tuple[tuple[str, ...], ...]:
 def _bound(value: Any, field: str) -> int:
     least, most = 0 if field.startswith("min_") else 1, (BOUNDS | SENTENCE_BOUNDS)[field]
     try:
-        number = float(as_text(value, field))
+        text = as_text(value, field)
+        if grouped := _THOUSANDS.fullmatch(text):  # but 1.000 is one, or a thousand
+            text = "" if grouped[1] == "." else text.replace(grouped[1], "")
+        number = float(text)
     except ValueError:
         number = -1
     if not least <= number <= most or number != int(number):

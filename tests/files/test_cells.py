@@ -26,6 +26,7 @@ from keystitch.files.number_formats import Shown
         ("嵐、フェリー", ["嵐", "フェリー"]),
         ('"Paris, Texas", film', ["Paris, Texas", "film"]),
         ("{name}, {city}", ["{name}", "{city}"]),
+        ("R&amp;D, labs", ["R&amp;D", "labs"]),
         ("[sic]", ["[sic]"]),
         ("[]", []),
     ],

@@ -14,6 +14,7 @@ import pytest
 from keystitch import UsageError
 from keystitch.errors import RowError
 from keystitch.files import notices
+from keystitch.files.examples import read_examples
 from keystitch.files.requests import Columns, find_requests, read_rows
 
 EXPECTED = [("007", (("café",), ("New York",))), ("8", (("1,200",), ("2024",)))]
@@ -59,6 +60,7 @@ SAVED = {
     "titled.csv": "Keywords,\nSpring campaign,\n,\n" + CSV,
     "spaced.csv": ' id , keywords \n 007 , " café ;  New York " \n8,"1,200;2024;"\n',
     "columns.tsv": "id\tKeyword 1\tkeyword_2\tKW3\n007\tcafé\tNew York\t\n8\t1,200\t\t2024\n",
+    "reversed.csv": 'keyword10,keyword2,id\nNew York,café,007\n2024,"1,200",8\n',
     "data-frame.csv": "id,keywords\n007,\"['café', 'New York']\"\n8,\"['1,200', '2024']\"\n",
     "table.txt": CSV,
     "clean.jsonl": JSON_LINES,
@@ -149,6 +151,7 @@ def test_an_unreadable_file_names_the_cause(rows, name, content, message):
         ('{"keywords": [true]}', "keywords must be text"),
         ('{"keywords": ["\\ud800"]}', "surrogate"),
         ('{"keywords": ["a"], "min_words": 1.5}', "whole number"),
+        ('{"keywords": ["a"], "max_chars": "1.000"}', "whole number"),
         pytest.param('{"keywords": ' + "[" * 100_000, "nested more than 20 deep", id="deep"),
         pytest.param('{"keywords": ["' + "a" * 1_000_001 + '"]}', "longer than 1,000,000 bytes", id="long"),
     ],
@@ -290,3 +293,14 @@ def test_a_folder_of_requests_is_read_without_its_clutter(tmp_path, warnings):
         (tmp_path / name).write_text(CSV)
     assert find_requests([str(tmp_path)]) == [str(tmp_path / "a.csv")]
     assert "skipped README.md, ~$a.xlsx" in warnings[0]
+
+
+def test_a_bound_may_group_its_thousands(rows):
+    found = rows("a.tsv", "keywords\tmax_chars\nowl\t1,200\nowl\t1\xa0200\nowl\t1200.0\n")
+    assert [row.request().max_chars for row in found] == [1200] * 3
+
+
+def test_an_empty_file_of_examples_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("keywords,text\n")
+    with pytest.raises(UsageError, match="no examples in it"):
+        read_examples([str(tmp_path / "a.csv")], Columns(), None)

@@ -82,6 +82,7 @@ def test_every_format_gives_the_same_data(run, tmp_path):
         "a.bz2": bz2.compress(text.encode()),
         "windows.txt": text.replace("\n", " \r\n\r\n").encode("cp1252"),
         "wide.txt": text.replace("ë", "e\u0308").encode("utf-16"),
+        "coloured.txt": text.replace("The", "\x1b[1;32mThe\x1b[0m").encode(),
         "a.jsonl": "".join(json.dumps({"Text": line}) + "\n" for line in lines).encode(),
         "a.csv": ("id;sentence\n" + "".join(f"1;{line}\n" for line in lines)).encode("utf-8-sig"),
     }
