@@ -47,7 +47,8 @@ def find_encoding(path: str) -> str:
     import chardet
 
     with decompressed(path) as file:
-        parts = (file.read(_SAMPLE_BYTES) + file.readline(_SAMPLE_BYTES) for _ in range(_SAMPLES))
+        stream = io.BufferedReader(file)  # type: ignore[type-var]  # fsspec's own `readline` takes no limit
+        parts = (stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES) for _ in range(_SAMPLES))
         sample = next((part for part in parts if not part.isascii() or 100 * part.count(0) > len(part)), b"")
     encoding = chardet.detect(sample, include_encodings=_ENCODINGS.split())["encoding"]
     if encoding is None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from keystitch import UsageError
+from keystitch import UsageError, storage
 from keystitch.errors import RowError
 from keystitch.files import notices
 from keystitch.files.examples import read_examples
@@ -304,3 +304,10 @@ def test_an_empty_file_of_examples_is_refused(tmp_path):
     (tmp_path / "a.csv").write_text("keywords,text\n")
     with pytest.raises(UsageError, match="no examples in it"):
         read_examples([str(tmp_path / "a.csv")], Columns(), None)
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("name", ["windows.csv", "packed.jsonl.gz", "packed.csv.xz", "packed.csv.zst"])
+def test_files_in_an_object_store(s3, name):
+    storage.write_bytes(path := f"s3://bucket/requests/{name}", SAVED[name])
+    assert parsed(read_rows([path], Columns())) == EXPECTED
