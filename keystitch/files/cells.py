@@ -9,7 +9,8 @@ from typing import Any
 
 import regex
 
-#: In order of precedence. HTML's `&amp;` has no mark. The last is a comma of any script, unless it groups the thousands of a number.
+#: In order of precedence. HTML's `&amp;` has no mark.
+#: The last is a comma of any script, unless it groups the thousands of a number.
 _MARKS = (
     r"\n",
     r"\t",

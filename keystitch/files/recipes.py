@@ -51,7 +51,7 @@ def _parse(text: str, place: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        line = f", line {min(error.problem_mark.line + 1, len(text.splitlines()))}" if error.problem_mark else ""
         raise UsageError(f"{place}{line}: {error.problem}") from error
     except RecursionError as error:
         raise UsageError(f"{place}: nested too deeply to be a recipe") from error
