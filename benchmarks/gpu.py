@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 
 import keystitch
-from keystitch.config.methods import METHODS, RELATION_METHOD, trained_as
+from keystitch.config.methods import METHODS, RELATION_METHOD, pair_format_of, trained_as
 from keystitch.config.recipe import Recipe
 from keystitch.models import bundle
 from keystitch.pipelines.job import prepare
@@ -70,10 +70,14 @@ class Checks:
         self.failures: list[str] = []
 
     def _recipe(self, method: str, precision: str) -> Recipe:
-        changes = {"method": method, "corpus": corpora.write_lines(self.folder / "corpus.txt", corpora.sentences(1200))}
+        corpus = corpora.write_lines(self.folder / "corpus.txt", corpora.sentences(1200))
+        changes: dict[str, Any] = {"method": method, "corpus": corpus}
         if method == RELATION_METHOD:
             changes |= {"task": "dependency-placement", "corpus": tasks.write_treebank(self.folder / "treebank")}
             changes |= tasks.settings(self.folder / "encoder")
+        if pair_format_of(method).has_classifier:
+            changes |= {"classifier": {"encoder": models.save_encoder(self.folder / "encoder")}}
+            changes |= {"by_method": {method: {"decode": {"beam": 1, "mcmc_steps": 3}}}}
         placed = self.scale.recipe["train"] | {"device": self.device, "precision": precision}
         return corpora.tiny_recipe(**changes | self.scale.recipe | {"train": placed})
 

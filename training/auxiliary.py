@@ -1,6 +1,7 @@
-"""The networks that a relation task trains beside its generator: the identifier, its guide, and the predictor."""
+"""The networks that are trained beside a generator: the identifier, its guide, the predictor and the classifier."""
 
 import json
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,11 @@ from keystitch.files import dataset
 from keystitch.files.dataset import Dataset, Group
 from keystitch.models import bundle, loading, networks
 from keystitch.models.identifiers import folders
-from keystitch.text.pairs import Pair
+from keystitch.text import edits
+from keystitch.text.pairs import BLANK, Pair
 from keystitch.training.loop import TrainSpec
+
+_DRAFTS_PER_SENTENCE = 3
 
 
 @dataclass(frozen=True)
@@ -173,10 +177,30 @@ def _predictor(recipe: Recipe, data: Dataset, device: torch.device) -> Auxiliary
     )
 
 
+def _classifier(recipe: Recipe, data: Dataset) -> AuxiliaryNetwork:
+    """It learns from the generator's sentences, corrupted with each other's words."""
+    network, config, tokenizer_json = _over_encoder("classifier", recipe.classifier, [edit.name for edit in edits.Edit])
+
+    def encode(group: Group) -> list[Any]:
+        texts = [pair.target[0].text for pair in dataset.read_pairs(group) if pair.source[-1] == BLANK]
+        sentences, draws = list(map(edits.split_words, texts)), random.Random(f"{recipe.seed}{texts[:1]}")
+        others = [word for words in sentences for word in words]
+        drafts = (edits.corrupt(words, others, draws) for words in sentences * _DRAFTS_PER_SENTENCE)
+        return [network.example(draft, labels) for draft, labels in drafts if draft]
+
+    def measure(groups: list[Group]) -> dict[str, float]:
+        return dict(network.measure([one for group in groups for one in encode(group)]))
+
+    reader = _Reader(data, "shards", encode)
+    return AuxiliaryNetwork(network, config, tokenizer_json, reader, measure, recipe.classifier.rate_factor)
+
+
 def build(
     kind: str, recipe: Recipe, data: Dataset, scratch_tokenizer: str | None, device: torch.device
 ) -> AuxiliaryNetwork:
     torch.manual_seed(recipe.seed)
     if kind == "predictor":
         return _predictor(recipe, data, device)
+    if kind == "classifier":
+        return _classifier(recipe, data)
     return _parser(recipe, data) if kind == "parser" else _lstm(recipe, data, scratch_tokenizer)

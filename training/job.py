@@ -20,7 +20,7 @@ from keystitch.training.parts import GENERATOR, Part
 #: These decide where and how safely a run goes, not what it learns, so they may change on resuming.
 _PLACEMENT = {"engine", "workers", "accumulation", "device", "max_failures", "checkpoint_every_steps"}
 _OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", bundle.HISTORY)
-_OWNED_WITH_AUXILIARY = (*_OWNED, "tagger.safetensors", "identifier", "guide", "predictor")
+_OWNED_WITH_AUXILIARY = (*_OWNED, "tagger.safetensors", "identifier", "guide", "predictor", "classifier")
 
 Point = dict[str, float]
 
@@ -154,6 +154,7 @@ def _resolved(recipe: Recipe, start: bundle.Bundle | None, identifier_model: bun
         "model": recipe.model.model_copy(update={"pretrained": start and start.reference}),
         "identifier": recipe.identifier.model_copy(update=identifier),
         "predictor": located(recipe.predictor),
+        "classifier": located(recipe.classifier),
     }
     return recipe.model_copy(update=changes)
 
@@ -199,7 +200,7 @@ def _train(
     start, others = _as_recorded(recipe, data, out, start), parts.auxiliary_parts(recipe, data)
     identities = {part: _identity(recipe, data, part, start, identifier_model) for part in (*others, GENERATOR)}
     recipe = _resolved(recipe, start, identifier_model)
-    if not TASKS[recipe.task].has_relations:
+    if not TASKS[recipe.task].has_relations and not others:
         _claim(out, identities[GENERATOR], _OWNED, start, overwrite)
         _run(_as_begun(recipe, out), data, out, GENERATOR, on_point)
         return _describe(recipe, out)

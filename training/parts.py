@@ -1,8 +1,9 @@
-"""The networks that a task's model has, and how separately trained ones become one bundle."""
+"""The networks that a model has, and how separately trained ones become one bundle."""
 
 from typing import Any, NamedTuple
 
 from keystitch import storage
+from keystitch.config.methods import pair_format_of
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.config.train import TrainSettings
@@ -27,7 +28,7 @@ class Part(NamedTuple):
         return bundle.FILE if self.kind == "generator" else RESULT
 
     def settings(self, recipe: Recipe) -> Any:
-        return recipe.predictor if self.kind == "predictor" else getattr(recipe.identifier, self.kind)
+        return getattr(recipe.identifier if self.name in _IDENTIFYING else recipe, self.kind)
 
     def train_settings(self, recipe: Recipe) -> TrainSettings:
         return recipe.train if self.kind == "generator" else recipe.train.changed(self.settings(recipe).train)
@@ -55,6 +56,8 @@ def borrowed(recipe: Recipe) -> bundle.Bundle | None:
 
 def auxiliary_parts(recipe: Recipe, data: Dataset) -> list[Part]:
     task = TASKS[recipe.task]
+    if pair_format_of(recipe.method).has_classifier:
+        return [Part("classifier", "classifier")]
     if task.has_predictor:
         return [Part("predictor", "predictor")]
     if not task.has_relations or recipe.identifier.trained:

@@ -55,6 +55,8 @@ class Context:
     relation_models: RelationModels | None = None
     prompter: Prompter | None = None
     entailment: Entailment | None = None
+    classifier: Any = None
+    """Of edits, for `mcmc`."""
 
     @functools.cached_property
     def token_table(self) -> TokenTable:

@@ -17,6 +17,7 @@ from keystitch.inference.methods.answering import answer
 from keystitch.inference.methods.builder import Context, PlainPrompt
 from keystitch.inference.methods.candidates import Candidate
 from keystitch.inference.methods.entailment import Entailment
+from keystitch.inference.methods.mcmc import load_classifier
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.methods.relation_models import load_relation_models
 from keystitch.inference.runner import loading, precision
@@ -106,6 +107,7 @@ class LocalModel:
             load_relation_models(decoding, loaded, layout, identifier),
             None if bundle.method or layout.encoder_decoder else Prompter(decoding, vocabulary),
             Entailment(settings.entailment_model, place) if settings.entailment_model else None,
+            load_classifier(bundle, place),
         )
 
     def _job(self, row: Row) -> Job[list[Candidate]]:

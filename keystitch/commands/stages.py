@@ -90,7 +90,9 @@ def prepare(
         str | None,
         typer.Option(help="keywords, instructions, dependency-placement, data-to-text, fact-editing or summarization."),
     ] = None,
-    method: Annotated[str | None, typer.Option(help="For keywords: single-pass, staged, k2s, infill or dba.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="For keywords: single-pass, staged, k2s, infill, dba or mcmc.")
+    ] = None,
     encoding: Encoding = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,

@@ -90,6 +90,8 @@ class DecodeSettings(Settings):
     """Drop a hypothesis that is this many nats behind the best."""
     shortlist: Annotated[int, Field(ge=256)] | None = None
     """Write only this many of the commonest tokens of the training data. Keywords are not affected."""
+    mcmc_steps: PositiveInt = 200
+    """Edits that each of the `beam` chains of `mcmc` proposes."""
     identifier: str | None = None
     """A keystitch model whose relation identifier is used. Unset, the generator's own."""
     gate_strength: NonNegativeFloat = 7.0

@@ -23,12 +23,15 @@ class PairFormat:
     """Whether the model predicts an end-of-segment mark beside each keyword's first token."""
     in_words: bool = False
     """Whether a chat model can be given its source as a message."""
+    has_classifier: bool = False
+    """Whether a classifier of edits is trained beside the generator."""
 
 
 _SINGLE_PASS = PairFormat("single-pass", pairs.single_pass_pairs, end_mark=True, in_words=True)
 _STAGED = PairFormat("staged", pairs.staged_pairs, free_order=False)
 _INFILL = PairFormat("infill", pairs.infill_pairs, extra_tags=pairs.SLOTS, free_order=False)
 _K2S = PairFormat("k2s", pairs.k2s_pairs)
+_MCMC = PairFormat("mcmc", pairs.mcmc_pairs, free_order=False, has_classifier=True)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class MethodSpec:
     """Whether it honours free order and alternatives."""
     banked: bool = False
     """Whether it always shares the beam among banks, and so cannot sample."""
+    is_random: bool = False
+    """Whether it draws by itself, and so takes no temperature."""
     takes_credit: bool = False
     """Whether its beam would put keywords off, without `keyword_credit` or `keyword_banks`."""
     identifier: Literal["unused", "optional", "required"] = "unused"
@@ -78,6 +83,7 @@ METHODS: dict[str, MethodSpec] = {
     "reseal": replace(_DBA, module="reseal", identifier="required", uses_guide=True, reranks="if_prefer_met"),
     "rerank": replace(_DBA, identifier="required", reranks="always"),
     "base": _PLAIN_BEAM,  # RESEAL's name for it
+    "mcmc": MethodSpec("mcmc", _MCMC, (_MCMC,), chooses_keywords=False, is_random=True, defaults={"beam": 1}),
     "guided": MethodSpec(
         "guided",
         None,

@@ -50,6 +50,7 @@ class Recipe(Settings):
     train: TrainSettings = TrainSettings()
     identifier: IdentifierSettings = IdentifierSettings()
     predictor: EncoderSettings = EncoderSettings()
+    classifier: EncoderSettings = EncoderSettings()
     decode: DecodeSettings = DecodeSettings()
     by_method: dict[Method, MethodChanges] = {}  # noqa: RUF012 - pydantic copies it
     """Changes to `train` and `decode` for one method, so that each is compared at its best."""

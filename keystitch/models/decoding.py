@@ -89,6 +89,10 @@ class Decoding:
             raise UsageError("top_p applies to sampling, so give a temperature too")
         if self.spec.banked and settings.temperature:
             raise UsageError(f"{self.method} is a beam search, so it cannot sample. Set the temperature to 0.")
+        if self.spec.is_random and settings.temperature:
+            raise UsageError(
+                f"{self.method} draws by itself, and takes no temperature. Another seed gives other texts."
+            )
         if settings.words_per_keyword and not self.bundle.description.get("trained_with", {}).get("length_hints"):
             raise UsageError(f"{self.bundle.reference}: words_per_keyword needs a model trained with length hints")
         identifier_model = self.identifier_model if settings.identifier == self.settings.identifier else None

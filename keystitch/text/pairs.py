@@ -5,10 +5,12 @@ never of marked-up strings: text that looks like a tag stays text.
 """
 
 import itertools
+import random
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from keystitch.text import edits
 from keystitch.text.request import MAX_KEYWORDS
 
 TEXT = "text"
@@ -42,6 +44,7 @@ HEAD, RELATION, TAIL = Piece("head"), Piece("relation"), Piece("tail")
 SLOTS = tuple(Piece(f"slot{index}") for index in range(MAX_KEYWORDS + 1))
 COMMON_TAGS = (PRED, BLANK, END, GLUE, KEY, FREE, WORDS, SOURCE, START)
 TRIPLE_TAGS = (HEAD, RELATION, TAIL)
+_GAPS_PER_SENTENCE = 3
 
 
 class Pair(NamedTuple):
@@ -116,6 +119,10 @@ def infill_source(keywords: Sequence[str]) -> tuple[Piece, ...]:
     return (SLOTS[0], *(piece for keyword, slot in slotted for piece in (*_text(f" {keyword}"), slot)))
 
 
+def gap_source(left: str, right: str) -> tuple[Piece, ...]:
+    return (*_text(left), PRED, *_text(right))
+
+
 def triples_source(triples: Sequence[Sequence[str]], kept: Container[str] = ()) -> tuple[Piece, ...]:
     def entity(name: str) -> Piece:
         return Piece(KEPT if name in kept else TEXT, f" {name}")
@@ -162,3 +169,12 @@ def infill_pairs(example: Example, hints: Hints) -> Iterator[Pair]:
     for slot, (segment, keyword) in zip(SLOTS, example.steps(), strict=False):
         target += (slot, *_text(segment), *([GLUE] if _is_glued(keyword) else []))
     yield Pair(infill_source(example.keywords), (*target, EOS))
+
+
+def mcmc_pairs(example: Example, hints: Hints) -> Iterator[Pair]:
+    """The sentence from no keywords, for scoring. Then, for proposing, a few words from drafts that lack them."""
+    yield Pair((BLANK,), plain_target(example.text))
+    words, draws = edits.split_words(f" {example.text}"), random.Random(example.text)
+    for place in draws.sample(range(len(words)), min(_GAPS_PER_SENTENCE, len(words))):
+        draft = [word * is_left for word, is_left in zip(words, edits.thinned(words, draws), strict=True)]
+        yield Pair(gap_source("".join(draft[:place]), "".join(draft[place + 1 :])), (*_text(words[place]), EOS))

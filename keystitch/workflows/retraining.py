@@ -21,7 +21,7 @@ from keystitch.workflows.series import CHALLENGER, CHAMPION, DECISION, FORMAT_VE
 
 def _fingerprint(recipe: Recipe, inputs: Inputs) -> str:
     """Of the corpus, and of the settings that the recipe states for the model."""
-    stated = {"method", "prepare", "model", "train", "identifier", "predictor", "decode", "by_method"}
+    stated = {"method", "prepare", "model", "train", "identifier", "predictor", "classifier", "decode", "by_method"}
     return storage.fingerprint(
         [inputs.fingerprint, recipe.model_dump(mode="json", include=stated, exclude_defaults=True)]
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from keystitch import storage
+from keystitch.config.methods import pair_format_of
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
@@ -80,6 +81,7 @@ def train(
             "model",
             "train",
             *(("identifier", "predictor") if TASKS[data.task].has_relations else ()),
+            *["classifier"] * pair_format_of(data.manifest["settings"]["method"]).has_classifier,
         }
         settings = job.for_data(recipe, data).model_dump(mode="json", include=shown)
         run.log_settings({**settings, "data_fingerprint": data.manifest["fingerprint"]})

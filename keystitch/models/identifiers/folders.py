@@ -9,13 +9,14 @@ from safetensors.torch import load_file, save
 
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
+from keystitch.models.identifiers.classifier import EditClassifier
 from keystitch.models.identifiers.lstm import Lstm
 from keystitch.models.identifiers.parser import Parser
 from keystitch.models.identifiers.predictor import Predictor
 
 FORMAT_VERSION = 1
 FILE, _TOKENIZER, _WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
-KINDS: dict[str, Any] = {"parser": Parser, "lstm": Lstm, "predictor": Predictor}
+KINDS: dict[str, Any] = {"parser": Parser, "lstm": Lstm, "predictor": Predictor, "classifier": EditClassifier}
 
 
 def write(folder: str, network: torch.nn.Module, config: dict[str, Any], tokenizer_json: str) -> None:
