@@ -1,6 +1,5 @@
 """Requests with their texts: an instruction, facts and keywords in, a text out."""
 
-import contextlib
 import functools
 import json
 import random
@@ -9,11 +8,11 @@ from typing import Any
 
 from keystitch.config.methods import build_pairs
 from keystitch.errors import RowError, UsageError
-from keystitch.files.cells import split_cell
+from keystitch.files.cells import printed_list, split_cell
 from keystitch.files.records import detect_format
 from keystitch.files.tables import Record, column_key
 from keystitch.pipelines.corpus import Sentence
-from keystitch.pipelines.keywords import extract_spans, given_spans
+from keystitch.pipelines.keywords import extract_spans, given_spans, has_stop_words
 from keystitch.pipelines.tasks.base import Built
 from keystitch.pipelines.tasks.plain import Keywords
 from keystitch.text.guarantee import locate
@@ -23,9 +22,8 @@ from keystitch.text.request import read_field
 
 def _references(value: Any) -> list[str]:
     """A row without any has one that is empty, so that it is counted as dropped."""
-    if isinstance(value, str) and value.startswith('["'):  # a list in a cell
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
+    if isinstance(value, str) and value.startswith("["):
+        value = printed_list(value) or value
     return list(read_field({"reference": value}, "reference") or [""])
 
 
@@ -40,7 +38,7 @@ class Instructions(Keywords):
     def records(self, path: str) -> Iterator[Record]:
         if self.settings.unit == "document":
             raise UsageError("prepare.unit: a request's text is learnt whole, so it cannot be `document`")
-        if detect_format(path, self.settings.encoding) == "text":
+        if detect_format(path, self.settings.encoding, self, prose=True) == "text":
             raise UsageError(f"{path}: is plain text, not a table of requests. For sentences alone, set task=keywords.")
         return super().records(path)
 
@@ -52,12 +50,14 @@ class Instructions(Keywords):
         row = values | {field: values.get(column_key(name)) if name else None for field, name in names.items()}
         if isinstance(row["keywords"], str):
             row["keywords"] = split_cell(row["keywords"])
-        notes = json.dumps({name: read_field(row, name) for name in ("instruction", "keywords", "order")})
+        notes = {name: read_field(row, name) for name in ("instruction", "keywords", "order")}
+        own, firsts = column_key(names["keywords"] or ""), [choices[0] for choices in notes["keywords"] or ()]
+        keywords = {own: firsts} if own in values else {}
         source, parse_text = read_field(row, "source") or "", super().parse
         return [
-            sentence._replace(source=source, notes=notes)
+            sentence._replace(source=source, notes=json.dumps(notes))
             for text in _references(values[column])
-            for sentence in parse_text(Record(record.place, {column: text}))
+            for sentence in parse_text(Record(record.place, {column: text, **keywords}))
         ]
 
     def key(self, sentence: Sentence) -> str:
@@ -78,9 +78,9 @@ class Instructions(Keywords):
         firsts = tuple(choices[0] for choices in given)
         spans = sorted(filter(None, locate(text, given, ordered=False)))
         is_exact = bool(given) and len(spans) == len(given)
-        if not given:
+        if not given and has_stop_words(settings.language):
             spans = extract_spans(text, settings.keywords, settings.language, own)
-        elif not (is_exact and is_free):
+        elif given and not (is_exact and is_free):
             spans = given_spans(text, firsts) or (spans if is_exact else [])
         if not spans:
             return Built(dropped="keyword_not_found" if given else "no_keywords")
