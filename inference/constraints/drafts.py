@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from keystitch.config.generate import DecodeSettings
 from keystitch.errors import RowError
-from keystitch.inference.constraints.style import Style, reach
-from keystitch.text import guarantee, scripts, sentences
+from keystitch.inference.constraints.style import Style
+from keystitch.text import guarantee, phrases, scripts, sentences
 from keystitch.text.guarantee import Span
 from keystitch.text.prompts import CHARS_PER_WORD
 from keystitch.text.request import Request
@@ -39,8 +39,8 @@ def usable_keywords(request: Request) -> tuple[tuple[str, ...], ...]:
     """The request's keywords without the alternatives that it also avoids."""
     if not request.avoid:
         return request.keywords
-    avoided = guarantee.avoid_pattern(request.avoid).fullmatch
-    usable = tuple(tuple(word for word in choices if not avoided(word)) for choices in request.keywords)
+    avoided = phrases.of(request.avoid)
+    usable = tuple(tuple(word for word in choices if word not in avoided) for choices in request.keywords)
     if () in usable:
         raise RowError("unsatisfiable", f"{request.keywords[usable.index(())][0]!r} is both a keyword and avoided")
     return usable
@@ -71,8 +71,7 @@ class Constraints:
         self.request, self.keywords, self.words_may_grow = request, keywords, words_may_grow
         self.min_words = request.min_words or 0
         self.max_words, self.max_chars = request.max_words or math.inf, request.max_chars or math.inf
-        self.avoid = guarantee.avoid_pattern(request.avoid) if request.avoid else None
-        self.avoid_reach = reach(request.avoid)
+        self.avoid = phrases.of(request.avoid) if request.avoid else None
         self.style = Style(request, settings, earlier)
         self.whole_sentences = styled and settings.whole_sentences
         is_long = self.min_words > _LONG_SENTENCE_WORDS or (request.min_sentences or 0) > 1
@@ -147,8 +146,8 @@ class Constraints:
         return words <= self.max_words and chars <= self.max_chars
 
     def _has_avoided(self, text: str, spans: Sequence[Span | None], since: int) -> bool:
-        start = max(0, since - self.avoid_reach)
-        return bool(self.avoid and guarantee.outside_keywords(self.avoid, text, spans, start))
+        avoid = self.avoid
+        return bool(avoid and guarantee.outside_keywords(avoid, text, spans, max(0, since - avoid.reach)))
 
     def _allows(self, before: Draft, after: Draft) -> bool:
         """The checks that are the same for written text and for a keyword."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keystitch.errors import RowError
-from keystitch.text import guarantee, sentences
+from keystitch.text import guarantee, phrases, sentences
 from keystitch.text.request import Request
 
 Keywords = tuple[tuple[str, ...], ...]
@@ -66,7 +66,7 @@ def check_satisfiable(request: Request) -> None:
         problem = guarantee.violation(alone, edge, [])
         if request.avoid:
             spans = [span for choices in request.keywords for span in guarantee.mentions(edge, choices)]
-            if avoided := guarantee.outside_keywords(guarantee.avoid_pattern(request.avoid), edge, spans):
+            if avoided := guarantee.outside_keywords(phrases.of(request.avoid), edge, spans):
                 problem = f"{avoided!r} is avoided"
         if most and sentences.count_sentences(edge) > most:
             problem = "it has more than max_sentences"

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from keystitch.inference.constraints import edges
 from keystitch.inference.constraints.paths import STEP, Path, is_unspaced, least_room, paths_to
-from keystitch.inference.constraints.style import Style, reach
+from keystitch.inference.constraints.style import Style
 from keystitch.inference.constraints.tokens import Tokens, TokenTable
-from keystitch.text import guarantee, scripts, sentences
+from keystitch.text import guarantee, phrases, scripts, sentences
 from keystitch.text.guarantee import Span
 from keystitch.text.request import Request
 
@@ -97,8 +97,8 @@ class Matcher:
         self.max_sentences = 1 if is_one else request.max_sentences
         self.budget = budget
         self._bounds = np.array([request.max_chars or _NO_BOUND, request.max_words or _NO_BOUND, budget])
-        self._avoid = guarantee.avoid_pattern(request.avoid) if request.avoid else None
-        self._reach = max(reach(request.avoid), _LONGEST_MARK)
+        self._avoid = phrases.of(request.avoid) if request.avoid else None
+        self._reach = max(phrases.of(request.avoid).reach, _LONGEST_MARK)
         self._starts: dict[tuple[object, ...], tuple[NDArray[np.void], dict[int, list[Path]]]] = {}
 
     def start(self) -> State:
@@ -249,8 +249,7 @@ class Matcher:
         patterns = [self._avoid, guarantee.CONTROL_MARK, guarantee.FIGURE if self.style.settings.no_figures else None]
         first = math.inf
         for pattern in filter(None, patterns):
-            for match in pattern.finditer(text, since, overlapped=True):
-                start, end = match.span()
+            for start, end in phrases.find(pattern, text, since):
                 is_given = pattern is not self._avoid and end <= len(self.request.starts_with or "")
                 if is_given or any(span and span[0] <= start and end <= span[1] for span in spans):
                     continue

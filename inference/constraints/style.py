@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import regex
 
 from keystitch.config.generate import DecodeSettings
-from keystitch.text import guarantee, numbers
+from keystitch.text import guarantee, numbers, phrases
 from keystitch.text.request import Request
 
 _MARK = r"[^\p{L}\p{N}\p{M} ]"
@@ -15,11 +15,6 @@ _WORDS = regex.compile(r"[\p{L}\p{N}\p{M}]+")
 _STEM_LETTERS = 6
 _PAIR_CHARS = 48
 _STUTTER_WORDS, _STUTTER_CHARS = 8, 160
-
-
-def reach(phrases: tuple[str, ...]) -> int:
-    """How far back a match of one of `phrases` may start. Case folding may triple a length."""
-    return 3 * max(map(len, phrases), default=0) + 1
 
 
 def _word_pairs(text: str) -> list[tuple[str, str]]:
@@ -33,8 +28,7 @@ class Style:
 
     def __init__(self, request: Request, settings: DecodeSettings, earlier: Sequence[str] = ()) -> None:
         self.settings, self.numbers = settings, request.numbers
-        self._discouraged = guarantee.avoid_pattern(settings.discourage) if settings.discourage else None
-        self._discouraged_reach = reach(settings.discourage)
+        self._discouraged = phrases.of(settings.discourage) if settings.discourage else None
         marks = settings.max_marks
         self._too_many_marks = marks and regex.compile(rf"(?r)(?:{_MARK} ?){{{marks + 1}}}$")
         words = [word for choices in request.keywords for word in choices]
@@ -80,8 +74,8 @@ class Style:
         if settings.figure_penalty:
             penalty += settings.figure_penalty * len(guarantee.FIGURE.findall(text, old))
         if self._discouraged:
-            matches = self._discouraged.finditer(text, max(0, old - self._discouraged_reach), overlapped=True)
-            penalty += settings.discourage_penalty * sum(match.end() > old for match in matches)
+            matches = self._discouraged.spans(text, max(0, old - self._discouraged.reach))
+            penalty += settings.discourage_penalty * sum(end > old for _, end in matches)
         if settings.repetition_penalty and (match := _LAST_WORD.match(text)):
             word = match[0].lower()
             earlier = guarantee.occurrences(text[: match.start()].lower(), word)

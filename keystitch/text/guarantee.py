@@ -1,18 +1,16 @@
 """The guarantee, as checks on a string. The decoders steer by the same rules that each output is checked against."""
 
-import functools
-import unicodedata
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import regex
 
-from keystitch.text import numbers, scripts, sentences
+from keystitch.text import numbers, phrases, scripts, sentences
 from keystitch.text.request import Request
 
 Span = tuple[int, int]
 
-_WORD = rf"(?:(?!{scripts.UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])"
+_WORD = scripts.WORD
 UNSPACED, WORD_CHARACTER = regex.compile(scripts.UNSPACED), regex.compile(_WORD)
 _UNSEEN = f"{scripts.INVISIBLE}*"
 # Each pattern matches at a keyword's edge when the text runs on across it. What is invisible makes no edge.
@@ -111,43 +109,26 @@ def locate_request(request: Request, text: str) -> list[Span | None]:
     return own + locate(text, request.keywords[request.own_keywords :], ordered=False, taken=own)
 
 
-@functools.lru_cache(maxsize=1024)
-def avoid_pattern(phrases: tuple[str, ...]) -> regex.Pattern[str]:
-    """Matches any of `phrases` as whole words, in any letter case, spacing or kind of apostrophe."""
-
-    def whole(phrase: str) -> str:
-        body = r"\s+".join(regex.sub("['’]", "['’]", regex.escape(word)) for word in phrase.split())
-        before = f"(?<!{_WORD})" if regex.match(_WORD, phrase[0]) else ""
-        return before + body + (f"(?!{_WORD})" if regex.match(_WORD, phrase[-1]) else "")
-
-    # Longest first: a short match inside a keyword is exempt, and must not hide a long one that leaves it.
-    seen = (unicodedata.normalize("NFC", scripts.visible(phrase)).strip() for phrase in phrases)
-    longest_first = sorted(filter(None, seen), key=lambda phrase: -len(phrase.casefold()))
-    return regex.compile("|".join(map(whole, longest_first)) or "(?!)", regex.IGNORECASE | regex.FULLCASE)
-
-
-def _matches(pattern: regex.Pattern[str], text: str, start: int) -> Iterator[Span]:
+def _matches(pattern: phrases.Pattern, text: str, start: int) -> Iterator[Span]:
     """In the text as a reader sees it. A zero-width space may hide a word, and may also part two."""
     if scripts.visible(text) == text:
-        yield from (match.span() for match in pattern.finditer(text, start, overlapped=True))
+        yield from phrases.find(pattern, text, start)
         return
     for kept in ("", "\u200b"):
         places = [at for at, character in enumerate(text) if scripts.visible(character) or character == kept]
-        for match in pattern.finditer("".join(text[at] for at in places), overlapped=True):
-            if places[match.end() - 1] >= start:
-                yield places[match.start()], places[match.end() - 1] + 1
+        for low, high in phrases.find(pattern, "".join(text[at] for at in places)):
+            if places[high - 1] >= start:
+                yield places[low], places[high - 1] + 1
 
 
-def spans_outside(
-    pattern: regex.Pattern[str], text: str, spans: Sequence[Span | None], start: int = 0
-) -> Iterator[Span]:
+def spans_outside(pattern: phrases.Pattern, text: str, spans: Sequence[Span | None], start: int = 0) -> Iterator[Span]:
     """The matches from `start` on that do not lie inside a keyword."""
     for low, high in dict.fromkeys(_matches(pattern, text, start)):
         if not any(span and span[0] <= low and high <= span[1] for span in spans):
             yield low, high
 
 
-def outside_keywords(pattern: regex.Pattern[str], text: str, spans: Sequence[Span | None], start: int = 0) -> str:
+def outside_keywords(pattern: phrases.Pattern, text: str, spans: Sequence[Span | None], start: int = 0) -> str:
     """The first of those, or an empty string."""
     return next((text[low:high] for low, high in spans_outside(pattern, text, spans, start)), "")
 
@@ -184,7 +165,7 @@ def _keyword_violations(request: Request, text: str, spans: Sequence[Span | None
 def violations(request: Request, text: str, spans: Sequence[Span | None]) -> Iterator[Violation]:
     """Every way in which `text` breaks the guarantee."""
     yield from _keyword_violations(request, text, spans)
-    for span in spans_outside(avoid_pattern(request.avoid), text, spans) if request.avoid else ():
+    for span in spans_outside(phrases.of(request.avoid), text, spans) if request.avoid else ():
         yield Violation("avoid", f"{text[slice(*span)]!r} was to be avoided", span)
     for span in spans_outside(CONTROL_MARK, text, spans):
         yield Violation("control_mark", f"{text[slice(*span)]!r} is a control mark", span)

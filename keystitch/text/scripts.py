@@ -4,6 +4,8 @@ import regex
 
 #: Chinese, Japanese, Thai and the like. Without spaces there are no word edges to see, so any occurrence counts.
 UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Script=Yi}\p{Line_Break=Complex_Context}]"
+#: A character of a word, in the scripts whose words have edges.
+WORD = rf"(?:(?!{UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])"
 #: Soft hyphens, zero-width spaces and joiners, marks of direction. Variation selectors and tags belong to an emoji.
 INVISIBLE = r"(?:(?=\p{Cf})(?![\U000E0020-\U000E007F])\p{Default_Ignorable_Code_Point})"
 NO_BREAK_SPACES = "\xa0\u202f"
