@@ -247,7 +247,7 @@ def generate(
         raise UsageError(f"{inside[0]}: is an input, and the output would replace it")
     is_file = outputs.is_single_file(out)
     with tempfile.TemporaryFile() as lines:
-        found = scan_requests(paths, decoding.columns(columns or Columns()), lines)
+        found = scan_requests(paths, decoding.columns(columns or Columns()), lines, out)
         job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
         shards, open_rows = Shards(outputs.job_folder(out), not is_file, found.passed), found.rows
         with claims.exclusively(shards.folder, console.say, out):

@@ -249,11 +249,12 @@ class Matcher:
         patterns = [self._avoid, guarantee.CONTROL_MARK, guarantee.FIGURE if self.style.settings.no_figures else None]
         first = math.inf
         for pattern in filter(None, patterns):
-            for start, end in phrases.find(pattern, text, since):
+            for start, end in guarantee.spans_outside(pattern, text, (), since):
                 is_given = pattern is not self._avoid and end <= len(self.request.starts_with or "")
                 if is_given or any(span and span[0] <= start and end <= span[1] for span in spans):
                     continue
-                may_grow = pattern is self._avoid and end == len(text) and guarantee.WORD_CHARACTER.match(text[-1])
+                is_last = pattern is self._avoid and not scripts.visible(text[end:])
+                may_grow = is_last and guarantee.WORD_CHARACTER.match(text[end - 1])
                 if start < keyword_start and not may_grow:
                     return -1
                 first = min(first, start)

@@ -34,10 +34,10 @@ _ForOthers = Annotated[int | None, typer.Option(min=0, help="For rows that do no
 
 @contextlib.contextmanager
 def _files(name: str) -> Iterator[list[str]]:
-    from keystitch import storage
+    from keystitch.files.records import data_files
 
     if name != "-":
-        yield storage.expand([name])
+        yield data_files([name])
         return
     with tempfile.NamedTemporaryFile() as copy:
         shutil.copyfileobj(sys.stdin.buffer, copy)
@@ -46,12 +46,13 @@ def _files(name: str) -> Iterator[list[str]]:
 
 
 def _verdicts(name: str, text_column: str, columns: "Columns", settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    from keystitch.files import texts
+    from keystitch.files import notices, texts
+    from keystitch.runtime import console
     from keystitch.text import checking
 
     allowed, passed = texts.job_settings(name) if name != "-" else ({}, [])
     columns = replace(columns, passed={field: "" for field in passed if field not in columns.mapping})
-    with _files(name) as paths:
+    with notices.sent_to(console.warn), _files(name) as paths:
         for row, text in texts.read_texts(paths, text_column, columns):
             try:
                 if row.problem:

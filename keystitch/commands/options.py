@@ -26,7 +26,7 @@ Server = Annotated[
 ]
 MaxCalls = Annotated[int | None, typer.Option(help="Stop after this many calls to it. The same command goes on.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Encoding = Annotated[str | None, typer.Option(help="Of text files, if not UTF-8, UTF-16 or Windows-1252.")]
+Encoding = Annotated[str | None, typer.Option(help="Of text files, where the guess is wrong: cp1250, cp1251.")]
 ColumnNames = Annotated[
     list[str] | None, typer.Option(metavar="FIELD=NAME", help="Read a field from a column; FIELD= unmaps it.")
 ]

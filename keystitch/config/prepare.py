@@ -38,9 +38,9 @@ class PrepareSettings(Settings):
     unit: Literal["sentence", "document"] = "sentence"
     """Whether a line or record is one sentence, or running text to split."""
     language: str = "en"
-    """ISO 639-1 code, for stop words, sentence splitting and detokenising."""
+    """ISO 639-1 code, for stop words, sentence splitting and detokenising. `zh` and `ja` need the `segment` extra."""
     encoding: str | None = None
-    """Of text files. Unset, UTF-8, UTF-16 and Windows-1252 are told apart."""
+    """Of text files. Unset, chardet tells UTF-8, UTF-16, Windows-1252 and the East Asian code pages apart."""
     text_column: str | None = None
     """Column of the text. Unset, `text` or `sentence`."""
     keywords_column: str | None = "keywords"
@@ -52,7 +52,7 @@ class PrepareSettings(Settings):
     deduplicate: bool = False
     """Keep one copy of a repeated sentence."""
     min_words: PositiveInt = 4
-    """Shorter sentences are dropped."""
+    """Shorter sentences are dropped. In `zh` and `ja` the segmenter's words count, elsewhere those between spaces."""
     max_words: PositiveInt = 100
     """Longer sentences are dropped."""
     whole_sentences: bool = False
