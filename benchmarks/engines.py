@@ -53,7 +53,8 @@ class Engines:
 
     @torch.inference_mode()
     def _sample(self, shared: list[int], cache: Any, rests: dict[int, list[int]], **options: Any) -> dict[int, str]:
-        order, texts = sorted(rests, key=lambda row: len(rests[row])), {}
+        order = sorted(rests, key=lambda row: len(rests[row]))
+        texts: dict[int, str] = {}
         for start in range(0, len(order), _TRANSFORMERS_BATCH):
             batch = order[start : start + _TRANSFORMERS_BATCH]
             own = torch.nn.utils.rnn.pad_sequence([torch.tensor(rests[row]) for row in batch], True, -1, "left")

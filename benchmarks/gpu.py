@@ -37,7 +37,7 @@ Table = dict[str, dict[str, float]]
 class Scale(NamedTuple):
     rows: int
     recipe: dict[str, Any]
-    chat: dict[str, int]
+    chat: dict[str, float]
 
 
 #: On a GPU: the paper's Transformer base, and the layers of SmolLM2-360M.

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import os
+import time
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from keystitch.models.decoding import DEFAULT_MODEL
 from keystitch.text import prompts
 from keystitch.text.request import parse_request
 
-from server import report, spread_rows
+from guided import read_rows, report
 
 SYSTEMS = ("prompt", "processor", "guided")
 _BATCH, _TOKENS = 25, 48
@@ -57,15 +58,16 @@ def main() -> None:
     parser.add_argument("--show", action="store_true", help="print every text")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    rows, by_system = spread_rows("commongen-dev", options.split, options.rows), {}
+    rows, by_system = read_rows("commongen-dev", options.split, options.rows), {}
     for system in options.systems:
+        started = time.process_time()
         if system == "guided":
             texts = [row["text"] for row in Generator.load(options.model, precision="float32").generate(rows)]
         else:
             tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
             model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
             texts = greedy(model, tokenizer, rows, options.bonus if system == "processor" else None)
-        by_system[system] = [{"text": text} for text in texts]
+        by_system[system] = [{"text": text, "seconds": (time.process_time() - started) / len(rows)} for text in texts]
         print(*texts if options.show else (), sep="\n")
     report("commongen-dev", [parse_request(row, 0) for row in rows], by_system)
 

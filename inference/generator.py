@@ -35,6 +35,8 @@ class Generator:
         device: str = "auto",
         batch_size: int | None = None,
         identifier: RelationIdentifier | None = None,
+        *,
+        one_text: bool = False,
     ) -> None:
         """Internal; use `load`."""
         self._model: LocalModel | RemoteModel
@@ -48,7 +50,7 @@ class Generator:
         else:
             from keystitch.inference.methods import local  # imports torch, which takes seconds
 
-            self._model = local.LocalModel(decoding, device, batch_size, identifier)
+            self._model = local.LocalModel(decoding, device, batch_size, identifier, one_text=one_text)
             self._scheduler, self._context = self._model.scheduler, self._model.context
             self._precision = self._model.precision
             self._has_relations = bool(self._context.relation_models)

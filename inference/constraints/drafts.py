@@ -4,6 +4,7 @@ Every draft could still be finished within the request's bounds, and would keep 
 """
 
 import math
+import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from keystitch.text.request import Request
 
 #: Characters after which a keyword may follow without a space.
 _OPENERS = frozenset("\"'“‘„«([{¿¡-–—/$£€#@")
+#: Characters after which no keyword may, in a text that has spaces. Most texts end in one.
+_PLAIN = frozenset(string.ascii_letters + string.digits + ",.")
 _LONGEST_MARK = 24
 _LONG_SENTENCE_WORDS = 40
 
@@ -71,6 +74,7 @@ class Constraints:
         self.request, self.keywords, self.words_may_grow = request, keywords, words_may_grow
         self.min_words = request.min_words or 0
         self.max_words, self.max_chars = request.max_words or math.inf, request.max_chars or math.inf
+        self._is_bounded = bool(request.max_words or request.max_chars)
         self.avoid = phrases.of(request.avoid) if request.avoid else None
         self.style = Style(request, settings, earlier)
         self.whole_sentences = styled and settings.whole_sentences
@@ -127,9 +131,11 @@ class Constraints:
 
     def may_glue(self, draft: Draft) -> bool:
         """Whether any keyword that is due may follow without a space."""
-        words = (word for index in self.placeable(draft) for word in self.keywords[index])
-        is_close = self._has_unspaced and bool(draft.text) and any(map(scripts.needs_no_space, words))
-        return is_close or self._invites_glue(draft)
+        if self._has_unspaced and draft.text:
+            words = (word for index in self.placeable(draft) for word in self.keywords[index])
+            if any(map(scripts.needs_no_space, words)):
+                return True
+        return draft.text[-1:] not in _PLAIN and self._invites_glue(draft)
 
     def _invites_glue(self, draft: Draft) -> bool:
         text = draft.text
@@ -154,7 +160,7 @@ class Constraints:
         text, old = after.text, len(before.text)
         if old - before.keyword_end < guarantee.EDGE_REACH and guarantee.runs_on_after(text, before.keyword_end):
             return False
-        if not self._fits(after):
+        if self._is_bounded and not self._fits(after):
             return False
         is_exempt = self.keywords_may_repeat and after.keyword_end != before.keyword_end
         if not is_exempt and self.style.repeats(text):
@@ -167,10 +173,11 @@ class Constraints:
             return False
         if not self.style.is_grounded(text, is_finished=False):
             return False
-        # The last word may yet grow into another, as `In` does into `Ingenieur`. A further letter stands for that.
-        may_grow = self.words_may_grow and after.keyword_end != len(text) and guarantee.WORD_CHARACTER.match(text[-1:])
-        if self._has_avoided(text + "\u02ad" if may_grow else text, after.spans, old):
-            return False
+        if self.avoid:
+            # The last word may yet grow into another, as `In` does into `Ingenieur`. A further letter stands for that.
+            is_open = after.keyword_end != len(text) and guarantee.WORD_CHARACTER.match(text[-1:])
+            if self._has_avoided(text + "\u02ad" if self.words_may_grow and is_open else text, after.spans, old):
+                return False
         if ">" in text[old:] or "]" in text[old:]:
             return not guarantee.outside_keywords(
                 guarantee.CONTROL_MARK, text, after.spans, max(0, old - _LONGEST_MARK)

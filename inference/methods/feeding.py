@@ -12,6 +12,7 @@ class Feeding(Writing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._words = tuple(word for choices in self.constraints.keywords for word in choices)
         self._tokens: dict[str, tuple[int, ...]] = {}
         self._choices: dict[Hashable, tuple[list[int], list[tuple[int, Placement]]]] = {}
 
@@ -22,11 +23,11 @@ class Feeding(Writing):
 
     def _placements(self, draft: Draft) -> tuple[list[int], list[tuple[int, Placement]]]:
         """The distinct first tokens of what could be placed now, and each placement with its place among them."""
-        indices, glues = key = self.constraints.placeable(draft), self.constraints.may_glue(draft)
-        if key not in self._choices:
+        glues = self.constraints.may_glue(draft)
+        if (key := (draft.remaining, glues)) not in self._choices:
             placements = [
                 Placement(index, word, glued, self.tokens(word if glued else " " + word))
-                for index in indices
+                for index in self.constraints.placeable(draft)
                 for word in self.constraints.keywords[index]
                 for glued in ((False, True) if glues else (False,))
             ]
@@ -35,6 +36,8 @@ class Feeding(Writing):
         return self._choices[key]
 
     def _claim(self, draft: Draft) -> Draft | None:
+        if not draft.text.endswith(self._words):
+            return None
         for index in self.constraints.placeable(draft):
             for word in self.constraints.keywords[index]:
                 if draft.text.endswith(word) and (claimed := self.constraints.claim(draft, index, word)):

@@ -68,10 +68,16 @@ def _plain_prompt(loaded: loading.Loaded, tokenizer_json: str) -> PlainPrompt:
 class LocalModel:
     @torch.no_grad()
     def __init__(
-        self, decoding: Decoding, device: str, batch_size: int | None, identifier: RelationIdentifier | None
+        self,
+        decoding: Decoding,
+        device: str,
+        batch_size: int | None,
+        identifier: RelationIdentifier | None,
+        *,
+        one_text: bool,
     ) -> None:
         bundle, settings, place = decoding.bundle, decoding.settings, networks.choose_device(device)
-        loaded = loading.load(bundle, precision.resolve(decoding, place), place)
+        loaded = loading.load(bundle, precision.resolve(decoding, place, one_text=one_text), place)
         config, kernels, network, model = loaded
         if decoding.spec.takes_instruction and config.is_encoder_decoder:
             raise UsageError(f"{bundle.reference}: {decoding.method} needs a decoder-only model. Choose dba.")

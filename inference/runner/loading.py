@@ -37,7 +37,7 @@ def _directly(folder: Path, kernels: Kernels) -> Loaded | None:
     except (OSError, UsageError, SafetensorError):
         return None
     plain = SimpleNamespace(**config | {"is_encoder_decoder": False, "name_or_path": str(folder)})
-    return network and Loaded(plain, kernels, network)
+    return Loaded(plain, kernels, network) if network else None
 
 
 def load(bundle: Bundle, precision: str, device: torch.device) -> Loaded:

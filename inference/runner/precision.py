@@ -8,8 +8,8 @@ from keystitch.models import networks
 from keystitch.models.decoding import Decoding
 
 
-def resolve(decoding: Decoding, device: torch.device) -> str:
-    """The fastest precision that was not seen to lose quality."""
+def resolve(decoding: Decoding, device: torch.device, *, one_text: bool) -> str:
+    """The fastest precision that was not seen to lose quality. One text is written before weights are quantised."""
     if decoding.settings.precision != "auto":
         return decoding.settings.precision
     if device.type == "cuda":  # a model that was trained in bfloat16 may overflow in float16
@@ -17,4 +17,4 @@ def resolve(decoding: Decoding, device: torch.device) -> str:
         return "float32" if is_old else "bfloat16"
     config = storage.read_json(str(networks.weights_folder(decoding.bundle) / "config.json"))
     has_own_pass = config.get("model_type") in architectures.READERS
-    return "int8" if has_own_pass and kernels.is_x86() and kernels.has_int8() else "float32"
+    return "int8" if has_own_pass and not one_text and kernels.is_x86() and kernels.has_int8() else "float32"

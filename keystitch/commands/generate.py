@@ -38,7 +38,7 @@ def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", column
     from keystitch.inference.generator import Generator
     from keystitch.runtime import console
 
-    generator = Generator(decoding, recipe.generate.device, recipe.generate.batch_size)
+    generator = Generator(decoding, recipe.generate.device, recipe.generate.batch_size, one_text=True)
     [row] = generator._generate_rows([decoding.columns(columns).row(request, 0)])
     if as_json:
         print(outputs.as_json(row), file=console.stdout())

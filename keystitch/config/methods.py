@@ -89,7 +89,14 @@ METHODS: dict[str, MethodSpec] = {
         None,
         (None,),
         takes_instruction=True,
-        defaults={"beam": 4, "max_tokens": 768, "no_repeat_words": 8, "max_marks": 6, "whole_sentences": True},
+        defaults={
+            "beam": 4,
+            "max_tokens": 768,
+            "no_repeat_words": 8,
+            "max_marks": 6,
+            "whole_sentences": True,
+            "precision": "auto",
+        },
     ),
 }
 CHAT_METHOD = "guided"

@@ -1,6 +1,7 @@
 """A model folder, and what its `keystitch.json` says."""
 
 import functools
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NotRequired, cast
@@ -124,8 +125,13 @@ def read_history(folder: str) -> list[dict[str, float]]:
     return storage.read_versioned(path, FORMAT_VERSION)["points"] if storage.exists(path) else []
 
 
+def _digest(file: Path) -> str:
+    """The hub's cache names a large file by its SHA-256, which saves reading gigabytes."""
+    target = file.resolve()
+    is_blob = target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name)
+    return target.name[: storage.DIGEST_CHARS] if is_blob else storage.file_digest(str(file))
+
+
 def content_fingerprint(paths: list[Path]) -> str:
     files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
-    return storage.fingerprint(
-        [storage.file_digest(str(file)) for file in files if file.suffix in (".json", ".safetensors")]
-    )
+    return storage.fingerprint([_digest(file) for file in files if file.suffix in (".json", ".safetensors")])

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -67,11 +68,11 @@ class Vocabulary:
     @functools.cached_property
     def spellings(self) -> dict[int, bytes]:
         """The bytes that each ordinary token writes. Some are only part of a character."""
-        alphabet = _byte_alphabet()
+        alphabet = defaultdict(int, {ord(character): byte for character, byte in _byte_alphabet().items()})
 
         def spell(piece: str) -> bytes:
             if self._byte_level:
-                return bytes(alphabet.get(character, 0) for character in piece)
+                return piece.translate(alphabet).encode("latin-1")
             if re.fullmatch("<0x[0-9A-F]{2}>", piece):
                 return bytes.fromhex(piece[3:5])
             return piece.replace("▁", " ").encode()

@@ -1,6 +1,7 @@
 """Atomic files on any store, the owner of a folder, and leases."""
 
 from keystitch.storage.files import (
+    DIGEST_CHARS,
     Location,
     absolute,
     children,
@@ -31,6 +32,7 @@ from keystitch.storage.files import (
 from keystitch.storage.records import read_record
 
 __all__ = [
+    "DIGEST_CHARS",
     "Location",
     "absolute",
     "children",

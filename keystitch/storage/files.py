@@ -260,6 +260,9 @@ def copy(source: str, target: str) -> None:
         shutil.copyfileobj(original, duplicate)
 
 
+DIGEST_CHARS = 16
+
+
 def file_digest(path: str) -> str:
     """Changes when the content does. An object store's own checksum saves downloading the file."""
     if not is_local(path):
@@ -270,7 +273,7 @@ def file_digest(path: str) -> str:
     with reading(path) as file:
         while block := file.read(1 << 20):
             digest.update(block)
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:DIGEST_CHARS]
 
 
 def fingerprint(content: Any) -> str:
