@@ -20,7 +20,7 @@ def segment(text: str, language: str) -> list[str]:
     except ImportError as error:
         raise UsageError(
             f"prepare.language: {language} is cut into words by icu4py, which is not installed. "
-            "Install the `segment` extra: pip install 'keystitch[segment]'."
+            "Install the `segment` extra: in a clone, pip install '.[segment]'."
         ) from error
     return list(WordBreaker(text, language))  # its `segments` count UTF-16 units, not characters
 

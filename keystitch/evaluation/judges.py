@@ -20,7 +20,7 @@ Parse = Callable[[Sequence[str]], list[set[Triple]]]
 
 _SCORES, _PIPELINE = "scores.json", "pipeline"
 _BATCH_SENTENCES = 24
-MISSING = "spaCy is not installed; `pip install 'keystitch[judge]'` gets it"
+MISSING = "spaCy is not installed; in a clone, `pip install '.[judge]'` gets it"
 
 
 def _spacy() -> Any:

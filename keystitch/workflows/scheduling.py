@@ -54,7 +54,7 @@ def _own_server(name: str) -> Iterator[None]:
 def serve(name: str, arguments: list[str], cron: str, timezone: str) -> None:
     """Run `keystitch ARGUMENTS` at each tick, one at a time, until interrupted."""
     if importlib.util.find_spec("prefect") is None:
-        raise UsageError("scheduling needs Prefect. Run `pip install 'keystitch[schedule]'`.")
+        raise UsageError("scheduling needs Prefect. In a clone, run `pip install '.[schedule]'`.")
     import cronsim
 
     try:
