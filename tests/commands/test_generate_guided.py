@@ -46,22 +46,22 @@ def test_a_flag_that_a_method_cannot_honour_is_unsupported(cli, random_model):
 def test_a_users_column_with_a_newer_fields_name_passes_through(cli, random_model, tmp_path, out):
     rows = [
         {"keywords": ["tea"], "instruction": "Keep dry", "min_sentences": 9, "starts_with": "The"},
-        {"keywords": ["tea"], "instruction": "Shake", "min_sentences": "n/a", "starts_with": "Our"},
+        {"keywords": ["tea"], "instruction": "Shake", "min_sentences": "some", "starts_with": "Our"},
     ]
     status, _, err = cli("generate", write_jsonl(tmp_path / "in.jsonl", rows), "--model", random_model(), "--out", out)
     assert status == 0
-    assert "instruction is passed through" in err and "'n/a' (in.jsonl, line 2) does not fit" in err
+    assert "instruction is passed through" in err and "'some' (in.jsonl, line 2) does not fit" in err
     written = read_jsonl(tmp_path / out) if "." in out else pq.read_table(tmp_path / out).to_pylist()
     assert [(row["instruction"], str(row["min_sentences"]), row["text"][:3]) for row in written] == [
         ("Keep dry", "9", "The"),
-        ("Shake", "n/a", "Our"),
+        ("Shake", "some", "Our"),
     ]
     scores = json.loads(cli("evaluate", out, "--json", "--language-model", "none").out)["systems"][0]["metrics"]
     assert scores["satisfaction"] == 100
 
 
 def test_a_column_that_is_named_as_the_field_is_held_to_it(cli, random_model, tmp_path):
-    path = write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["tea"], "min_sentences": "n/a"}])
+    path = write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["tea"], "min_sentences": "some"}])
     status, out, _ = cli("generate", path, "--model", random_model(), "--column", "min_sentences=min_sentences")
     assert (status, json.loads(out)["error_code"]) == (3, "invalid_request")
 

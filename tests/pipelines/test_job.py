@@ -148,7 +148,7 @@ def test_chinese_is_cut_into_words(run, tmp_path, monkeypatch):
     assert (data.manifest["kept"], data.manifest["dropped"]) == (2, {"too_short": 1})
     assert {len(word) for source, _ in pairs(data) for word in source.split() if word != "[key]"} == {2}
     monkeypatch.setitem(sys.modules, "icu4py.breakers", None)
-    with pytest.raises(UsageError, match=r"keystitch\[segment\]"):
+    with pytest.raises(UsageError, match=r"\.\[segment\]"):
         run(corpus, "bare", language="zh")
     spaced = write_lines(tmp_path / "b.txt", ["台风 过后 ， 渡轮 被 取消 了 。"])
     assert run(spaced, "spaced", language="zh", **ALL_FOR_TRAINING).manifest["kept"] == 1
