@@ -7,3 +7,7 @@ prepare:
   validation: 0.02
 train:
   max_pair_tokens: 1024
+decode:
+  beam: 3
+  keyword_credit: 2
+  max_tokens: 512

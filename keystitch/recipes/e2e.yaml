@@ -19,4 +19,7 @@ train:
   validate_every_steps: 160
   validation_pairs: 100
   checkpoint_every_steps: 20
+decode:
+  beam: 1
+  keyword_credit: 0
 retrain: {min_rows: 50}
