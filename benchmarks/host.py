@@ -12,8 +12,6 @@ import trained
 from judging import read_requests
 from timing import race, report
 
-_AVOIDED = 1000
-
 
 class _Stopwatch:
     """Leaves the time of the network's own calls out."""
@@ -38,11 +36,12 @@ class _Stopwatch:
 def main() -> None:
     parser = trained.parser(__doc__)
     parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--avoided", type=int, default=1000, help="phrases, for a second contestant; 0 for none")
     options = parser.parse_args()
     everything = read_requests(trained.REQUESTS)
     requests = [{"keywords": row["keywords"]} for row in everything[: options.rows]]
     pairs = (" ".join(row["reference"].split()[3:5]) for row in everything[options.rows :])
-    avoided = list(dict.fromkeys(pair for pair in pairs if pair.replace(" ", "").isalpha()))[:_AVOIDED]
+    avoided = list(dict.fromkeys(pair for pair in pairs if pair.replace(" ", "").isalpha()))[: options.avoided]
     decoding = trained.decoding(options, "single-pass", {"precision": "int8", "shortlist": 2048})
     torch.set_num_threads(1)
     generator = Generator(decoding, "cpu", options.rows)
@@ -54,16 +53,15 @@ def main() -> None:
         seconds = time.process_time() - started
         return seconds, (seconds - watch.in_model, watch.steps)
 
-    contestants = {
-        "no phrases avoided": lambda: run(requests),
-        f"{len(avoided)} avoided": lambda: run([{**request, "avoid": avoided} for request in requests]),
-    }
+    contestants = {"no phrases avoided": lambda: run(requests)}
+    if avoided:
+        contestants[f"{len(avoided)} avoided"] = lambda: run([{**request, "avoid": avoided} for request in requests])
     rows = {
         name: {"cpu_seconds": seconds, "host_seconds": on_host, "host_ms_per_step": 1000 * on_host / steps}
         for name, (seconds, (on_host, steps)) in race(contestants, options.runs).items()
     }
-    none, many = (row["cpu_seconds"] for row in rows.values())
-    report(rows, {"avoiding_vs_none": many / none}, as_json=options.json)
+    none, *many = (row["cpu_seconds"] for row in rows.values())
+    report(rows, {"avoiding_vs_none": seconds / none for seconds in many}, as_json=options.json)
 
 
 if __name__ == "__main__":
