@@ -40,7 +40,7 @@ def main() -> None:
     options = parser.parse_args()
     everything = read_requests(trained.REQUESTS)
     requests = [{"keywords": row["keywords"]} for row in everything[: options.rows]]
-    pairs = (" ".join(row["reference"].split()[3:5]) for row in everything[options.rows :])
+    pairs = (" ".join(row["reference"].split()[at : at + 2]) for at in (3, 6) for row in everything[options.rows :])
     avoided = list(dict.fromkeys(pair for pair in pairs if pair.replace(" ", "").isalpha()))[: options.avoided]
     decoding = trained.decoding(options, "single-pass", {"precision": "int8", "shortlist": 2048})
     torch.set_num_threads(1)

@@ -18,7 +18,7 @@ import trained
 from judging import read_requests
 from timing import race, report, timed
 
-_MODEL, _BEAM, _MAX_TOKENS = "google-t5/t5-small", 5, 96
+_MODEL, _BEAM, _MAX_TOKENS, _MARGIN = "google-t5/t5-small", 5, 96, 2
 #: Each peer's fastest on a CPU.
 _TRANSFORMERS_BATCH, _CTRANSLATE2_BATCH = 8, 64
 
@@ -83,6 +83,7 @@ def main() -> None:
         "ours, float32": _ours(requests),
         "CTranslate2, int8": _ctranslate2(folder, sources),
         "ours, int8": _ours(requests, precision="int8"),
+        f"ours, int8, beam_margin={_MARGIN}": _ours(requests, precision="int8", beam_margin=_MARGIN),
     }
     outcomes = race({name: timed(work, time.process_time) for name, work in systems.items()}, options.runs)
     rows = {
@@ -95,6 +96,7 @@ def main() -> None:
     }
     speeds = [row["words_per_cpu_second"] for row in rows.values()]
     ratios = {"float32_vs_transformers": speeds[1] / speeds[0], "int8_vs_ctranslate2": speeds[3] / speeds[2]}
+    ratios["pruned_int8_vs_ctranslate2"] = speeds[4] / speeds[2]
     report(rows, ratios, as_json=options.json)
 
 

@@ -38,5 +38,5 @@ def _root(
 ) -> None:
     """Keywords in, fluent text that is guaranteed to contain them out.
 
-    Try: keystitch generate -k storm -k ferry -k cancelled
+    Try: keystitch generate -k doctor -k Sunday -k hospital
     """

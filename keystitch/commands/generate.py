@@ -151,7 +151,7 @@ def generate(
     method: Annotated[
         str | None,
         typer.Option(
-            help="guided, single-pass, staged, k2s, infill, dba, reseal, rerank or base. [default: the model's]"
+            help="guided, single-pass, staged, k2s, infill, mcmc, dba, reseal, rerank or base. [default: the model's]"
         ),
     ] = None,
     server: Server = None,
