@@ -61,7 +61,7 @@ def main() -> None:
         for name, (seconds, (on_host, steps)) in race(contestants, options.runs).items()
     }
     none, *many = (row["cpu_seconds"] for row in rows.values())
-    report(rows, {"avoiding_vs_none": seconds / none for seconds in many}, as_json=options.json)
+    report(rows, {"avoiding_vs_none": many[0] / none} if many else {}, as_json=options.json)
 
 
 if __name__ == "__main__":
