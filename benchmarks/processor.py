@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import os
 import time
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 import transformers
 
 from keystitch import Generator, KeywordLogitsProcessor
+from keystitch.inference.runner.prefixes import common_length
 from keystitch.models.decoding import DEFAULT_MODEL
 from keystitch.text import prompts
 from keystitch.text.request import parse_request
@@ -25,7 +25,7 @@ def greedy(model: Any, tokenizer: Any, rows: list[dict[str, Any]], bonus: float 
     """What the prompts start with is computed once, so the padding comes after it."""
     chats = [[one._asdict() for one in prompts.conversation(parse_request(row, 0), None, None)] for row in rows]
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    shared = os.path.commonprefix(encoded)[:-1]  # noqa: RUF071 - of lists of tokens
+    shared = encoded[0][: min(common_length(encoded[0], tokens) for tokens in encoded)][:-1]
     prefix, texts = model(torch.tensor([shared]), logits_to_keep=1).past_key_values, []
     for start in range(0, len(rows), _BATCH):
         rests = [tokens[len(shared) :] for tokens in encoded[start : start + _BATCH]]
