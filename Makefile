@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL ?= --numprocesses 2 --dist loadgroup
 # Quoted as a YAML list, so that the path may hold spaces or a colon.
 DEMO_CORPUS := $(if $(CORPUS),--set 'corpus=["$(CORPUS)"]')
 
@@ -9,7 +10,7 @@ demo: .venv/.with-demo
 	$(BIN)/keystitch run demo --out runs/demo $(DEMO_CORPUS)
 
 test: .venv/.with-dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(PARALLEL) -m "not slow"
 
 test-slow: .venv/.with-dev
 	$(BIN)/pytest -m slow --ignore tests/cluster
@@ -21,7 +22,7 @@ test-gpu: .venv/.with-dev
 	$(BIN)/python benchmarks/gpu.py
 
 test-fast: .venv/.with-dev
-	$(BIN)/pytest -m "not engines and not hub and not slow"
+	$(BIN)/pytest $(PARALLEL) -m "not engines and not hub and not slow"
 
 # mypy and import-linter cannot follow setuptools' package-dir, so they read a folder of links that has its shape.
 lint: .venv/.with-dev

@@ -116,7 +116,7 @@ def measure(requests: Sequence[Request], results: Sequence[Result]) -> dict[str,
     return measures
 
 
-def _interval(samples: Any) -> str:
+def interval(samples: Any) -> str:
     return "[{:.1f}, {:.1f}]".format(*np.percentile(samples, [2.5, 97.5]))
 
 
@@ -130,11 +130,11 @@ def report(name: str, requests: Sequence[Request], by_system: dict[str, list[Res
         if system == "references":
             del measures["BLEU"]
         samples = {key: scoring.resample(one, _SAMPLES) for key, one in measures.items()}
-        cells = [f"{key} {one.value():.1f} {_interval(samples[key])}" for key, one in measures.items()]
+        cells = [f"{key} {one.value():.1f} {interval(samples[key])}" for key, one in measures.items()]
         print(f"  {system:<11}{'; '.join(cells)}; CPU s a row {np.mean([one['seconds'] for one in results]):.2f}")
         bleus |= {system: samples["BLEU"]} if "BLEU" in samples else {}
     for system in bleus.keys() - {"guided"} if "guided" in bleus else ():
-        print(f"  BLEU, guided less {system}: {_interval(bleus['guided'] - bleus[system])}")
+        print(f"  BLEU, guided less {system}: {interval(bleus['guided'] - bleus[system])}")
 
 
 def read_rows(name: str, split: str, most: int) -> list[dict[str, Any]]:

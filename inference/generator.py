@@ -13,6 +13,7 @@ from keystitch.errors import RowError, UsageError
 from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.requests import Columns, Row
 from keystitch.models.decoding import Decoding
+from keystitch.models.identifiers.spacy_parser import SpacyParser
 from keystitch.models.served import ServedDecoding
 from keystitch.storage import Location
 from keystitch.text.relations import RelationIdentifier
@@ -75,7 +76,7 @@ class Generator:
     ) -> "Generator":
         """Load a folder, a hub name, a URI or `models:/name@alias`; without one, the default chat model.
 
-        `identifier` is a model whose relation identifier is to be used, or an object of your own that is one.
+        `identifier` is a model whose relation identifier is to be used, a spaCy pipeline, or an identifier of your own.
         `server` is the address of an OpenAI-compatible server that has `model`, or a recipe's whole `server` section.
         `settings` are those of a recipe's `decode` section, such as `beam=1`.
         """
@@ -90,8 +91,12 @@ class Generator:
         if isinstance(identifier, str | os.PathLike):
             settings, identifier = settings | {"identifier": os.fspath(identifier)}, None
         elif identifier is not None:
+            if hasattr(identifier, "pipe_labels"):
+                identifier = SpacyParser(identifier)
             if not hasattr(identifier, "labels") or not hasattr(identifier, "score"):
-                raise UsageError("an identifier is a model's name, or an object with `labels` and `score`")
+                raise UsageError(
+                    "an identifier is a model's name, a spaCy pipeline, or an object with `labels` and `score`"
+                )
             method = method or RELATION_METHOD
         return cls(Decoding.choose(model, method, settings), device, batch_size, identifier)
 

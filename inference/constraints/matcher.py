@@ -5,9 +5,10 @@ reads the string itself, so a keyword counts however it was tokenised, and it ha
 """
 
 import codecs
+import itertools
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +65,8 @@ class State(NamedTuple):
     """Where the text has an avoided word or an unknown number, which it may keep only as part of something longer."""
     is_forced: bool = False
     """Whether the keyword under way must be finished, since the model would not have begun it."""
+    met: int = 0
+    """In RESEAL, a bit for each relation that holds."""
 
 
 class Mask(NamedTuple):
@@ -88,6 +91,8 @@ class Matcher:
         self.keywords = edges.before_ending(request, keywords)
         wanted = (*self.keywords, *([(request.ends_with,)] if request.ends_with else []))
         self.ending = len(self.keywords) if request.ends_with else None
+        #: How many keywords, from the first, keep their order. The words of relations never do.
+        self.ordered = len(self.keywords) - request.relation_words if request.ordered else 0
         self.paths = [paths_to(table, index, forms) for index, forms in enumerate(wanted)]
         self._room = np.array(list(map(least_room, self.paths)), np.int64).reshape(-1, 3)
         self._forms = tuple({form for forms in wanted for form in forms})
@@ -124,14 +129,13 @@ class Matcher:
     def _locate(self, text: str) -> tuple[tuple[Span | None, ...], tuple[int, ...]]:
         capitalised, ending = self.request.capitalised, self.request.ends_with
         spans: list[Span | None] = []
-        if self.request.ordered:
-            end = 0
-            for choices in self.keywords:
-                later = [span for span in guarantee.mentions(text, choices, capitalised) if span[0] >= end]
-                spans.append(span := min(later, key=lambda span: span[1], default=None))
-                end = span[1] if span else len(text)
-        else:
-            spans = guarantee.locate(text, self.keywords, ordered=False, capitalised=capitalised)
+        end = 0
+        for choices in self.keywords[: self.ordered]:
+            later = [span for span in guarantee.mentions(text, choices, capitalised) if span[0] >= end]
+            spans.append(span := min(later, key=lambda span: span[1], default=None))
+            end = span[1] if span else len(text)
+        free = self.keywords[self.ordered :]
+        spans += guarantee.locate(text, free, ordered=False, taken=spans, capitalised=capitalised)
         if ending:
             spans.append((len(text) - len(ending), len(text)) if all(spans) and text.endswith(ending) else None)
         return tuple(spans), tuple(index for index, span in enumerate(spans) if not span)
@@ -146,7 +150,7 @@ class Matcher:
         wanted = [index for index in state.missing if index != self.ending]
         if not wanted and state.missing and self._is_due(state):
             wanted = list(state.missing)
-        wanted = [] if state.partial else wanted[:1] if self.request.ordered else wanted
+        wanted = [] if state.partial else [*wanted[:1], *(index for index in wanted[1:] if index >= self.ordered)]
         may_gap, may_glue = (
             not last.isspace(),
             not last or last.isspace() or last in _OPENERS or scripts.needs_no_space(last),
@@ -177,6 +181,16 @@ class Matcher:
         if state.is_forced:
             return going_on
         return np.concatenate((going_on, firsts[(firsts["keyword"][:, None] != going_on["keyword"]).all(1)]))
+
+    def completions(self, state: State) -> Iterator[tuple[int, str, int]]:
+        """For each step that would finish a keyword: which one, the text after the step, and where it starts."""
+        for path, at, start in state.under_way:
+            if at + 1 == len(path.tokens):
+                yield path.keyword, state.text[:start] + path.form, start
+        for path in itertools.chain.from_iterable(self._first_steps(state)[1].values()):
+            if len(path.tokens) == 1:
+                before = state.text + " " * (path.has_gap and bool(state.text))
+                yield path.keyword, before + path.form, len(before)
 
     def last_keyword(self, state: State) -> int | None:
         """The keyword that the text ends in, and that more letters would undo."""
@@ -304,13 +318,9 @@ class Matcher:
 
     def _is_out_of_turn(self, state: State) -> bool:
         """Whether the text ends in a keyword that is due only later, and so would have to be written twice."""
-        if (
-            not self.request.ordered
-            or state.under_way
-            or any(span and span[1] == len(state.text) for span in state.spans)
-        ):
+        if not self.ordered or state.under_way or any(span and span[1] == len(state.text) for span in state.spans):
             return False
-        later = (form for index in state.missing[1:] if index != self.ending for form in self.keywords[index])
+        later = (form for index in state.missing[1:] if index < self.ordered for form in self.keywords[index])
         return any(state.text.endswith(f" {form}") for form in later)
 
     def _is_in_style(self, text: str, old: int) -> bool:

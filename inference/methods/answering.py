@@ -25,9 +25,8 @@ _SAMPLING_CREDITS = (0.0, 1.0, 2.0, 3.0, 4.0, 6.0)
 
 def _check_supported(context: Context, request: Request) -> None:
     if request.relations and not context.relation_models:
-        raise RowError(
-            "unsupported", f"{context.method} cannot honour relations. They need reseal, with an identifier."
-        )
+        advice = "They need reseal, with an identifier such as --identifier spacy:en_core_web_sm."
+        raise RowError("unsupported", f"{context.method} cannot honour relations. {advice}")
     if request.source and not context.plain and not context.trained_with.get("source"):
         raise RowError("unsupported", "the model was not trained with a source. (`--column source=` passes it on.)")
     for name in NEWER_FIELDS:

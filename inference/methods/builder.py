@@ -62,9 +62,9 @@ class Context:
     def token_table(self) -> TokenTable:
         return TokenTable(self.layout.vocabulary)
 
-    @property
+    @functools.cached_property
     def spec(self) -> MethodSpec:
-        return METHODS[self.method]
+        return METHODS[self.method].for_model(is_chat=bool(self.prompter and self.prompter.chat))
 
 
 def length_hint(keywords: int, per_keyword: float | None, least: int = 0, most: float = math.inf) -> int | None:

@@ -4,6 +4,7 @@ The model first writes as it would by itself. Only where that falls short of the
 """
 
 import math
+from collections.abc import Callable
 
 from keystitch.errors import RowError
 from keystitch.inference.constraints.drafts import usable_keywords
@@ -11,7 +12,7 @@ from keystitch.inference.constraints.matcher import OVERRUN_TOKENS, Matcher
 from keystitch.inference.methods.builder import SearchBuilder
 from keystitch.inference.methods.steering import TOP_TOKENS, Draft, MatcherRules, Steering
 from keystitch.inference.search.scheduler import Finished, Job, Search
-from keystitch.inference.search.selection import Sampler, Selector
+from keystitch.inference.search.selection import Sampler
 
 _TOKENS_PER_WORD = 3
 
@@ -38,20 +39,27 @@ def start(builder: SearchBuilder) -> tuple[list[int], MatcherRules]:
     return prompt, MatcherRules(matcher, prompter.end_tokens)
 
 
-def search(builder: SearchBuilder) -> Job[list[Finished]]:
+def search(
+    builder: SearchBuilder,
+    suffices: Callable[[str], bool] = lambda text: True,
+    for_beam: Callable[[MatcherRules], MatcherRules] = lambda rules: rules,
+) -> Job[list[Finished]]:
+    """A method that builds on this one may ask more of a draft, and give the beam further rules."""
     (*prompt, last), rules = start(builder)
     settings = builder.context.settings
     sampler = builder.selector if isinstance(builder.selector, Sampler) else None
 
-    def run(selector: Selector) -> Search:
+    def run(selector: Draft | Steering) -> Search:
         state = rules.matcher.start()
-        return Search(prompt, last, state, rules, selector, settings.length_penalty, top_tokens=TOP_TOKENS)
+        return Search(prompt, last, state, selector.rules, selector, settings.length_penalty, top_tokens=TOP_TOKENS)
 
     draft, found = None, []
     if settings.draft_first and not builder.rescue:
         [found] = yield [run(draft := Draft(rules, sampler))]
-        if found and not (settings.entailment_model and builder.request.source):  # which needs texts to choose from
-            return found
-    steering = Steering(rules, sampler, max(builder.selector.width, settings.beam), draft, settings.length_penalty)
+    kept = [one for one in found if suffices(one.state.text)]
+    if kept and not (settings.entailment_model and builder.request.source):  # which needs texts to choose from
+        return kept
+    width = max(builder.selector.width, settings.beam)
+    steering = Steering(for_beam(rules), sampler, width, draft, settings.length_penalty)
     steering.margin = math.inf if builder.rescue else settings.beam_margin or steering.margin
-    return found + (yield [run(steering)])[0]
+    return kept + (yield [run(steering)])[0] or found

@@ -86,7 +86,7 @@ class LocalModel:
         vocabulary = Vocabulary(tokenizer_json, tags)
         if network is None and (settings.precision == "int8" or settings.shortlist):
             raise UsageError(f"{bundle.reference}: int8 and shortlist are not available for {config.model_type}")
-        self.precision = "float32" if network is None and kernels.precision == "int8" else kernels.precision
+        self.precision = kernels.precision
         if network is None and not bundle.method:
             console.warn(f"{bundle.reference}: this {config.model_type} model runs on Transformers, which is slower")
         set_aside = tags[END.kind] if bundle.method and pair_format_of(bundle.method).end_mark else None

@@ -14,6 +14,7 @@ from keystitch.inference.runner.loading import Loaded
 from keystitch.models import networks
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding
+from keystitch.models.identifiers.spacy_parser import SpacyBundle, SpacyParser
 from keystitch.models.networks import Layout
 from keystitch.text import pairs
 from keystitch.text.relations import RelationIdentifier, Triple
@@ -57,12 +58,12 @@ def load_relation_models(
     if own is None and identifying is None:
         if decoding.spec.identifier == "required":
             raise UsageError(
-                f"{bundle.reference}: has no relation identifier, which {decoding.method} needs. Name one."
+                f"{bundle.reference}: has no relation identifier, which {decoding.method} needs. "
+                "Name one, as in --identifier spacy:en_core_web_sm."
             )
         return None
     if decoding.spec.identifier == "unused":
         raise UsageError(f"{decoding.method} has no use for an identifier. Choose reseal.")
-    from keystitch.models.identifiers import folders
 
     # These networks are small, so they stay in float32 beside a generator of 16 bits.
     kernels = Kernels("int8" if loaded.kernels.precision == "int8" else "float32", loaded.kernels.device)
@@ -70,6 +71,10 @@ def load_relation_models(
     def part(owner: Bundle | None, name: str) -> Any:
         if (folder := owner.part(name) if owner else None) is None:
             return None
+        if isinstance(owner, SpacyBundle):
+            return SpacyParser.load(owner)
+        from keystitch.models.identifiers import folders  # imports Transformers, which takes seconds
+
         network = folders.read(folder, kernels.device)
         replace_linears(network, kernels)
         return network

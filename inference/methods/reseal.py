@@ -3,23 +3,16 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from keystitch.inference.constraints.drafts import Draft
-from keystitch.inference.constraints.relations import Link
 from keystitch.inference.methods import dba
 from keystitch.inference.methods.builder import SearchBuilder
 from keystitch.inference.methods.dba import Allocation, Continuation, banked_search
-from keystitch.inference.methods.relation_queries import Probabilities
+from keystitch.inference.methods.verdicts import Placing, Verdict, Verdicts
 from keystitch.inference.methods.writing import Cursor, Placement
 from keystitch.inference.search.scheduler import Finished, Job
 from keystitch.inference.search.selection import Move, Outcome
-from keystitch.text import relations
-
-
-def log_gate(probability: float, strength: float, threshold: float) -> float:
-    """g(p) is 1 from ρ on, and exp(−λ(1−p)) below it."""
-    return 0.0 if probability >= threshold else -strength * (1 - probability)
 
 
 def log_mass(log_probabilities: Iterable[float], log_gates: Iterable[float]) -> float:
@@ -29,19 +22,9 @@ def log_mass(log_probabilities: Iterable[float], log_gates: Iterable[float]) -> 
     return math.log(others + sum(probability * gate for probability, gate in pairs))
 
 
-class Verdict(NamedTuple):
-    """Of placing one word after one prefix."""
-
-    log_gate: float = 0.0
-    met: int = 0
-    """A bit for each link."""
-
-
 @dataclass
 class Reseal(Allocation):
-    links: Sequence[Link] = ()
-    batcher: Any = None
-    _verdicts: dict[tuple[str, int, tuple[int, ...]], Verdict] = field(default_factory=dict)
+    verdicts: Verdicts = field(kw_only=True)
     _gates: dict[Hashable, dict[int, float]] = field(default_factory=dict)
 
     def identity(self, state: Cursor) -> Hashable:
@@ -55,52 +38,26 @@ class Reseal(Allocation):
         return super().bank(state) if self.settings.bank_words else 0
 
     @staticmethod
-    def _key(draft: Draft, placement: Placement) -> tuple[str, int, tuple[int, ...]]:
+    def _placing(draft: Draft, placement: Placement) -> Placing:
         gap = " " if draft.text and not placement.glued else ""
-        return draft.text + gap + placement.word, placement.keyword, draft.remaining
-
-    def _ask(self, draft: Draft, placement: Placement) -> None:
-        """About each triple that placing this word would complete, on the prefix and the whole of the word."""
-        key = text, word, remaining = self._key(draft, placement)
-        if key in self._verdicts:
-            return
-        new, bits, groups = [(len(text) - len(placement.word), len(text))], [], []
-        for number, (head, triple, dependent) in enumerate(self.links):
-            partner = dependent if head == word else head if dependent == word else None
-            if partner is not None and partner not in remaining:
-                old = relations.mentions(draft.text, self.constraints.keywords[partner])
-                bits.append(1 << number)
-                groups.append(
-                    relations.queries(text, new if head == word else old, triple[1], old if head == word else new)
-                )
-
-        def tell(answers: list[Probabilities]) -> None:
-            strength, threshold = self.settings.gate_strength, self.settings.gate_threshold
-            self._verdicts[key] = Verdict(
-                sum(log_gate(probability, strength, threshold) for answer in answers for probability in answer),
-                sum(bit for bit, answer in zip(bits, answers, strict=True) if min(answer) >= threshold),
-            )
-
-        if groups:
-            self._verdicts[key] = Verdict()
-            self.batcher.ask(groups, tell)
+        return Placing(draft.text + gap + placement.word, placement.keyword, draft.remaining)
 
     def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
         draft = state.draft
         firsts, placements = self._placements(draft)
         if len(draft.remaining) < len(draft.spans) and not draft.text.endswith(" "):
             for _, placement in placements:
-                self._ask(draft, placement)
+                placing = self._placing(draft, placement)
+                self.verdicts.ask(placing, len(placing.text) - len(placement.word), len(placing.text))
         self._gates.clear()
         return firsts
 
     def _verdict(self, draft: Draft, placement: Placement) -> Verdict:
-        return self._verdicts.get(self._key(draft, placement), Verdict())
+        return self.verdicts[self._placing(draft, placement)]
 
     def _token_gates(self, draft: Draft) -> dict[int, float]:
         """Surgery acts on a word's first token. One that several words start with gets their mildest gate."""
         if (key := (draft.text, draft.remaining)) not in self._gates:
-            self.batcher.settle()
             firsts, placements = self._placements(draft)
             gates = self._gates[key] = dict.fromkeys(firsts, -math.inf)
             for first, placement in placements:
@@ -129,7 +86,7 @@ class Reseal(Allocation):
             penalty -= self._token_gates(state.draft).get(token, 0.0)
         if len(after.draft.remaining) < len(before):  # placed, or spelt out by the model itself
             word = next(index for index in before if index not in after.draft.remaining)
-            met |= self._verdicts.get((after.draft.text, word, before), Verdict()).met
+            met |= self.verdicts[Placing(after.draft.text, word, before)].met
         return Outcome(after._replace(met=met) if met != after.met else after, penalty, done)
 
 
@@ -139,8 +96,8 @@ class ResealContinuation(Reseal, Continuation):
 
 def search(builder: SearchBuilder) -> Job[list[Finished]]:
     relation_models, links = builder.context.relation_models, builder.derived.links
-    if (
-        not relation_models or not links or builder.rescue
-    ):  # a rescue is for the words, which DBA's banks are surer to place
+    # A rescue is for the words, which DBA's banks are surer to place.
+    if not relation_models or not links or builder.rescue:
         return dba.search(builder)
-    return banked_search(builder, Reseal, ResealContinuation, links=links, batcher=relation_models.guide)
+    verdicts = Verdicts(links, builder.constraints.keywords, relation_models.guide, builder.context.settings)
+    return banked_search(builder, Reseal, ResealContinuation, verdicts=verdicts)

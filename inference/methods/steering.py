@@ -1,7 +1,7 @@
 """How `guided` chooses among a step's tokens: as the model would by itself, or steered towards the missing keywords."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -78,6 +78,10 @@ class MatcherRules:
 
     def identity(self, state: State) -> tuple[str, bytes]:
         return state.text, state.partial
+
+    def kind(self, state: State) -> Hashable:
+        """What a text has achieved and is about to. The beam keeps places for texts that differ in it."""
+        return state.missing, frozenset(progress.path.keyword for progress in state.under_way)
 
     def bank(self, state: State) -> int:
         return -len(state.missing)
@@ -291,7 +295,7 @@ class Steering(_Selector):
         if state.missing and state.missing != (matcher.ending,) and self._expected_sentences < math.inf:
             is_last = sentences.count_sentences(state.text) >= self._expected_sentences
             own.values[: own.free] -= _EARLY_END * is_last * mask.traits["ends_sentence"][: own.free]
-        may_list = len(credits) >= _MANY_KEYWORDS or matcher.request.ordered
+        may_list = len(credits) >= _MANY_KEYWORDS or matcher.ordered
         if may_list and (ends := [span[1] for span in state.spans if span]):
             is_listing = _NO_WORD.fullmatch(state.text, max(ends)) is not None
             own.values[np.isin(own.tokens, own.steps["token"][own.steps["is_first"]])] -= _LISTING * is_listing
@@ -348,7 +352,7 @@ class Steering(_Selector):
                 provisional.append(child)
                 continue
             floor = max(floor, key - self.margin)
-            kind = state.missing, frozenset(progress.path.keyword for progress in state.under_way)
+            kind = self.rules.kind(state)
             (chosen if 2 * len(chosen) < self.width or kind not in kinds else passed_over).append(child)
             kinds.add(kind)
         return [*(chosen + passed_over)[: self.width], *provisional[:1]]

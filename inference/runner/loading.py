@@ -51,4 +51,6 @@ def load(bundle: Bundle, precision: str, device: torch.device) -> Loaded:
     for weight in model.parameters():  # but not the buffers, where rotary frequencies need their precision
         weight.data = weight.data.to(kernels.dtype)
     model.to(device)
-    return Loaded(model.config, kernels, read_network(model, kernels), model)
+    if (network := read_network(model, kernels)) is None and precision == "int8":  # only our own pass quantises
+        kernels = Kernels("float32", device)
+    return Loaded(model.config, kernels, network, model)

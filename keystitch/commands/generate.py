@@ -157,7 +157,9 @@ def generate(
     server: Server = None,
     concurrency: Annotated[int | None, typer.Option(help="Calls in flight to that server. [default: 16]")] = None,
     max_calls: MaxCalls = None,
-    identifier: Annotated[str | None, typer.Option(help="A model whose relation identifier is used.")] = None,
+    identifier: Annotated[
+        str | None, typer.Option(help="What finds relations: a spaCy pipeline, as spacy:NAME, or a model that has one.")
+    ] = None,
     order: Order = None,
     min_words: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
     max_words: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,

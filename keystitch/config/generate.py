@@ -93,7 +93,7 @@ class DecodeSettings(Settings):
     mcmc_steps: PositiveInt = 200
     """Edits that each of the `beam` chains of `mcmc` proposes."""
     identifier: str | None = None
-    """A keystitch model whose relation identifier is used. Unset, the generator's own."""
+    """What finds relations: a keystitch model, or a spaCy pipeline as `spacy:NAME`. Unset, the generator's own."""
     gate_strength: NonNegativeFloat = 7.0
     """RESEAL's λ: a word's probability is multiplied by exp(−λ(1−p)) for each relation that falls short."""
     gate_threshold: Share = 0.5
@@ -108,12 +108,13 @@ class DecodeSettings(Settings):
     """An entity or a dependency of the source becomes a constraint above this probability of being kept."""
 
 
-#: The settings that build a prompt, and those that only a trained model has.
+#: The settings that build a prompt, those that only a trained model has, and those of relations.
 PROMPT_SETTINGS = ("instruction", "template", "system", "examples")
 TRAINED_SETTINGS = (
     *("keyword_weight", "keyword_credit", "keyword_banks", "words_per_keyword", "shortfall_penalty", "shortlist"),
-    *("identifier", "gate_strength", "gate_threshold", "use_guide", "bank_words", "prefer_met", "keep_threshold"),
+    *("bank_words", "keep_threshold"),
 )
+RELATION_SETTINGS = ("identifier", "gate_strength", "gate_threshold", "use_guide", "prefer_met")
 
 
 class GenerateSettings(Settings):

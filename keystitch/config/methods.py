@@ -61,6 +61,11 @@ class MethodSpec:
     """Whether the model is prompted in words, through its chat template if it has one."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Its own defaults for decode settings."""
+    on_chat: "MethodSpec | None" = None
+    """Takes this record's place for a model that has a chat template, and that keystitch has not trained."""
+
+    def for_model(self, *, is_chat: bool) -> "MethodSpec":
+        return self.on_chat if is_chat and self.on_chat else self
 
     def honoured(self, trained_with: Mapping[str, Any]) -> tuple[str, ...]:
         """Those of `request.NEWER_FIELDS` that it honours, on a model that was `trained_with` these."""
@@ -71,6 +76,21 @@ class MethodSpec:
 
 _PLAIN_BEAM = MethodSpec("k2s", _K2S, (_K2S, _SINGLE_PASS), guarantees_keywords=False, identifier="optional")
 _DBA = MethodSpec("dba", _K2S, (_K2S, _SINGLE_PASS, None), banked=True, identifier="optional")
+_RESEAL = replace(_DBA, module="reseal", identifier="required", uses_guide=True, reranks="if_prefer_met")
+_FOR_CHAT = {
+    "beam": 4,
+    "max_tokens": 768,
+    "no_repeat_words": 8,
+    "max_marks": 6,
+    "whole_sentences": True,
+    "precision": "auto",
+}
+_RESEAL_ON_CHAT = replace(
+    _RESEAL,
+    module="reseal_chat",
+    takes_instruction=True,
+    defaults=_FOR_CHAT | {"beam": 8, "gate_strength": 3.0, "gate_threshold": 0.3},
+)
 
 #: A model's default is the method that it was trained for, or `CHAT_METHOD` if it has a chat template, or else
 #: the first here that can decode it.
@@ -80,24 +100,11 @@ METHODS: dict[str, MethodSpec] = {
     "k2s": _PLAIN_BEAM,
     "infill": MethodSpec("infill", _INFILL, (_INFILL,), chooses_keywords=False, takes_credit=True),
     "dba": _DBA,
-    "reseal": replace(_DBA, module="reseal", identifier="required", uses_guide=True, reranks="if_prefer_met"),
+    "reseal": replace(_RESEAL, on_chat=_RESEAL_ON_CHAT),
     "rerank": replace(_DBA, identifier="required", reranks="always"),
     "base": _PLAIN_BEAM,  # RESEAL's name for it
     "mcmc": MethodSpec("mcmc", _MCMC, (_MCMC,), chooses_keywords=False, is_random=True, defaults={"beam": 1}),
-    "guided": MethodSpec(
-        "guided",
-        None,
-        (None,),
-        takes_instruction=True,
-        defaults={
-            "beam": 4,
-            "max_tokens": 768,
-            "no_repeat_words": 8,
-            "max_marks": 6,
-            "whole_sentences": True,
-            "precision": "auto",
-        },
-    ),
+    "guided": MethodSpec("guided", None, (None,), takes_instruction=True, defaults=_FOR_CHAT),
 }
 CHAT_METHOD = "guided"
 #: The default for a relation task, and for any model that is given an identifier.

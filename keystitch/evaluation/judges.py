@@ -10,6 +10,7 @@ from keystitch.errors import UsageError, first_line
 from keystitch.evaluation.metrics import Skipped
 from keystitch.files import dataset
 from keystitch.files.dataset import Dataset
+from keystitch.models.identifiers.spacy_parser import MISSING
 from keystitch.runtime import console
 from keystitch.storage import claims
 from keystitch.text.relations import ROOT, Graph, Triple
@@ -20,7 +21,6 @@ Parse = Callable[[Sequence[str]], list[set[Triple]]]
 
 _SCORES, _PIPELINE = "scores.json", "pipeline"
 _BATCH_SENTENCES = 24
-MISSING = "spaCy is not installed; in a clone, `pip install '.[judge]'` gets it"
 
 
 def _spacy() -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from keystitch.config.generate import PROMPT_SETTINGS, TRAINED_SETTINGS, DecodeSettings
+from keystitch.config.generate import PROMPT_SETTINGS, RELATION_SETTINGS, TRAINED_SETTINGS, DecodeSettings
 from keystitch.config.methods import CHAT_METHOD, METHODS, RELATION_METHOD, Method, MethodSpec, methods_for
 from keystitch.config.recipe import Recipe
 from keystitch.config.validation import merge, validate
@@ -13,6 +13,7 @@ from keystitch.files.examples import read_examples
 from keystitch.files.requests import Columns
 from keystitch.models import chat, loading
 from keystitch.models.bundle import STARTER, Bundle
+from keystitch.models.identifiers import spacy_parser
 from keystitch.storage import Location, fingerprint
 from keystitch.text.request import NEWER_FIELDS
 
@@ -25,8 +26,22 @@ def _prompts(settings: Mapping[str, Any]) -> list[str]:
 
 def default_model(method: str | None, changes: Mapping[str, Any]) -> str:
     """The starter, for a call that names a method or a setting that the default chat model has no use for."""
-    is_for_chat = METHODS[method].takes_instruction if method else changes.keys().isdisjoint(TRAINED_SETTINGS)
-    return DEFAULT_MODEL if is_for_chat else STARTER
+    if method is None:
+        return DEFAULT_MODEL if changes.keys().isdisjoint((*TRAINED_SETTINGS, *RELATION_SETTINGS)) else STARTER
+    spec = METHODS[method].for_model(is_chat=changes.keys().isdisjoint(TRAINED_SETTINGS))
+    return DEFAULT_MODEL if spec.takes_instruction else STARTER
+
+
+def _chat_template(bundle: Bundle) -> str | None:
+    return None if bundle.method else chat.read_template(bundle.folder)
+
+
+def _identifier_model(reference: str) -> Bundle:
+    if reference.startswith(spacy_parser.PREFIX):
+        return spacy_parser.resolve(reference)
+    if not (bundle := loading.resolve(reference)).part("identifier"):
+        raise UsageError(f"{bundle.reference}: has no relation identifier")
+    return bundle
 
 
 @dataclass(frozen=True)
@@ -59,10 +74,12 @@ class Decoding:
         if method is not None and method not in usable:
             trained = f"trained for {bundle.method}" if bundle.method else "not trained by keystitch"
             raise UsageError(f"{bundle.reference}: was {trained}, so its methods are: {', '.join(usable)}")
-        if not method and not bundle.method and (_prompts(changes) or chat.read_template(bundle.folder)):
+        is_chat = bool(_chat_template(bundle))
+        if not method and not bundle.method and (_prompts(changes) or is_chat):
             method = CHAT_METHOD
         method = method or usable[0]
-        own = {**METHODS[method].defaults, **(bundle.description.get("decode", {}) if inherit else {})}
+        defaults = METHODS[method].for_model(is_chat=is_chat).defaults
+        own = {**defaults, **(bundle.description.get("decode", {}) if inherit else {})}
         return cls(bundle, method, validate(DecodeSettings, own, bundle.reference))
 
     @classmethod
@@ -97,9 +114,7 @@ class Decoding:
             raise UsageError(f"{self.bundle.reference}: words_per_keyword needs a model trained with length hints")
         identifier_model = self.identifier_model if settings.identifier == self.settings.identifier else None
         if settings.identifier:
-            identifier_model = identifier_model or loading.resolve(settings.identifier)
-            if not identifier_model.part("identifier"):
-                raise UsageError(f"{identifier_model.reference}: has no relation identifier")
+            identifier_model = identifier_model or _identifier_model(settings.identifier)
             settings = settings.model_copy(update={"identifier": identifier_model.reference})
         return replace(self, settings=settings, identifier_model=identifier_model)
 
@@ -125,7 +140,8 @@ class Decoding:
 
     @property
     def spec(self) -> MethodSpec:
-        return METHODS[self.method]
+        spec = METHODS[self.method]
+        return spec.for_model(is_chat=bool(spec.on_chat and self.chat_template))
 
     @property
     def identifying(self) -> Bundle | None:
@@ -150,12 +166,12 @@ class Decoding:
 
     @property
     def chat_template(self) -> str | None:
-        return None if self.bundle.method else chat.read_template(self.bundle.folder)
+        return _chat_template(self.bundle)
 
     def columns(self, given: Columns) -> Columns:
         """How request files are read for this model. A field that the user has named is never passed through."""
         named = {*given.mapping, *given.defaults}
-        honoured = ("min_sentences", "max_sentences") if self.identifying else self._honoured
+        honoured = set(self._honoured) - ({"starts_with", "ends_with"} if self.identifying else set())
         instruction = {"instruction": self.settings.instruction} if self.settings.instruction else {}
         return replace(
             given,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from keystitch.text import guarantee, pairs
+from keystitch.text import guarantee, pairs, relations
 from keystitch.text.request import Request
 
 CHARS_PER_WORD = 6.2
@@ -49,6 +49,35 @@ EXAMPLES = (
     ),
     _example("Two hikers read a map before they crossed the bridge.", "bridge|cross|map|read"),
 )
+_OF_RELATIONS = tuple(
+    Request("", (), relations=tuple(tuple(triple.split()) for triple in triples.split("|")), references=(reference,))
+    for reference, triples in (
+        ("The driver opened the back door for us.", "opened nsubj driver|opened obj door|door amod back"),
+        ("We want to rent a flat for the summer.", "want xcomp rent|rent obl summer"),
+        ("I can recommend the fish soup and the bread.", "soup compound fish|soup conj bread"),
+        ("She said that the price of the tickets had risen.", "said ccomp risen|price nmod tickets"),
+    )
+)
+#: How English joins a head (0) and its dependent (1), by the labels of Universal Dependencies and of spaCy's models.
+_JOINED = {
+    label: pattern
+    for pattern, labels in {
+        "{1} {0}": "nsubj csubj amod compound advmod nummod det aux cop case mark neg",
+        "{0} {1}": "obj dobj iobj dative attr acomp prep pobj prt compound:prt flat fixed",
+        "{1} was {0}": "nsubj:pass nsubjpass",
+        "{1}'s {0}": "nmod:poss poss",
+        "{0} and {1}": "conj",
+        "{0} of {1}": "nmod",
+        "{0} for {1}": "obl",
+        "{0} by {1}": "obl:agent",
+        "{0} to {1}": "xcomp acl",
+        "{0} that {1}": "acl:relcl relcl",
+        "{0} that ... {1}": "ccomp",
+        "{0} when ... {1}": "advcl",
+        "{0}, {1}": "appos list parataxis",
+    }.items()
+    for label in labels.split()
+}
 #: A base model learns the task from its examples alone, so it needs more of them, and plainer ones.
 _SENTENCES = (
     _example("Heavy snow closed the road for two days.", "snow|road"),
@@ -77,10 +106,17 @@ def _is_short(request: Request) -> bool:
     if not is_bounded and _LONG_FORM.search(request.instruction or ""):
         return False
     return (
-        0 < len(request.keywords) <= _SHORT_KEYWORDS
+        (bool(request.relations) or 0 < len(request.keywords) <= _SHORT_KEYWORDS)
         and max(request.min_words or 0, request.max_words or 0) <= _SHORT_WORDS
         and (request.min_sentences or 0) <= _SHORT_SENTENCES
     )
+
+
+def _phrase(triple: relations.Triple) -> str:
+    """A small model cannot use a label's name, but it can follow a phrase that has the relation."""
+    head, label, dependent = triple
+    pattern = _JOINED.get(label) or _JOINED.get(label.partition(":")[0])
+    return pattern.format(head, dependent) if pattern else " | ".join(relations.fact(triple))
 
 
 def describe(request: Request) -> str:
@@ -89,8 +125,10 @@ def describe(request: Request) -> str:
     lines = [request.instruction or (_FROM_FACTS if request.source else _ONE_SENTENCE if is_one else "Write a text.")]
     if request.source:
         lines.append(f"Facts: {request.source}")
-    if request.keywords:
-        lines.append(f"Use these words: {', '.join(choices[0] for choices in request.keywords)}")
+    if own := request.keywords[: request.own_keywords]:
+        lines.append(f"Use these words: {', '.join(choices[0] for choices in own)}")
+    if request.relations:
+        lines.append(f"Build it around: {'; '.join(map(_phrase, request.relations))}")
     by_chars = request.max_chars and max(round(request.max_chars / CHARS_PER_WORD), request.min_words or 1)
     most = min(filter(None, [request.max_words, by_chars]), default=None)  # models cannot count characters
     lengths = _range(request.min_sentences, request.max_sentences, "sentence"), _range(request.min_words, most, "word")
@@ -122,7 +160,7 @@ def in_words(source: Sequence[pairs.Piece]) -> str:
 def conversation(request: Request, system: str | None, examples: Sequence[Request] | None) -> list[Message]:
     """Without `examples` of the user's, a request for a short text gets the built-in ones."""
     if examples is None:
-        examples = EXAMPLES if _is_short(request) else ()
+        examples = (_OF_RELATIONS if request.relations else EXAMPLES) if _is_short(request) else ()
     messages = [Message("system", SYSTEM if system is None else system)] if system != "" else []
     for example in examples:
         messages += [Message("user", describe(example)), Message("assistant", example.references[0])]

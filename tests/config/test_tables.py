@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_has_its_search(name):
-    assert callable(importlib.import_module(f"keystitch.inference.methods.{METHODS[name].module}").search)
+    for spec in filter(None, [METHODS[name], METHODS[name].on_chat]):
+        assert callable(importlib.import_module(f"keystitch.inference.methods.{spec.module}").search)
     assert name in methods_for(None) or methods_for(name)[0] == name
 
 

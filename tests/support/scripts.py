@@ -63,17 +63,19 @@ class WordOrder:
         return [(0.9, 0.8 if (one.dependent < one.head) == (one.label == "nsubj") else 0.1) for one in queries]
 
 
+def _relation_models(identifier):
+    extract = ConstraintExtractor("keywords", identifier, False, 0.6)
+    return identifier and RelationModels(extract, QueryBatcher(identifier), QueryBatcher(identifier))
+
+
 def decode(script, method, requests, identifier, **settings):
     """Each request's candidates."""
     words = [".", "<unk>", *sorted({word for chances in script.values() for word in chances} - {"."})]
     tokenizer = Tokenizer(models.WordLevel({f"▁{word}": index for index, word in enumerate(words)}, "▁<unk>"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     vocabulary = Vocabulary(tokenizer.to_str(), {"eos": 0} | dict.fromkeys(tag_names("k2s"), 1))
-    relation_models = RelationModels(
-        ConstraintExtractor("keywords", identifier, False, 0.6), QueryBatcher(identifier), QueryBatcher(identifier)
-    )
     layout, decode = Layout(vocabulary, True, 0, 100), DecodeSettings(**{"max_tokens": 16, **settings})
-    context = Context(method, layout, Spelling(vocabulary), decode, {}, None, relation_models)
+    context = Context(method, layout, Spelling(vocabulary), decode, {}, None, _relation_models(identifier))
     scheduler = Scheduler(ScriptedDecoder(script, words), Head(None, None, None), 8)
     results = dict(scheduler.run(answer(context, parse_request(request, 0)) for request in requests))
     return [results[index] for index in range(len(requests))]
@@ -82,21 +84,23 @@ def decode(script, method, requests, identifier, **settings):
 class ScriptedChat:
     """A chat model over `words`, each of which is a token. `script` gives the next one's chances after each text."""
 
-    def __init__(self, script, **settings):
+    def __init__(self, script, identifier=None, **settings):
         pieces = {piece for chances in script.values() for piece in chances} | set(settings.pop("pieces", ()))
         self.words = ["END", "<unk>", *sorted((pieces | {"."}) - {"END"})]
         vocabulary = [(word.replace(" ", "▁"), -1.0) for word in self.words]
         tokenizer = Tokenizer(models.Unigram(vocabulary, 1))
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
         self.vocabulary, self.script = Vocabulary(tokenizer.to_str(), {"eos": 0}), script
-        self.settings = DecodeSettings(**METHODS["guided"].defaults | {"max_tokens": 20} | settings)
+        self.method, self.relation_models = "reseal" if identifier else "guided", _relation_models(identifier)
+        defaults = METHODS[self.method].for_model(is_chat=True).defaults
+        self.settings = DecodeSettings(**defaults | {"max_tokens": 20} | settings)
         self.searches = 0
 
     def write(self, request):
         decoder = ScriptedDecoder(self.script, self.words, glue="")
         prompter = SimpleNamespace(chat=True, encode=lambda request: [0, 0], end_tokens=(0,))
         layout = Layout(self.vocabulary, False, 0, 100)
-        context = Context("guided", layout, None, self.settings, {}, True, None, prompter)
+        context = Context(self.method, layout, None, self.settings, {}, True, self.relation_models, prompter)
         scheduler = Scheduler(decoder, Head(None, None, None), 8)
         [(_, candidates)] = scheduler.run([answer(context, parse_request(request, 0))])
         self.searches = decoder.admitted
