@@ -1,6 +1,5 @@
 """Answering one request: whether it can be met, and which searches are tried for it."""
 
-import hashlib
 import importlib
 import math
 from collections.abc import Sequence
@@ -10,9 +9,10 @@ from keystitch.errors import RowError
 from keystitch.inference.constraints import edges
 from keystitch.inference.constraints.drafts import Constraints, usable_keywords
 from keystitch.inference.constraints.relations import RelationConstraints
-from keystitch.inference.methods.builder import Context, SearchBuilder
+from keystitch.inference.methods import mbr
+from keystitch.inference.methods.builder import Context, SearchBuilder, row_seed
 from keystitch.inference.methods.candidates import Candidate, best_candidates, valid_texts
-from keystitch.inference.search.scheduler import Finished, Job
+from keystitch.inference.search.scheduler import Finished, Job, together
 from keystitch.inference.search.selection import Banks, Beam, Sampler, Selector
 from keystitch.text import forms, pairs
 from keystitch.text.request import NEWER_FIELDS, Request
@@ -67,7 +67,8 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
         has_banks = settings.keyword_banks and spec.takes_credit and len(keywords) < settings.beam
         return (Banks if has_banks or spec.banked else Beam)(width, margin or math.inf)
 
-    def sample(*seed: int) -> Job[list[Finished]]:
+    def sample(draw: int) -> Job[list[Finished]]:
+        seed = (settings.seed, row_seed(request), draw)
         for number, credit in enumerate(_SAMPLING_CREDITS):
             end = None if number == len(_SAMPLING_CREDITS) - 1 else context.layout.vocabulary.tags[pairs.EOS.kind]
             sampler = Sampler(settings.temperature, settings.top_p, (*seed, number) if number else seed, end, credit)
@@ -92,14 +93,22 @@ def answer(context: Context, request: Request) -> Job[list[Candidate]]:
             chosen += best_candidates(context, derived, rest, lacking)
         return chosen if context.relation_models else sorted(chosen, key=lambda one: -one.score)
 
+    def least_risky() -> Job[list[Candidate]]:
+        draws = yield from together([sample(draw) for draw in range(settings.mbr_samples)])
+        samples = [one for found in draws for one in best_candidates(context, derived, found, 1)]
+        by_text = {one.text: one for one in samples}
+        return [by_text[text] for text in mbr.by_risk([one.text for one in samples])[: settings.outputs]]
+
     results: list[Finished] = []
     if settings.outputs > 1 and settings.diversity and not settings.temperature:
         if candidates := (yield from diverse()):
             return candidates
+    elif settings.mbr_samples:
+        if candidates := (yield from least_risky()):
+            return candidates
     elif settings.temperature:
-        row = int.from_bytes(hashlib.blake2b(request.id.encode(), digest_size=8).digest())
         for draw in range(_SAMPLING_ROUNDS * settings.outputs):
-            results += yield from sample(settings.seed, row, draw)
+            results += yield from sample(draw)
             if len(valid_texts(context, request, results, settings.outputs)) == settings.outputs:
                 break
     else:

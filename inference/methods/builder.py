@@ -1,6 +1,7 @@
 """From a request to a search: the prompt, the token budget and the rules."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,6 +66,10 @@ class Context:
     @functools.cached_property
     def spec(self) -> MethodSpec:
         return METHODS[self.method].for_model(is_chat=bool(self.prompter and self.prompter.chat))
+
+
+def row_seed(request: Request) -> int:
+    return int.from_bytes(hashlib.blake2b(request.id.encode(), digest_size=8).digest())
 
 
 def length_hint(keywords: int, per_keyword: float | None, least: int = 0, most: float = math.inf) -> int | None:

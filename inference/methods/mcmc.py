@@ -3,7 +3,6 @@
 A classifier picks the place and the edit. The generator proposes a word from both sides of a gap, and scores the text.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from keystitch.inference.constraints.drafts import Draft
-from keystitch.inference.methods.builder import SearchBuilder
+from keystitch.inference.methods.builder import SearchBuilder, row_seed
 from keystitch.inference.methods.writing import Cursor, Writing
 from keystitch.inference.search.scheduler import Finished, Job, Search
 from keystitch.inference.search.selection import Beam, Move, Outcome, Sampler
@@ -202,10 +201,9 @@ def load_classifier(bundle: Bundle, device: torch.device) -> Any:
 def search(builder: SearchBuilder) -> Job[list[Finished]]:
     """Of all texts that the chains have weighed, those that may be the answer."""
     settings, model = builder.context.settings, _Networks(builder)
-    row = int.from_bytes(hashlib.blake2b(builder.request.id.encode(), digest_size=8).digest())
     seen: dict[Words, Finished | None] = {}
     for chain in range(builder.selector.width):
-        draws = np.random.default_rng([settings.seed, row, chain, builder.rescue])
+        draws = np.random.default_rng([settings.seed, row_seed(builder.request), chain, builder.rescue])
         point = yield from model.weigh(model.start)
         seen[point.words] = point.result
         for _ in range(settings.mcmc_steps):

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -48,6 +48,23 @@ class Finished(NamedTuple):
 
 #: The work for one request. It yields searches, is sent each one's results (best first), and may then yield more.
 Job = Generator[list[Search], list[list[Finished]], Result]
+
+
+def together(jobs: Sequence[Job[Result]]) -> Job[list[Result]]:
+    """Several jobs as one, whose searches share the batch."""
+    results: dict[int, Result] = {}
+    replies: dict[int, Any] = dict.fromkeys(range(len(jobs)))
+    while True:
+        asked: dict[int, list[Search]] = {}
+        for index, reply in replies.items():
+            try:
+                asked[index] = jobs[index].send(reply)
+            except StopIteration as end:
+                results[index] = end.value
+        if not asked:
+            return [results[index] for index in range(len(jobs))]
+        found = iter((yield [search for searches in asked.values() for search in searches]))
+        replies = {index: [next(found) for _ in searches] for index, searches in asked.items()}
 
 
 @dataclass

@@ -82,6 +82,8 @@ class DecodeSettings(Settings):
     """Above 0, texts are sampled instead of searched for."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample from the likeliest tokens that hold this much probability."""
+    mbr_samples: Annotated[int, Field(ge=0, le=1024)] = 0
+    """Draw this many texts, and keep those with the highest BLEU against the others: minimum Bayes risk."""
     seed: NonNegativeInt = 0
     """With the row's id, fixes the draws."""
     precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "float32"

@@ -102,14 +102,7 @@ class Decoding:
             settings = settings.model_copy(
                 update={"examples": read_examples(settings.examples, readers, settings.instruction)}
             )
-        if settings.top_p < 1 and not settings.temperature:
-            raise UsageError("top_p applies to sampling, so give a temperature too")
-        if self.spec.banked and settings.temperature:
-            raise UsageError(f"{self.method} is a beam search, so it cannot sample. Set the temperature to 0.")
-        if self.spec.is_random and settings.temperature:
-            raise UsageError(
-                f"{self.method} draws by itself, and takes no temperature. Another seed gives other texts."
-            )
+        self._check_sampling(settings)
         if settings.words_per_keyword and not self.bundle.description.get("trained_with", {}).get("length_hints"):
             raise UsageError(f"{self.bundle.reference}: words_per_keyword needs a model trained with length hints")
         identifier_model = self.identifier_model if settings.identifier == self.settings.identifier else None
@@ -117,6 +110,21 @@ class Decoding:
             identifier_model = identifier_model or _identifier_model(settings.identifier)
             settings = settings.model_copy(update={"identifier": identifier_model.reference})
         return replace(self, settings=settings, identifier_model=identifier_model)
+
+    def _check_sampling(self, settings: DecodeSettings) -> None:
+        for name, is_set in {"top_p": settings.top_p < 1, "mbr_samples": settings.mbr_samples}.items():
+            if is_set and not settings.temperature:
+                raise UsageError(f"{name} applies to sampling, so give a temperature too")
+        if self.spec.banked and settings.temperature:
+            raise UsageError(f"{self.method} is a beam search, so it cannot sample. Set the temperature to 0.")
+        if self.spec.is_random and settings.temperature:
+            raise UsageError(
+                f"{self.method} draws by itself, and takes no temperature. Another seed gives other texts."
+            )
+        if 0 < settings.mbr_samples < (least := max(3, settings.outputs)):
+            raise UsageError(f"mbr_samples: {settings.mbr_samples} leaves no choice. Give {least} or more.")
+        if settings.mbr_samples and settings.entailment_model:
+            raise UsageError("mbr_samples and entailment_model each choose among a row's texts. Give one of them.")
 
     def _check_prompt(self, named: list[str]) -> None:
         if self.spec.takes_instruction or not named:
