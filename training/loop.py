@@ -1,11 +1,10 @@
 """The training loop: plain PyTorch, for one worker or many."""
 
 import contextlib
-import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -61,6 +60,19 @@ def _mixed_type(settings: TrainSettings, device: torch.device) -> torch.dtype | 
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(settings.precision)
 
 
+@contextlib.contextmanager
+def _autocast(mixed: torch.dtype | None, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, mixed, enabled=mixed is not None))
+        if mixed and device.type == "cpu":
+            if torch.is_grad_enabled():  # the fused attention kernel's backward pass would take a sixth of a step
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            # Autocast hands an LSTM to oneDNN even where that has no bfloat16 kernel.
+            if torch.backends.mkldnn.is_available() and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+                stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+        yield
+
+
 class Trainer:
     """The model with its optimiser: takes steps, and measures loss."""
 
@@ -76,12 +88,8 @@ class Trainer:
         )  # checkpoints keep the order
         groups = [{"params": [self.weights[name] for name in names], "factor": factor} for factor, names in runs]
         self.optimizer = torch.optim.AdamW(groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
-        mixed = _mixed_type(settings, process_group.device)
-        self.autocast = torch.autocast(process_group.device.type, mixed, enabled=mixed is not None)
-        # On a CPU, the fused attention kernel's backward pass is slow in bfloat16: a sixth of a whole step.
-        is_slow = mixed is not None and process_group.device.type == "cpu"
-        self.attention = functools.partial(sdpa_kernel, SDPBackend.MATH) if is_slow else contextlib.nullcontext
-        self.scaler = torch.amp.GradScaler(process_group.device.type, enabled=mixed == torch.float16)
+        self.mixed = _mixed_type(settings, process_group.device)
+        self.scaler = torch.amp.GradScaler(process_group.device.type, enabled=self.mixed == torch.float16)
 
     def step(self, number: int, everyones: Sequence[Batch], rate: float) -> float:
         """One update from all workers' batches. Returns this worker's part of the summed loss."""
@@ -94,7 +102,7 @@ class Trainer:
             # Dropout depends on the batch alone, so there is no random state to save, nor to divide among workers.
             torch.manual_seed(int(np.random.SeedSequence([self.seed, number, index]).generate_state(1)[0]))
             with self.replica.no_sync() if self.replica and index != mine[-1] else contextlib.nullcontext():
-                with self.autocast, self.attention():
+                with _autocast(self.mixed, self.process_group.device):
                     loss = (self.replica or self.objective)(everyones[index].tensors(self.process_group.device))
                 self.scaler.scale(loss * scale).backward()
             total += loss.detach()
@@ -110,7 +118,7 @@ class Trainer:
     @torch.no_grad()
     def mean_loss(self, everyones: Sequence[Batch]) -> float:
         self.objective.eval()
-        with self.autocast:
+        with _autocast(self.mixed, self.process_group.device):
             mine = everyones[self.process_group.rank :: self.process_group.size]
             loss = sum(self.objective(batch.tensors(self.process_group.device)).item() for batch in mine)
         return self.process_group.total(loss)[0] / sum(batch.target_tokens for batch in everyones)
