@@ -86,6 +86,23 @@ class Runner:
         return [known[row["id"]] for row in rows]
 
 
+def timed(model: str, rows: Sequence[dict[str, Any]], settings: Sequence[str] = (), **changes: Any) -> list[Result]:
+    """A model's texts by its own default method, under `--set` arguments. Loading it is not timed."""
+    changes |= load_recipe(None, settings).decode.model_dump(mode="json", exclude_unset=True)
+    generator = Generator.load(model, device="cpu", **changes)
+    started = time.process_time()
+    answers = generator.generate(rows)
+    seconds = (time.process_time() - started) / len(rows)
+    return [{"text": answer["text"], "seconds": seconds} for answer in answers]
+
+
+def show(requests: Sequence[Request], by_system: dict[str, list[Result]]) -> None:
+    for index, request in enumerate(requests):
+        print(request.describe()[:200])
+        for system, results in by_system.items():
+            print(f"  {system:<11}{json.dumps(results[index]['text'], ensure_ascii=False)}")
+
+
 def measure(requests: Sequence[Request], results: Sequence[Result]) -> dict[str, Measure]:
     rows = [(request, result["text"] or "") for request, result in zip(requests, results, strict=True)]
     lowered = [
@@ -161,11 +178,10 @@ def main() -> None:
         rows = read_rows(name, options.split, options.rows or SETS[name].rows)
         systems = [system for system in options.systems if system not in SETS[name].left_out]
         by_system = {system: runner.results(name, system, rows) for system in systems}
-        for index, row in enumerate(rows if options.show else ()):
-            print(parse_request(row, 0).describe()[:200])
-            for system, results in by_system.items():
-                print(f"  {system:<11}{json.dumps(results[index]['text'], ensure_ascii=False)}")
-        report(name, [parse_request(row, 0) for row in rows], by_system)
+        requests = [parse_request(row, 0) for row in rows]
+        if options.show:
+            show(requests, by_system)
+        report(name, requests, by_system)
 
 
 if __name__ == "__main__":
