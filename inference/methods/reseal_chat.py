@@ -16,6 +16,8 @@ class GatedRules(MatcherRules):
     def __init__(self, rules: MatcherRules, verdicts: Verdicts) -> None:
         super().__init__(rules.matcher, rules.end_tokens)
         self.verdicts = verdicts
+        for head, _, dependent in verdicts.links:
+            self.charges[[head, dependent]] += 2 * verdicts.settings.gate_strength  # a gate each for link and label
 
     def watched(self, state: State) -> Sequence[int]:
         for keyword, text, start in self.matcher.completions(state):

@@ -58,6 +58,8 @@ class MatcherRules:
         self.matcher, self.end_tokens = matcher, end_tokens
         self.articles = [(matcher.table.spell(word) or (-1,))[-1] for word in (" a", " an")]
         self._fixed = [(matcher.table.spell(".") or end_tokens)[0], *end_tokens]
+        #: The most that placing each keyword can be charged, beside what the model says.
+        self.charges = np.zeros(len(matcher.paths))
 
     def watched(self, state: State) -> Sequence[int]:
         """A full stop, the end tokens, and the steps towards keywords."""
@@ -280,10 +282,12 @@ class Steering(_Selector):
         count = len(self._credits)
         room = max(1 - leader.words / self._expected_words, 0.02) * count / max(len(leader.missing), 1)
         pressure = _PRESSURE * max(-math.log2(room or 1), 0)
+        # Without this, a keyword that cannot escape its charge would be put off until the tokens run out.
+        overdue = self.rules.charges * min(max(2 * leader.words / self._expected_words - 1, 0), 1)
         if count < _MANY_KEYWORDS:
-            return self._credits + pressure
+            return self._credits + pressure + overdue
         behind = min(leader.words / self._expected_words + _LEAD, 1) * count - (count - len(leader.missing))
-        return np.full(count, max(_LEAST_CREDIT + _PACE * behind + pressure, 0))
+        return max(_LEAST_CREDIT + _PACE * behind + pressure, 0) + overdue
 
     def _keys(self, own: _Candidates, credits: NDArray[np.float64]) -> NDArray[np.float64]:
         matcher, state, mask = self.rules.matcher, own.hypothesis.state, own.mask
@@ -344,6 +348,9 @@ class Steering(_Selector):
             hope = child.score - _LEAST_CREDIT / 2 * len(state.missing)
             if self._best and self._normalised(hope, child.length + _LOOKAHEAD_TOKENS) < self._best[0]:
                 floor = max(floor, key - 2 * _LEAST_CREDIT)
+                continue
+            # Length dilutes a charge, so a text that rambles on would always look as if it could still win.
+            if self._best and state.words > self._expected_words and self.rules.charges[list(state.missing)].any():
                 continue
             if self.rules.identity(state) in texts:
                 continue

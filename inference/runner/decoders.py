@@ -195,7 +195,9 @@ class CachedDecoder:
         inherited = self.visible[feed.slots, feed.parents]
         self.visible[: self.used] = False
         self.visible[feed.slots, feed.beams] = inherited
-        self._reserve(int(self.visible[: self.used].any(1).sum(1).max()) + beams)
+        if (needed := int(self.visible[: self.used].any(1).sum(1).max()) + beams) > self.cache.shape[4]:
+            self.cache = self.cache[:, :, : self.used]  # a batch's last and longest text does not widen the free slots
+        self._reserve(needed)
         visible = self.visible[: self.used, :beams]
         columns = visible.any(1).to(torch.uint8).argsort(dim=1, stable=True)[feed.slots, feed.beams]
         visible[feed.slots, feed.beams, columns] = True

@@ -89,7 +89,8 @@ _RESEAL_ON_CHAT = replace(
     _RESEAL,
     module="reseal_chat",
     takes_instruction=True,
-    defaults=_FOR_CHAT | {"beam": 8, "gate_strength": 3.0, "gate_threshold": 0.3},
+    # The identifier reads each prefix anew, so a text that rambles is costly.
+    defaults=_FOR_CHAT | {"beam": 8, "max_tokens": 64, "gate_strength": 3.0, "gate_threshold": 0.3},
 )
 
 #: A model's default is the method that it was trained for, or `CHAT_METHOD` if it has a chat template, or else

@@ -27,6 +27,16 @@ def test_the_gate_turns_a_sentence_round():
     assert weak.write(CHASE) == "The dog chased the cat."
 
 
+def test_a_word_whose_triple_cannot_be_met_is_not_put_off():
+    steps = {"": {" The": 1}, "The": {" dog": 1}, "The dog": {" chased": 1}}
+    text = "The dog chased"
+    for number in range(40):
+        steps |= {text: {f" w{number}": 0.9, " cat": 0.1}, f"{text} cat": {".": 1}, f"{text} cat.": {"END": 1}}
+        text += f" w{number}"
+    chat = ScriptedChat(steps, WordOrder(), draft_first=False, gate_strength=20, max_tokens=40)
+    assert len(chat.write({"relations": [["chased", "nsubj", "cat"]]}).split()) < 20
+
+
 def test_a_draft_that_meets_every_triple_is_not_searched_for():
     identifier = WordOrder()
     assert ScriptedChat(script(0.1), identifier).write(CHASE) == "The cat chased the dog."
