@@ -35,7 +35,9 @@ def inside(tmp_path):
         subprocess.run(["buildah", "build", *options, "."], cwd=ROOT, check=True)
         subprocess.run(["buildah", "from", "--pull-never", f"--name={name}", name], check=True)
         offline = ["unshare", "--net", "sh", "-c", 'ip link set dev lo up && exec "$@"', "sh"]
-        command = ["buildah", "run", "--isolation=chroot", f"--volume={tmp_path}:/job", "--workingdir=/job", name]
+        # Beam's job service gives its workers the host's name, which must resolve with no network.
+        command = ["buildah", "run", "--isolation=chroot", "--hostname=localhost"]
+        command += [f"--volume={tmp_path}:/job", "--workingdir=/job", name]
         subprocess.run([*offline, *command, "bash", "-ec", f"id -u > user; {script}"], check=True)
         assert (tmp_path / "user").read_text() == "1000\n"
 
