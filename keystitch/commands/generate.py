@@ -146,7 +146,10 @@ def generate(
         str | None, typer.Option(help="A .jsonl, .csv, .tsv, .xlsx, .txt or .parquet file, or a folder for shards.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help="A folder, hub name, URI, starter or models:/name@alias. [default: a chat model]")
+        str | None,
+        typer.Option(
+            help="A folder, hub name, URI, starter, starter-chat or models:/name@alias. [default: a chat model]"
+        ),
     ] = None,
     method: Annotated[
         str | None,

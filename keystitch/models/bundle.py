@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 CHAT_FORMAT_VERSION = 2
 FILE = "keystitch.json"
 HISTORY = "history.json"
-STARTER = "starter"
+STARTER, CHAT_STARTER = "starter", "starter-chat"
 #: The fingerprints of the starter models in earlier releases. Users' training jobs record them.
 FORMER_STARTERS = ("f84d27198c8c5088",)
 
@@ -119,9 +119,16 @@ class Bundle:
         return content_fingerprint(list(filter(None, map(self.part, sorted(self.description["parts"])))))
 
 
+def shipped_folder(name: str) -> Path | None:
+    """A folder of the user's that is called `starter-chat` is older than the model of that name, and comes first."""
+    if name == CHAT_STARTER and not Path(name).exists():
+        return STARTER_FOLDER.with_name(CHAT_STARTER)
+    return STARTER_FOLDER if name == STARTER else None
+
+
 def read_history(folder: str) -> list[dict[str, float]]:
     """The loss curve that training left beside a model, if it is still there."""
-    path = storage.join(str(STARTER_FOLDER) if folder == STARTER else folder, HISTORY)
+    path = storage.join(str(shipped_folder(folder) or folder), HISTORY)
     return storage.read_versioned(path, FORMAT_VERSION)["points"] if storage.exists(path) else []
 
 

@@ -63,8 +63,8 @@ def resolve(reference: storage.Location | None) -> Bundle:
         from keystitch.models.registry import download_version
 
         name, folder = download_version(name)
-    elif name == STARTER:
-        folder = bundle.STARTER_FOLDER
+    elif shipped := bundle.shipped_folder(name):
+        folder = shipped
     elif not storage.is_local(storage.absolute(name)):
         folder = _download_from_storage(name)
     elif os.path.exists(storage.absolute(name)):

@@ -5,15 +5,34 @@ import pytest
 
 import keystitch
 from keystitch.files.recipes import load_recipe
+from keystitch.models import loading
 from support.checker import check
 
-FOLDER = Path(keystitch.__file__).parent / "starter"
+PACKAGE = Path(keystitch.__file__).parent
 
 
-def test_it_is_small_and_has_its_recipes_settings():
-    assert sum(path.stat().st_size for path in FOLDER.rglob("*") if path.is_file()) <= 12_000_000
-    description = json.loads((FOLDER / "keystitch.json").read_text())
-    assert description["decode"] == load_recipe("starter").decode_changes("single-pass")
+@pytest.mark.parametrize("name", ["starter", "starter-chat"])
+def test_it_is_small_and_has_its_recipes_settings(name):
+    assert sum(path.stat().st_size for path in (PACKAGE / name).rglob("*") if path.is_file()) <= 12_000_000
+    description = json.loads((PACKAGE / name / "keystitch.json").read_text())
+    assert description["decode"] == load_recipe(name).decode_changes("single-pass")
+
+
+def test_a_users_folder_comes_before_the_chat_starter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert loading.resolve("starter-chat").folder == PACKAGE / "starter-chat"
+    (tmp_path / "starter-chat").mkdir()
+    (tmp_path / "starter-chat/config.json").write_text("{}")
+    assert loading.resolve("starter-chat").folder == tmp_path / "starter-chat"
+
+
+@pytest.mark.hub
+def test_the_chat_starter_writes_from_a_source():
+    request = {"keywords": ["Aromi"], "instruction": "Describe the place."}
+    requests = [request | {"source": f"name: Aromi; food: {food}"} for food in ("Italian", "Chinese")]
+    italian, chinese = keystitch.Generator.load("starter-chat").generate(requests)
+    check(request, italian)
+    assert "Italian" in italian["text"] and "Chinese" in chinese["text"]
 
 
 @pytest.mark.hub
