@@ -70,7 +70,7 @@ _JOINED = {
         "{0} of {1}": "nmod",
         "{0} for {1}": "obl",
         "{0} by {1}": "obl:agent",
-        "{0} to {1}": "xcomp acl",
+        "{0} ... {1}": "xcomp acl",
         "{0} that {1}": "acl:relcl relcl",
         "{0} that ... {1}": "ccomp",
         "{0} when ... {1}": "advcl",
