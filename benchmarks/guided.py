@@ -48,11 +48,16 @@ _SHARED = ("precision", "system", "examples")
 Result = dict[str, Any]
 
 
+def decode_changes(settings: Sequence[str]) -> dict[str, Any]:
+    """What `--set` arguments state of `decode`."""
+    return load_recipe(None, settings).decode.model_dump(mode="json", exclude_unset=True)
+
+
 class Runner:
     """Each row's result is kept, so that a run can be resumed, or shared among processes."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        changes = load_recipe(None, options.set).decode.model_dump(mode="json", exclude_unset=True)
+        changes = decode_changes(options.set)
         self.decoding, self.folder = Decoding.choose(options.model, "guided", changes), Path(options.cache)
         self.changes = changes
 
@@ -88,7 +93,7 @@ class Runner:
 
 def timed(model: str, rows: Sequence[dict[str, Any]], settings: Sequence[str] = (), **changes: Any) -> list[Result]:
     """A model's texts by its own default method, under `--set` arguments. Loading it is not timed."""
-    changes |= load_recipe(None, settings).decode.model_dump(mode="json", exclude_unset=True)
+    changes |= decode_changes(settings)
     generator = Generator.load(model, device="cpu", **changes)
     started = time.process_time()
     answers = generator.generate(rows)

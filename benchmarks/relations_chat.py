@@ -11,7 +11,6 @@ import torch
 from keystitch import Generator
 from keystitch.evaluation import judges, metrics, relation_metrics, scoring
 from keystitch.evaluation.systems import Answer
-from keystitch.files.recipes import load_recipe
 from keystitch.models import loading
 from keystitch.models.decoding import DEFAULT_MODEL
 from keystitch.models.identifiers import folders
@@ -20,7 +19,7 @@ from keystitch.text.relations import RelationQuery, Triple
 from keystitch.text.request import parse_request
 
 from chat_peers import ChatPeers
-from guided import interval
+from guided import decode_changes, interval
 from judging import read_requests
 
 SYSTEMS = ("prompt", "words", "reseal", "reseal-spacy")
@@ -51,7 +50,7 @@ class _Agreeing:
 
 def _write(system: str, rows: list[dict[str, Any]], options: argparse.Namespace) -> tuple[list[str | None], float]:
     """The texts, and the CPU seconds a row."""
-    changes = load_recipe(None, options.set).decode.model_dump(mode="json", exclude_unset=True)
+    changes = decode_changes(options.set)
     agreeing = _Agreeing({label for row in rows for _, label, _ in row["relations"]})
     identifier = {"reseal": options.run, "reseal-spacy": f"spacy:{options.run}/judge"}.get(system) or agreeing
     generator = Generator.load(options.model, device="cpu", identifier=identifier, **changes)

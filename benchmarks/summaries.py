@@ -1,6 +1,7 @@
 """Why RESEAL's summaries score below DBA's: each under the predicted dependencies, and under only the right ones."""
 
 import argparse
+import itertools
 from typing import Any
 
 import torch
@@ -34,11 +35,7 @@ def with_right_triples(model: str, rows: list[dict[str, Any]]) -> list[dict[str,
         source, summary = row["source"], parse_request(row, 0, source_suffices=True).references[0]
         tree, its_tree = parser.parse([source, summary])
         choices = predictor.example(source, tree, summary, its_tree)
-        kept = (
-            [triple for triple, is_kept in zip(choices.triples, choices.kept, strict=True) if is_kept]
-            if choices
-            else []
-        )
+        kept = list(itertools.compress(choices.triples, choices.kept)) if choices else []
         given.append(row | {"relations": kept})
     return given
 
