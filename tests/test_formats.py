@@ -25,6 +25,13 @@ def test_a_model_generates(stored):
     check({"keywords": ["storm", "ferry"]}, Generator.load(stored / "model").generate([["storm", "ferry"]])[0])
 
 
+def test_a_model_reads_its_datastore(stored):
+    shutil.copytree(Path(__file__).parent / "stored/v1-datastore", stored / "model", dirs_exist_ok=True)
+    texts = [Generator.load(stored / "model", datastore_weight=weight).generate([["mayor"]]) for weight in (0, 1000)]
+    check({"keywords": ["mayor"]}, texts[1][0])
+    assert texts[0][0]["text"] != texts[1][0]["text"]
+
+
 def test_a_checkpoint_resumes_on_its_data_set(stored):
     expected = {
         name: weight.clone() for name, weight in load_file(stored / "model/generator/model.safetensors").items()

@@ -12,14 +12,15 @@ from keystitch.config.train import EncoderSettings
 from keystitch.errors import UsageError
 from keystitch.files.dataset import Dataset
 from keystitch.models import bundle, loading
+from keystitch.models.datastore import FILE as DATASTORE
 from keystitch.runtime import cluster, console
 from keystitch.storage import claims, threads
-from keystitch.training import parts
+from keystitch.training import datastore, parts
 from keystitch.training.parts import GENERATOR, Part
 
 #: These decide where and how safely a run goes, not what it learns, so they may change on resuming.
 _PLACEMENT = {"engine", "workers", "accumulation", "device", "max_failures", "checkpoint_every_steps"}
-_OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", bundle.HISTORY)
+_OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", bundle.HISTORY, DATASTORE)
 _OWNED_WITH_AUXILIARY = (*_OWNED, "tagger.safetensors", "identifier", "guide", "predictor", "classifier")
 
 Point = dict[str, float]
@@ -39,7 +40,8 @@ def for_data(recipe: Recipe, data: Dataset) -> Recipe:
 def _identity(
     recipe: Recipe, data: Dataset, part: Part, start: bundle.Bundle | None, identifier_model: bundle.Bundle | None
 ) -> dict[str, Any]:
-    model = recipe.model.model_dump(mode="json", exclude={"scratch", "editor"} if start else {"lora_rank"})
+    unused = {"scratch", "editor"} if start else {"lora_rank"}
+    model = recipe.model.model_dump(mode="json", exclude={*unused, "datastore_sentences"})
     model |= {"pretrained": start and start.fingerprint}
     if part != GENERATOR:
         vocabulary = model["pretrained"] or recipe.model.scratch.vocabulary_size
@@ -184,13 +186,14 @@ def train(
     """Train a model into `out`, going on from its last checkpoint. Returns the model's description."""
     out, recipe = storage.absolute(out), for_data(recipe, data)
     data.check_whole()
+    sentences = datastore.wanted_sentences(recipe, data)
     with claims.exclusively(out, console.say):
-        return _train(recipe, data, out, overwrite, on_point)
+        _train(recipe, data, out, overwrite, on_point)
+        datastore.update(out, data, sentences)
+        return _describe(recipe, out)
 
 
-def _train(
-    recipe: Recipe, data: Dataset, out: str, overwrite: bool, on_point: Callable[[Point], None]
-) -> bundle.ModelDescription:
+def _train(recipe: Recipe, data: Dataset, out: str, overwrite: bool, on_point: Callable[[Point], None]) -> None:
     start, identifier_model = (
         loading.resolve(recipe.model.pretrained) if recipe.model.pretrained else None,
         parts.borrowed(recipe),
@@ -203,7 +206,7 @@ def _train(
     if not TASKS[recipe.task].has_relations and not others:
         _claim(out, identities[GENERATOR], _OWNED, start, overwrite)
         _run(_as_begun(recipe, out), data, out, GENERATOR, on_point)
-        return _describe(recipe, out)
+        return
     # Each network has a folder of its own, so that a change to one leaves the others as they are.
     whole = identities[GENERATOR] | {part.name: identities[part] for part in others}
     whole |= {
@@ -226,4 +229,3 @@ def _train(
             _run(recipe, data, folder, part, on_point if part == GENERATOR else _named(part.name, on_point))
     if not storage.exists(storage.join(out, bundle.FILE)):
         parts.assemble(out, others, identifier_model)
-    return _describe(recipe, out)

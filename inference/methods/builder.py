@@ -21,6 +21,7 @@ from keystitch.inference.methods.writing import OVERRUN_TOKENS, Cursor, Writing
 from keystitch.inference.search.scheduler import Search
 from keystitch.inference.search.selection import Banks, Sampler, Selector
 from keystitch.models.bundle import TrainedWith
+from keystitch.models.datastore import Datastore
 from keystitch.models.networks import Layout
 from keystitch.text import pairs
 from keystitch.text.pairs import Piece
@@ -58,6 +59,7 @@ class Context:
     entailment: Entailment | None = None
     classifier: Any = None
     """Of edits, for `mcmc`."""
+    datastore: Datastore | None = None
 
     @functools.cached_property
     def token_table(self) -> TokenTable:

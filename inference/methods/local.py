@@ -25,7 +25,7 @@ from keystitch.inference.runner.decoders import CachedDecoder, TransformersDecod
 from keystitch.inference.runner.scores import Head
 from keystitch.inference.runner.stacks import Network
 from keystitch.inference.search.scheduler import Job, Scheduler
-from keystitch.models import networks
+from keystitch.models import datastore, networks
 from keystitch.models.chat_layout import layout_of
 from keystitch.models.decoding import Decoding
 from keystitch.models.vocabulary import Vocabulary
@@ -48,6 +48,11 @@ def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | Non
     commonest = load_file(path)["counts"].argsort(descending=True, stable=True)[:size].tolist()
     letters = [token for token, spelling in vocabulary.spellings.items() if len(spelling) == 1]
     return torch.tensor(sorted({*commonest, *letters, *vocabulary.tags.values()}))
+
+
+def _datastore(decoding: Decoding) -> datastore.Datastore | None:
+    path = decoding.can_retrieve and decoding.settings.datastore_weight and decoding.bundle.part(datastore.PART)
+    return datastore.Datastore.read(path) if path else None
 
 
 def _searches_in_memory(network: Network, tokens: int, device: torch.device) -> int:
@@ -114,6 +119,7 @@ class LocalModel:
             None if bundle.method or layout.encoder_decoder else Prompter(decoding, vocabulary),
             Entailment(settings.entailment_model, place) if settings.entailment_model else None,
             load_classifier(bundle, place),
+            _datastore(decoding),
         )
 
     def _job(self, row: Row) -> Job[list[Candidate]]:

@@ -1,21 +1,28 @@
 """Single-pass IPS: one left-to-right search, which is fed each keyword when its segment ends."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from keystitch.inference.methods.builder import SearchBuilder
 from keystitch.inference.methods.feeding import Feeding
-from keystitch.inference.methods.writing import _WRITE, Cursor, Placement
+from keystitch.inference.methods.writing import _LEAST_REST, _WRITE, Cursor, Placement
 from keystitch.inference.search.scheduler import Finished, Job
 from keystitch.inference.search.selection import Banks, Move, Outcome
+from keystitch.models.datastore import Neighbours
 from keystitch.text import pairs
 
 #: The most that a keyword's own tokens may count against placing it. A strange one must not be put off for ever.
 _MAX_SURPRISE = 5.0
 #: Of the probability of a keyword's first token, at least this share is left for writing it as ordinary text.
 _LEAST_SHARE = 0.02
+
+
+def _log_sigmoid(odds: float) -> float:
+    return min(odds, 0) - math.log1p(math.exp(-abs(odds)))
 
 
 @dataclass
@@ -30,8 +37,7 @@ class SinglePass(Feeding):
 
     def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
         firsts, placements = self._placements(state.draft)
-        odds, fits = watched[0], watched[1 : len(firsts) + 1]
-        mark = min(odds, 0) - math.log1p(math.exp(-abs(odds)))  # the logarithm of the sigmoid
+        mark, fits = _log_sigmoid(watched[0]), watched[1 : len(firsts) + 1]
         best = max(fits)
         fit = best + math.log(sum(math.exp(value - best) for value in fits))
         gain = mark + self.settings.keyword_weight * max(fit - mark, -self.max_surprise)
@@ -56,7 +62,69 @@ class SinglePass(Feeding):
         return max(log_probability, -_MAX_SURPRISE)
 
 
+@dataclass
+class Retrieving(SinglePass):
+    """Under a mixture of the network's distribution and that of the datastore's sentences."""
+
+    neighbours: Neighbours = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._predictions: dict[Hashable, dict[int, float]] = {}
+
+    def _retrieved(self, state: Cursor) -> dict[int, float]:
+        if state.queue or state.partial:
+            return {}
+        text = f" {state.text}" if state.text or state.written else ""  # a draft drops the space that it starts with
+        if (key := (text, state.draft.remaining)) not in self._predictions:
+            tokens, next_keywords = self.vocabulary.encode(text), self.constraints.placeable(state.draft)
+            self._predictions[key] = self.neighbours.predict(tokens, next_keywords, self.settings.datastore_weight)
+        return self._predictions[key]
+
+    def watched(self, state: Cursor) -> Sequence[int]:
+        own = super().watched(state)
+        return [*own, *(token for token in self._retrieved(state) if token not in own)]
+
+    def _mixed(self, state: Cursor, watched: Sequence[float]) -> Sequence[float]:
+        """The watched values, as the mixture has them."""
+        retrieved = self._retrieved(state)
+        rest = math.log1p(-sum(retrieved.values()))
+        mixed = [
+            math.log(math.exp(value + rest) + retrieved[token]) if token in retrieved else value + rest
+            for token, value in zip(self.watched(state), watched, strict=False)
+        ]
+        if retrieved and state.draft.remaining:  # the first is the end mark's log-odds
+            placing = sum(retrieved.get(token, 0.0) for token in self._placements(state.draft)[0])
+            mark = np.logaddexp(_log_sigmoid(watched[0]) + rest, math.log(placing) if placing else -math.inf)
+            mixed[0] = float(mark) - math.log(max(-math.expm1(mark), _LEAST_REST))
+        return mixed
+
+    def free_token_bonus(self, state: Cursor, watched: Sequence[float]) -> float:
+        bonus = 0.0 if state.draft.remaining else super().free_token_bonus(state, self._mixed(state, watched))
+        return bonus + math.log1p(-sum(self._retrieved(state).values()))
+
+    def moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
+        mixed, own = self._mixed(state, watched), len(super().watched(state))
+        moves = super().moves(state, mixed)
+        if (penalty := self.free_token_penalty(state) - super().free_token_bonus(state, mixed)) == math.inf:
+            return moves
+        others = zip(self.watched(state)[own:], mixed[own:], strict=True)
+        return [*moves, *(Move(value - penalty, token, _WRITE) for token, value in others)]
+
+    def apply(self, state: Cursor, token: int, action: Any) -> Outcome | None:
+        """A retrieved token is offered as a move, with its whole probability."""
+        return None if action is None and token in self._retrieved(state) else super().apply(state, token, action)
+
+
 def search(builder: SearchBuilder) -> Job[list[Finished]]:
     # Banks see to it that a strange keyword is placed, so it can be charged in full, and lands where it fits best.
     details: dict[str, Any] = {"max_surprise": math.inf} if isinstance(builder.selector, Banks) else {}
-    return (yield [builder.build(SinglePass, builder.listed(), **details)])[0]
+    kind: type[SinglePass] = SinglePass
+    if (datastore := builder.context.datastore) and builder.constraints.keywords:
+        encode = builder.context.layout.vocabulary.encode
+        spellings = [
+            [encode(gap + word) for word in words for gap in (" ", "")] for words in builder.constraints.keywords
+        ]
+        if neighbours := datastore.retrieve(spellings):
+            kind, details = Retrieving, details | {"neighbours": neighbours}
+    return (yield [builder.build(kind, builder.listed(), **details)])[0]

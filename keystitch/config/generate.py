@@ -92,6 +92,8 @@ class DecodeSettings(Settings):
     """Drop a hypothesis that is this many nats behind the best."""
     shortlist: Annotated[int, Field(ge=256)] | None = None
     """Write only this many of the commonest tokens of the training data. Keywords are not affected."""
+    datastore_weight: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    """Multiplies the odds of a model's datastore against its network. 0 leaves the datastore out."""
     mcmc_steps: PositiveInt = 200
     """Edits that each of the `beam` chains of `mcmc` proposes."""
     identifier: str | None = None

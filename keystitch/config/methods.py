@@ -51,6 +51,8 @@ class MethodSpec:
     """Whether it draws by itself, and so takes no temperature."""
     takes_credit: bool = False
     """Whether its beam would put keywords off, without `keyword_credit` or `keyword_banks`."""
+    retrieves: bool = False
+    """Whether it draws on a model's datastore."""
     identifier: Literal["unused", "optional", "required"] = "unused"
     """A relation identifier. A method that can use one serves the relation tasks."""
     uses_guide: bool = False
@@ -96,7 +98,7 @@ _RESEAL_ON_CHAT = replace(
 #: A model's default is the method that it was trained for, or `CHAT_METHOD` if it has a chat template, or else
 #: the first here that can decode it.
 METHODS: dict[str, MethodSpec] = {
-    "single-pass": MethodSpec("single_pass", _SINGLE_PASS, (_SINGLE_PASS,), takes_credit=True),
+    "single-pass": MethodSpec("single_pass", _SINGLE_PASS, (_SINGLE_PASS,), takes_credit=True, retrieves=True),
     "staged": MethodSpec("staged", _STAGED, (_STAGED,)),
     "k2s": _PLAIN_BEAM,
     "infill": MethodSpec("infill", _INFILL, (_INFILL,), chooses_keywords=False, takes_credit=True),

@@ -76,6 +76,9 @@ class Recipe(Settings):
                 )
         if self.model.architecture == "editor" and (not TASKS[self.task].suits_editor or self.model.pretrained):
             raise ValueError("model.architecture: editor needs task: fact-editing and model.pretrained: null")
+        retrieves = any(METHODS[method].retrieves for method in (self.method, *self.compare))
+        if self.model.datastore_sentences and not retrieves:
+            raise ValueError("model.datastore_sentences: only single-pass has a use for a datastore")
         return self
 
     def decode_changes(self, method: Method) -> dict[str, Any]:

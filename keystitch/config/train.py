@@ -52,6 +52,9 @@ class ModelSettings(Settings):
     """Where `pretrained` has one, `single-pass` keeps it and gives the request in words. Otherwise it uses tags."""
     dropout: Dropout = 0.1
     """Dropout of the hidden states."""
+    datastore_sentences: Annotated[int, Field(ge=0, le=5_000_000)] = 0
+    """Keep up to this many training sentences in the model, as a [datastore](methods.md#the-datastore) for
+    `single-pass`. A change trains nothing."""
     architecture: Literal["transformer", "editor"] = "transformer"
     """Of a model from scratch. `editor` is the LSTM with attention and copying, for `fact-editing`."""
     scratch: ScratchSettings = ScratchSettings()

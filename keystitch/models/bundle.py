@@ -48,6 +48,13 @@ class BaseModelName(TypedDict):
     revision: str
 
 
+class DatastoreEntry(TypedDict):
+    sentences: int
+    bytes: int
+    network_fingerprint: str
+    """The model's fingerprint without the datastore."""
+
+
 class ModelDescription(TypedDict):
     """`keystitch.json`."""
 
@@ -69,6 +76,7 @@ class ModelDescription(TypedDict):
     training: NotRequired[dict[str, Any]]
     companions: NotRequired[dict[str, dict[str, Any]]]
     """The training results of the auxiliary networks."""
+    datastore: NotRequired[DatastoreEntry]
     fingerprint: NotRequired[str]
 
 

@@ -105,6 +105,10 @@ class Decoding:
         self._check_sampling(settings)
         if settings.words_per_keyword and not self.bundle.description.get("trained_with", {}).get("length_hints"):
             raise UsageError(f"{self.bundle.reference}: words_per_keyword needs a model trained with length hints")
+        if settings.datastore_weight not in (0, 1) and not self.can_retrieve:
+            raise UsageError(
+                f"{self.bundle.reference}: datastore_weight needs single-pass, and a datastore in the model"
+            )
         identifier_model = self.identifier_model if settings.identifier == self.settings.identifier else None
         if settings.identifier:
             identifier_model = identifier_model or _identifier_model(settings.identifier)
@@ -141,6 +145,10 @@ class Decoding:
     @property
     def takes_instruction(self) -> bool:
         return "instruction" in self._honoured
+
+    @property
+    def can_retrieve(self) -> bool:
+        return self.spec.retrieves and "datastore" in self.bundle.description
 
     @property
     def is_prompted_in_words(self) -> bool:
