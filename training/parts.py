@@ -16,6 +16,8 @@ FOLDER = "training"
 RESULT = "result.json"
 WEIGHTS = "network"
 _IDENTIFYING = ("identifier", "guide")
+#: `mcmc` can be set in any recipe. At the rate that suits an adapter, its classifier learns only to keep every word.
+_CLASSIFIER = TrainSettings(learning_rate=2e-4)
 
 
 class Part(NamedTuple):
@@ -31,7 +33,10 @@ class Part(NamedTuple):
         return getattr(recipe.identifier if self.name in _IDENTIFYING else recipe, self.kind)
 
     def train_settings(self, recipe: Recipe) -> TrainSettings:
-        return recipe.train if self.kind == "generator" else recipe.train.changed(self.settings(recipe).train)
+        if self.kind == "generator":
+            return recipe.train
+        shared = recipe.train.changed(_CLASSIFIER) if self.kind == "classifier" else recipe.train
+        return shared.changed(self.settings(recipe).train)
 
 
 GENERATOR = Part("generator", "generator")

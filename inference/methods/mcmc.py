@@ -131,7 +131,8 @@ class _Networks:
         self.start = tuple(Word(f" {choices[0]}", index) for index, choices in enumerate(self.constraints.keywords))
         self._whole = builder.build(Writing, (pairs.BLANK,))
         assert isinstance(self._whole.rules, Writing)
-        self._most_tokens = self._whole.rules.budget + len(self.vocabulary.encode(_text(self.start)))
+        self._writing = self._whole.rules
+        self._most_tokens = self._writing.budget + len(self.vocabulary.encode(_text(self.start)))
         self._points: dict[Words, Point] = {}
 
     def _read(self, search: Search, tokens: Sequence[int]) -> Job[float]:
@@ -155,7 +156,7 @@ class _Networks:
         return self._read(self._gap(left, right), self.vocabulary.encode(word.text))
 
     def _draft(self, words: Words) -> tuple[Draft, float] | None:
-        """With the nats that the rules of style charge for it."""
+        """With the nats that the rules of style and of length charge for it."""
         constraints, draft, penalty = self.constraints, self.constraints.start, 0.0
         for text, keyword in words:
             if keyword is not None:
@@ -167,7 +168,7 @@ class _Networks:
             if longer is None:
                 return None
             draft = longer
-        return draft, penalty
+        return draft, penalty + self._writing.shortfall(draft)
 
     def weigh(self, words: Words) -> Job[Point]:
         if words not in self._points:

@@ -127,13 +127,16 @@ class Writing:
         if action is _FINISH:
             if not self.constraints.may_finish(state.draft):
                 return None
-            shortfall = self.settings.shortfall_penalty * max(0, self.wanted_words - state.draft.words)
-            return Outcome(state, shortfall, True)
+            return Outcome(state, self.shortfall(state.draft), True)
         draft = self.constraints.place(state.draft, action.keyword, action.word, glued=action.glued)
         if draft is None:
             return None
         placed = Cursor(draft, state.written, b"", action.tokens[1:], self._scores_keyword(action))
         return Outcome(placed, done=self._ends_at_keyword())
+
+    def shortfall(self, draft: Draft) -> float:
+        """Nats charged for a text that is shorter than was aimed at."""
+        return self.settings.shortfall_penalty * max(0, self.wanted_words - draft.words)
 
     def _word_penalty(self, state: Cursor) -> float:
         """The cost of one more word, so that a text comes to its end before a limit cuts it off."""

@@ -19,15 +19,16 @@ from keystitch.errors import UsageError, first_line
 FORMAT_VERSION = 1
 PART, FILE = "datastore", "datastore.safetensors"
 
-_SENTENCES_PER_KEYWORD = 32
+_SENTENCES_PER_KEYWORD = 64
 #: With longer matches, the rest of a sentence costs a beam almost nothing, and it copies whole ones.
 _LONGEST_MATCH = 4
 _MOST_TOKENS, _LEAST_PROBABILITY = 8, 0.002
 #: A place's log-weight is linear in: the logarithm of the nats in the tokens matched before it, the nats in the
 #: keywords that its sentence has, and the nearness of the next keyword. The datastore's log-odds against the network
-#: are linear in the logarithm of all places' weight. Fitted by maximum likelihood, on One Billion Word's validation.
-_MATCH, _KEYWORDS, _NEARNESS = 4.8, 0.23, 6.8
-_SLOPE, _EVEN_ODDS = 0.44, 23.1
+#: are linear in the logarithm of all places' weight. Fitted by maximum likelihood on held-out news; then
+#: `_KEYWORDS` and `_EVEN_ODDS` were raised, by BLEU there.
+_MATCH, _KEYWORDS, _NEARNESS = 4.8, 0.35, 6.8
+_SLOPE, _EVEN_ODDS = 0.44, 25.8
 
 Indices = NDArray[np.int64]
 
@@ -46,6 +47,7 @@ class Datastore:
         counts = np.bincount(tokens)
         self.surprise = np.log(len(tokens) / np.maximum(counts, 1))
         self._places = np.split(np.argsort(tokens, kind="stable"), counts.cumsum()[:-1])
+        self._retrieve = functools.lru_cache(maxsize=32)(self._search)  # each of a row's samples asks again
 
     @classmethod
     def read(cls, path: Path) -> "Datastore":
@@ -66,8 +68,11 @@ class Datastore:
             found = found[self.tokens.take(found + at, mode="clip") == token]
         return found
 
-    def retrieve(self, keywords: Sequence[Sequence[Sequence[int]]]) -> "Neighbours | None":
+    def retrieve(self, keywords: Iterable[Iterable[Sequence[int]]]) -> "Neighbours | None":
         """For each keyword, given as its spellings: those of its sentences that have most of the other keywords."""
+        return self._retrieve(tuple(tuple(map(tuple, spellings)) for spellings in keywords))
+
+    def _search(self, keywords: Sequence[Sequence[Sequence[int]]]) -> "Neighbours | None":
         found = [np.concatenate(list(map(self._occurrences, spellings))) for spellings in keywords]
         holders = [np.unique(np.searchsorted(self._starts, places) - 1) for places in found]
         if not any(map(len, holders)):

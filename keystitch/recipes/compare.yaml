@@ -27,8 +27,13 @@ decode:
   words_per_keyword: 7
   shortfall_penalty: 0.3
   keyword_credit: 1
+classifier:
+  train: {max_cpu_minutes: 5, validate_every_steps: 1000}
 by_method:
   staged:
     # A batch holds segments of like length, so one batch alone would pull the model towards that length.
     train: {accumulation: 3}
+  mcmc:
+    # A chain grows by one word at a time, and each costs it some nats.
+    decode: {shortfall_penalty: 1.5}
 retrain: {min_rows: 50}

@@ -61,7 +61,7 @@ def test_the_prediction_is_that_of_a_plain_scan(sentences, keywords, data):
 
 
 def test_of_a_common_keywords_sentences_those_with_the_others_are_taken():
-    sentences = [[1, 4]] * 50 + [[2, 4]] * 50 + [[1, 3, 2]]
+    sentences = [[1, 4]] * 80 + [[2, 4]] * 80 + [[1, 3, 2]]
     assert 3 in store(sentences).retrieve([[[1]], [[2]]]).predict([1], [1], 100)
 
 

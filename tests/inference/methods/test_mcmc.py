@@ -12,6 +12,7 @@ from keystitch.inference.methods.mcmc import Point, Word
 from keystitch.pipelines.job import prepare
 from keystitch.text.edits import Edit, corrupt, split_words
 from keystitch.training.job import train
+from keystitch.training.parts import Part
 from support import models
 from support.cases import ANSWERABLE
 from support.checker import check
@@ -75,16 +76,27 @@ def test_a_corrupted_sentence_is_labelled_with_the_edits_that_mend_it():
     assert seen.keys() == set(Edit)
 
 
+def test_the_classifier_does_not_take_the_generators_rate():
+    def settings(**changes):
+        recipe = tiny_recipe(train={"learning_rate": 3e-3, "max_steps": 7}, classifier={"train": changes})
+        return Part("classifier", "classifier").train_settings(recipe)
+
+    assert (settings().learning_rate, settings().max_steps) == (2e-4, 7)
+    assert settings(learning_rate=1e-3).learning_rate == 1e-3
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mcmc")
     names = ["mayor", "nurse", "farmer", "captain", "school", "bridge", "boat", "wall", "storm", "library"]
     lines = [f"The {one} saw the {other}." for one, other in itertools.product(names, repeat=2)]
+    encoder = models.save_encoder(folder / "encoder")
     recipe = tiny_recipe(
         method="mcmc",
         corpus=write_lines(folder / "corpus.txt", lines),
         train={"max_steps": 200, "learning_rate": 1e-2, "warmup_steps": 10, "batch_tokens": 128, "accumulation": 2},
-        classifier={"encoder": models.save_encoder(folder / "encoder"), "width": 32, "rate_factor": 1},
+        prepare={"length_hint_share": 0.1},
+        classifier={"encoder": encoder, "width": 32, "rate_factor": 1, "train": {"learning_rate": 1e-2}},
         decode={"beam": 1, "max_tokens": 30},
     )
     description = train(recipe, prepare(recipe, str(folder / "data")), str(folder / "model"))
@@ -111,6 +123,15 @@ def test_the_guarantee_holds(trained):
     for request, row in zip([*asked, *ANSWERABLE], rows, strict=False):
         if row["error_code"] not in ("unsupported", "search_failed"):
             check(request, row)
+
+
+@pytest.mark.slow
+def test_a_charge_for_falling_short_lengthens_the_text(trained):
+    def words(penalty):
+        generator = Generator.load(trained[0], mcmc_steps=60, words_per_keyword=12, shortfall_penalty=penalty)
+        return len(generator.generate([["boat"]])[0]["text"].split())
+
+    assert words(40) >= 10 > words(0)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from support.cases import ANSWERABLE
 from support.checker import check
 from support.corpora import sentences, tiny_data
 
-ODD = "A purple walrus juggled on the bridge."
+ODD = "A purple walrus tumbled on the bridge."
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_the_guarantee_holds(with_datastore, architecture, changes):
 
 
 def test_a_retrieved_word_can_be_avoided(with_datastore):
-    request = {"keywords": ["walrus", "bridge"], "avoid": ["juggled"]}
+    request = {"keywords": ["walrus", "bridge"], "avoid": ["tumbled"]}
     check(request, Generator.load(with_datastore("llama"), datastore_weight=1000).generate([request])[0])
 
 

@@ -1,0 +1,8 @@
+# The best score on One Billion Word that two cores reach: the starter, trained further. Give the corpus with --set corpus=PATH.
+extends: compare
+name: one-billion-word
+compare: []
+prepare: {train: null}
+model: {pretrained: starter, lora_rank: null, datastore_sentences: 300_000}
+train: {batch_tokens: 768, learning_rate: 1e-3, max_cpu_minutes: 55, validation_pairs: 100, checkpoint_every_steps: 50}
+decode: {figure_penalty: 0.3, shortfall_penalty: 0.4}
