@@ -1,4 +1,4 @@
-# The best score on One Billion Word that two cores reach: the starter, trained further. Give the corpus with --set corpus=PATH.
+# The starter, trained further for two cores, with a datastore. Give it One Billion Word with --set corpus=PATH.
 extends: compare
 name: one-billion-word
 compare: []
