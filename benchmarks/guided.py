@@ -139,7 +139,7 @@ def measure(requests: Sequence[Request], results: Sequence[Result]) -> dict[str,
 
 
 def interval(samples: Any) -> str:
-    return "[{:.1f}, {:.1f}]".format(*np.percentile(samples, [2.5, 97.5]))
+    return "[{:.1f}, {:.1f}]".format(*scoring.interval(samples))
 
 
 def report(name: str, requests: Sequence[Request], by_system: dict[str, list[Result]]) -> None:

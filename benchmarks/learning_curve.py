@@ -4,7 +4,6 @@ import argparse
 from collections import defaultdict
 from typing import NamedTuple
 
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
@@ -36,8 +35,8 @@ def measure(output: str, rows: int | None) -> tuple[Curve, Point]:
     base = model["base"]["name"].rpartition("/")[2] if "base" in model else "All weights trained"
     curve = Curve(base, "datastore" in model and system.summary["job"]["decode"]["datastore_weight"] > 0)
     bleu = metrics.bleu(answers, 4)
-    low, high = np.percentile(scoring.resample(bleu, _SAMPLES), [2.5, 97.5])
-    words = float(np.mean([len((answer.text or "").split()) for answer in answers]))
+    low, high = scoring.interval(scoring.resample(bleu, _SAMPLES))
+    words = metrics.mean_words(answers).value()
     trained = model["training"]
     return curve, Point(trained["cpu_seconds"] / 60, trained["pairs"], bleu.value(), (high - low) / 2, words)
 

@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
-
 from keystitch import storage
 from keystitch.config.server import Repair, ServerSettings
 from keystitch.evaluation import scoring
@@ -83,7 +81,7 @@ def report(name: str, requests: list[Request], by_system: dict[str, Result]) -> 
     for system, result in by_system.items():
         measures = measure(requests, [{"text": text} for text in result["texts"]])
         bleus[system] = scoring.resample(measures["BLEU"], _SAMPLES)
-        low, high = np.percentile(bleus[system] - next(iter(bleus.values())), [2.5, 97.5])
+        low, high = scoring.interval(bleus[system] - next(iter(bleus.values())))
         means = {key: one.value() for key, one in measures.items()}
         means |= {key: result[key] / len(requests) for key in ("calls", "completion_tokens")}
         cells = "; ".join(f"{key} {value:.2f}" for key, value in means.items())

@@ -113,7 +113,8 @@ def resample(measure: Measure, samples: int) -> metrics.Statistics:
     return np.array([measure.score(weight @ measure.rows) for weight in weights])
 
 
-def _interval(samples: metrics.Statistics) -> list[float]:
+def interval(samples: metrics.Statistics) -> list[float]:
+    """The bounds of the middle 95%."""
     return [float(bound) for bound in np.percentile(samples, [2.5, 97.5])]
 
 
@@ -164,11 +165,11 @@ def evaluate(
                 result["metrics"][key] = measure.value() if isinstance(measure, Measure) else measure
                 if len(systems) > 1 and isinstance(measure, Measure) and system is not references:
                     samples = resample(measure, settings.bootstrap_samples)
-                    result["intervals"][key] = _interval(samples)
+                    result["intervals"][key] = interval(samples)
                     if system is systems[0]:
                         first = samples
                     elif first is not None and [answer.id for answer in system.answers] == ids[0]:
-                        result["differences"][key] = _interval(samples - first)
+                        result["differences"][key] = interval(samples - first)
     return {
         "format_version": FORMAT_VERSION,
         "systems": results[: len(systems)],
