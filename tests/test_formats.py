@@ -1,19 +1,24 @@
 """What a release has stored must open in every later one. `stored` is never regenerated; add a folder instead."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from keystitch import Generator
+from keystitch.evaluation import judges
 from keystitch.evaluation.systems import read_system
 from keystitch.files.dataset import Dataset
 from keystitch.files.recipes import load_recipe
 from keystitch.training.job import train
+from keystitch.workflows import answers
 from support.checker import check
+from support.stand_in import serving
 
 
 @pytest.fixture
@@ -82,4 +87,137 @@ def test_graphs_train_a_new_identifier(related):
 
 
 def test_a_series_of_rounds_knows_its_corpus(related, cli):
+    assert json.loads(cli("retrain", "series.yaml", "--json").out) == {"outcome": "unchanged", "round": 1}
+
+
+WORDS = [f"w{number}" for number in range(12)]
+LOCAL_JOB = ["generate", "plain.csv", "--model", "example/base", "--set", "decode.max_tokens=24"]
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """What 5cbf48e stored. `hub` is a cache of the model hub, which holds the tiny chat model `example/base`."""
+    shutil.copytree(Path(__file__).parent / "stored/5cbf48e", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def server(released, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with serving() as server:
+        server.options = ["--server", server.url, "--model", "tiny"]
+        yield server
+
+
+def texts(out):
+    return [answer.text for answer in read_system(str(out)).answers]
+
+
+def outputs_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.suffix in (".parquet", ".csv", ".jsonl")}
+
+
+@pytest.mark.parametrize("model", ["chat", "adapter"])
+def test_a_chat_model_and_an_adapter_generate(released, model):
+    request = {"keywords": ["storm", "ferry"], "instruction": "Report."}
+    check(request, Generator.load(released / model, max_tokens=24).generate([request])[0])
+
+
+@pytest.mark.parametrize("model", ["chat", "adapter"])
+def test_a_trained_chat_model_is_up_to_date(released, cli, model):
+    status, _, err = cli("train", "--data", "data", "--recipe", f"{model}.yaml", "--out", model)
+    assert status == 0 and "train: up to date" in err, err
+
+
+def test_a_chat_models_checkpoint_resumes(released):
+    expected = {name: weight.clone() for name, weight in load_file("chat/generator/model.safetensors").items()}
+    (released / "chat/keystitch.json").unlink()
+    shutil.rmtree("chat/generator")
+    checkpoint = released / "chat/checkpoints/step-000000002/weights.safetensors"
+    written = checkpoint.stat().st_mtime_ns
+    train(load_recipe("chat.yaml"), Dataset.open("data"), "chat")
+    torch.testing.assert_close(load_file("chat/generator/model.safetensors"), expected, rtol=0, atol=0)
+    assert checkpoint.stat().st_mtime_ns == written
+
+
+def test_a_data_set_of_instructions_is_up_to_date(released, cli):
+    status, _, err = cli("prepare", "corpus.jsonl", "--recipe", "chat.yaml", "--out", "data")
+    assert status == 0 and "prepare: up to date" in err, err
+
+
+@pytest.mark.parametrize("out", ["half-served", "half-served.csv"])
+def test_a_half_finished_server_job_asks_only_for_its_open_rows(released, server, cli, out):
+    status, _, err = cli("generate", "plain.csv", *server.options, "--out", out)
+    assert status == 0, err
+    assert sorted(server.rows_asked()) == sorted(WORDS[8:])
+    assert texts(released / out) == [f"We saw {word} and ferry." for word in WORDS]
+    assert read_system(out).summary["usage"]["calls"] == 9 + server.answered
+
+
+def test_a_failed_row_is_retried_alone(released, server, cli):
+    status, _, err = cli("generate", "plain.csv", *server.options, "--out", "one-failed", "--retry-failed")
+    assert status == 0 and server.rows_asked() == ["w7"], err
+    assert texts(released / "one-failed") == [f"We saw {word} and ferry." for word in WORDS]
+
+
+@pytest.mark.parametrize("out", ["served", "served.csv"])
+def test_a_finished_output_with_the_users_own_min_sentences_is_up_to_date(released, server, cli, out):
+    before = outputs_in(released)
+    status, _, err = cli("generate", "requests.csv", *server.options, "--out", out)
+    assert status == 0 and "up to date" in err and not server.rows_asked(), err
+    assert outputs_in(released) == before
+    assert [answer.problem for answer in read_system(out).answers] == [None] * 12
+    assert cli("check", out).status == 0
+
+
+def test_a_finished_local_job_is_up_to_date(released, cli):
+    status, _, err = cli(*LOCAL_JOB, "--out", "local.jsonl")
+    assert status == 0 and "up to date" in err, err
+
+
+def test_an_unfinished_local_job_keeps_its_texts_and_ends_as_one_table(released, cli):
+    kept = texts(released / "local.jsonl")[:10]
+    status, _, err = cli(*LOCAL_JOB, "--out", "half-local")
+    assert status == 0, err
+    table = pq.read_table("half-local")
+    assert table["text"].to_pylist()[:10] == kept and table["sku"].to_pylist() == [f"A{row}" for row in range(12)]
+    assert all(pq.read_schema(part).equals(table.schema) for part in Path("half-local").glob("part-*"))
+
+
+def test_a_judge_parses(released):
+    [arcs] = judges.load("judge")(["The old cat chased the dog"])
+    assert {("chased", "nsubj", "cat"), ("chased", "obj", "dog")} <= arcs
+
+
+def test_a_ballot_key_unblinds_votes(released, cli):
+    with open("ballot.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    key = json.loads(Path("ballot.key.json").read_text())["items"]
+    with open("votes.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(row | {"fluency": key[row["item"]]["first_is"]} for row in rows)
+    fluency = json.loads(cli("ballot", "tally", "ballot.key.json", "votes.csv", "--json").out)["questions"]["fluency"]
+    assert (fluency["votes"], fluency["first"]) == (12, 100)
+
+
+def test_a_selection_is_not_made_again(released):
+    written = (released / "selection/corpus.jsonl").stat().st_mtime_ns
+    selection = answers.select("served", read_system("served").summary, "selection", 2, 0)
+    assert (selection["read"], selection["kept"], selection["held_out_rows"]) == (12, 10, 2)
+    assert (released / "selection/corpus.jsonl").stat().st_mtime_ns == written
+
+
+def test_metrics_keep_their_names_and_values(released, cli):
+    [stored] = json.loads(Path("metrics.json").read_text())["systems"]
+    [now] = json.loads(cli("evaluate", "local.jsonl", "--json", "--language-model", "none").out)["systems"]
+    assert stored.keys() <= now.keys() and stored["metrics"].keys() <= now["metrics"].keys()
+    assert now["speed"] == stored["speed"] and now["metrics"]["mean_words"] == stored["metrics"]["mean_words"]
+
+
+def test_a_released_series_of_rounds_knows_its_corpus(released, cli, monkeypatch):
+    monkeypatch.chdir("retraining")
     assert json.loads(cli("retrain", "series.yaml", "--json").out) == {"outcome": "unchanged", "round": 1}
