@@ -13,7 +13,7 @@ import pyarrow as pa
 from keystitch import storage
 from keystitch.config.generate import DecodeSettings, GenerateSettings
 from keystitch.errors import KeystitchError, UsageError
-from keystitch.files import outputs, spool
+from keystitch.files import outputs, spool, summaries
 from keystitch.files.requests import Columns, find_requests
 from keystitch.inference.bulk import repair, retries
 from keystitch.inference.bulk.scan import RequestScan, scan_requests
@@ -27,13 +27,13 @@ from keystitch.storage import claims
 #: From here on, `--engine auto` finds Ray's start-up worth its time.
 RAY_FROM_ROWS = 5000
 _SHARDS_WANTED, _SMALLEST_SHARD, _LARGEST_SHARD = 32, 250, 5000
-_OWNED = (outputs.SUMMARY, WORK, "part-*.parquet")
+_OWNED = (summaries.SUMMARY, WORK, "part-*.parquet")
 
 
 def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
-    folder = outputs.job_folder(out)
+    folder = summaries.job_folder(out)
     if folder != out:
-        summary = outputs.read_summary(out)
+        summary = summaries.read_summary(out)
         if storage.is_folder(out):
             raise UsageError(f"{out}: is a folder, but its name asks for one file")
         if not storage.exists(out):
@@ -74,13 +74,13 @@ def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, de
 
 def pinned(model: str | None, method: str | None, out: str) -> tuple[str | None, str | None]:
     """The model and method of a job that is given again, where an alias has moved or a default has changed since."""
-    folder = outputs.job_folder(storage.absolute(out))
+    folder = summaries.job_folder(storage.absolute(out))
     earlier = claims.recorded(folder) or {}
     if (
         "decode" in earlier and "draft_first" not in earlier["decode"]
     ):  # from when `starter` and `dba` were the defaults
         plan = Shards(folder, False, pa.schema([])).plan_path
-        record: Mapping[str, Any] = outputs.read_summary(storage.absolute(out)) or (
+        record: Mapping[str, Any] = summaries.read_summary(storage.absolute(out)) or (
             storage.read_json(plan) if storage.exists(plan) else {}
         )
         used = str(record.get("model", STARTER))
@@ -92,8 +92,8 @@ def pinned(model: str | None, method: str | None, out: str) -> tuple[str | None,
 def _pinned_version(model: str | None, out: str) -> str | None:
     """An alias is resolved once: an unfinished job goes on with its version, although the alias may have moved."""
     out = storage.absolute(out)
-    plan = Shards(outputs.job_folder(out), False, pa.schema([])).plan_path
-    if not model or not model.startswith("models:/") or "@" not in model or outputs.read_summary(out):
+    plan = Shards(summaries.job_folder(out), False, pa.schema([])).plan_path
+    if not model or not model.startswith("models:/") or "@" not in model or summaries.read_summary(out):
         return model
     version = str(storage.read_json(plan).get("model", "")) if storage.exists(plan) else ""
     if version.rpartition("/")[0] != model.partition("@")[0]:
@@ -118,7 +118,7 @@ def _rows_done(shards: Shards) -> tuple[int, int]:
 
 
 def _precision_so_far(shards: Shards, out: str) -> str | None:
-    if summary := outputs.read_summary(out):
+    if summary := summaries.read_summary(out):
         return summary.get("precision")
     return next((shards.receipt(shard).get("precision") for shard in sorted(shards.finished())), None)
 
@@ -184,7 +184,7 @@ def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: De
         outputs.write_rows(file, suffix, rows, [*found.fields, *found.passed.names, *written], found.passed)
 
 
-def _totals(receipts: Sequence[outputs.Receipt]) -> outputs.Totals:
+def _totals(receipts: Sequence[summaries.Receipt]) -> summaries.Totals:
     errors = sum((Counter(receipt["errors"]) for receipt in receipts), Counter[str]())
     busy, until = 0.0, 0.0  # time in which any worker was at work: no start-up, and no pause before a resume
     for start, end in sorted((receipt["started"], receipt["started"] + receipt["seconds"]) for receipt in receipts):
@@ -201,11 +201,11 @@ def _totals(receipts: Sequence[outputs.Receipt]) -> outputs.Totals:
 
 def _finish(
     shards: Shards, count: int, out: str, found: RequestScan, decoding: Decoding, job: claims.JobIdentity
-) -> outputs.Summary:
+) -> summaries.Summary:
     is_file, receipts = not shards.as_parquet, list(map(shards.receipt, range(count)))
     if is_file:
         _join(shards, count, out, found, decoding)
-    summary: outputs.Summary = {
+    summary: summaries.Summary = {
         "format_version": outputs.FORMAT_VERSION,
         "fingerprint": storage.fingerprint(job),
         "model": credentials.hidden(decoding.bundle.reference),
@@ -223,7 +223,7 @@ def _finish(
         summary["precision"] = precision
     if not is_file and (size := storage.read_json(shards.plan_path).get("size")):
         summary["shard_rows"], summary["receipts"] = size, receipts
-    storage.write_json(storage.join(shards.folder, outputs.SUMMARY), summary)
+    storage.write_json(storage.join(shards.folder, summaries.SUMMARY), summary)
     storage.sweep(shards.folder)
     if not summary["failed"]:  # otherwise a retry needs it
         storage.remove(storage.join(shards.folder, WORK))
@@ -240,7 +240,7 @@ def generate(
     ray_address: str | None = None,
     overwrite: bool = False,
     retry_failed: bool = False,
-) -> outputs.Summary:
+) -> summaries.Summary:
     """Answer every request in `inputs`, going on from the shards that are finished. Returns the job's summary."""
     out, paths = storage.absolute(out), find_requests(inputs)
     if inside := [path for path in paths if path == out or path.startswith(f"{out}/part-")]:
@@ -249,7 +249,7 @@ def generate(
     with tempfile.TemporaryFile() as lines:
         found = scan_requests(paths, decoding.columns(columns or Columns()), lines, out)
         job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
-        shards, open_rows = Shards(outputs.job_folder(out), not is_file, found.passed), found.rows
+        shards, open_rows = Shards(summaries.job_folder(out), not is_file, found.passed), found.rows
         with claims.exclusively(shards.folder, console.say, out):
             if retry_failed:
                 precision = _precision_so_far(shards, out)
@@ -258,7 +258,7 @@ def generate(
             else:
                 _claim(out, job, overwrite=overwrite)
                 precision = _precision_so_far(shards, out)
-            if (finished := outputs.read_summary(out)) and not repair.reopen_damaged(shards, finished):
+            if (finished := summaries.read_summary(out)) and not repair.reopen_damaged(shards, finished):
                 console.skipped("generate")
                 return finished
             count = _cut(shards, lines, found.rows, settings.shard_rows, decoding)

@@ -1,7 +1,7 @@
 """Holding a bulk job's shards to their receipts. A damaged one loses its receipt, and so is made again."""
 
 from keystitch import storage
-from keystitch.files import outputs
+from keystitch.files import summaries
 from keystitch.inference.bulk.shards import WORK, Shards
 from keystitch.runtime import console
 
@@ -15,9 +15,9 @@ def drop_damaged(shards: Shards) -> None:
             storage.remove(shards.receipt_path(shard))
 
 
-def reopen_damaged(shards: Shards, summary: outputs.Summary) -> bool:
+def reopen_damaged(shards: Shards, summary: summaries.Summary) -> bool:
     """Make a finished folder an unfinished one if any shard is damaged. Without receipts, all are made again."""
-    if not shards.as_parquet or not (damaged := outputs.damaged_shards(shards.folder, summary)):
+    if not shards.as_parquet or not (damaged := summaries.damaged_shards(shards.folder, summary)):
         return False
     storage.remove(storage.join(shards.folder, WORK))
     if "receipts" in summary:
@@ -29,5 +29,5 @@ def reopen_damaged(shards: Shards, summary: outputs.Summary) -> bool:
         for name in storage.children(shards.folder):
             if name.startswith("part-") and name.endswith(".parquet"):
                 storage.remove(storage.join(shards.folder, name))
-    storage.remove(storage.join(shards.folder, outputs.SUMMARY))
+    storage.remove(storage.join(shards.folder, summaries.SUMMARY))
     return True

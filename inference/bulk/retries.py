@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from keystitch import storage
 from keystitch.errors import UsageError
-from keystitch.files import outputs
+from keystitch.files import summaries
 from keystitch.inference.bulk.scan import RequestScan
 from keystitch.inference.bulk.shards import Shards
 from keystitch.storage import claims
@@ -26,7 +26,7 @@ def _check_kept_rows(shards: Shards, shard: int, lines: list[bytes], out: str) -
 
 def reopen(shards: Shards, lines: IO[bytes], found: RequestScan, job: claims.JobIdentity, out: str) -> int:
     """Make the job an unfinished one that has kept its good rows. Returns how many failed."""
-    earlier, summary = claims.recorded(shards.folder), outputs.read_summary(out)
+    earlier, summary = claims.recorded(shards.folder), summaries.read_summary(out)
     if earlier is None or earlier["stage"] != "generate":
         raise UsageError(f"{out}: no job has written there, so there are no failed rows to retry")
     if summary and not summary["failed"]:
@@ -46,7 +46,7 @@ def reopen(shards: Shards, lines: IO[bytes], found: RequestScan, job: claims.Job
     for shard in range(plan["shards"]):
         _check_kept_rows(shards, shard, list(itertools.islice(lines, plan["size"])), out)
 
-    storage.remove(storage.join(shards.folder, outputs.SUMMARY))
+    storage.remove(storage.join(shards.folder, summaries.SUMMARY))
     lines.seek(0)
     failed, finished = 0, shards.finished()
     for shard in range(plan["shards"]):

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from keystitch import storage
 from keystitch.errors import UsageError
-from keystitch.files import outputs, spool
-from keystitch.files.outputs import Receipt
+from keystitch.files import outputs, spool, summaries
 from keystitch.files.requests import Row
+from keystitch.files.summaries import Receipt
 from keystitch.storage import claims
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Shards:
 
     def rows_path(self, shard: int) -> str:
         if self.as_parquet:
-            return outputs.part_path(self.folder, shard)
+            return summaries.part_path(self.folder, shard)
         return storage.join(self.folder, WORK, f"part-{shard:06}.jsonl")
 
     def receipt_path(self, shard: int) -> str:

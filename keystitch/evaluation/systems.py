@@ -10,7 +10,7 @@ from typing import Any
 from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK, TASKS
 from keystitch.errors import RowError, UsageError
-from keystitch.files import outputs
+from keystitch.files import outputs, summaries
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.requests import Columns
 from keystitch.files.tables import Record, column_key
@@ -54,7 +54,7 @@ class Answer:
         return guarantee.violation(self.request, self.text, self.spans)
 
 
-def prorated(summary: outputs.Summary, rows: int) -> outputs.Summary:
+def prorated(summary: summaries.Summary, rows: int) -> summaries.Summary:
     """A job's summary with the share of its cost that falls to this many rows."""
     share, part = rows / summary["rows"], summary.copy()
     part |= {"rows": rows, "words": round(share * summary["words"])}
@@ -68,7 +68,7 @@ def prorated(summary: outputs.Summary, rows: int) -> outputs.Summary:
 class System:
     name: str
     answers: list[Answer]
-    summary: outputs.Summary | None = None
+    summary: summaries.Summary | None = None
 
     @property
     def task(self) -> str:
@@ -157,10 +157,10 @@ def _read_answer(
 def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] | None = None) -> System:
     """`decode` says which forms of a keyword count, for an output that has no summary to say so."""
     path = storage.absolute(output)
-    summary = outputs.read_summary(path)
+    summary = summaries.read_summary(path)
     if storage.is_folder(path) and summary is None and claims.recorded(path):
         raise UsageError(f"{output}: its job has not finished. The command that started it resumes it.")
-    if summary and storage.is_folder(path) and (damaged := outputs.damaged_shards(path, summary)):
+    if summary and storage.is_folder(path) and (damaged := summaries.damaged_shards(path, summary)):
         raise UsageError(f"{output}: is damaged: {next(iter(damaged.values()))}. The command that made it mends it.")
     answers: list[Answer] = []
     job = summary["job"] if summary else {}

@@ -1,28 +1,23 @@
 """Output rows as Parquet, JSON Lines, CSV, TSV, xlsx or text."""
 
 import csv
-import fnmatch
 import io
 import itertools
 import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import IO, Any, NotRequired
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from typing_extensions import TypedDict
 
-from keystitch import storage
 from keystitch.errors import RowError, UsageError
 from keystitch.files import sheets, spool
 from keystitch.files.cells import join_cell
-from keystitch.storage.claims import JobIdentity
 from keystitch.text.request import FIELDS, is_blank, read_field
 
 FORMAT_VERSION = 1
-SUMMARY = "_summary.json"
 SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
 #: In the metadata of a passed column that comes from a workbook.
 NUMBER_FORMAT = b"number_format"
@@ -70,63 +65,10 @@ ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 OutputRow = Mapping[str, Any]
 
 
-class Receipt(TypedDict):
-    """Of one shard."""
-
-    errors: dict[str, int]
-    first_error: str | None
-    words: int
-    started: float
-    seconds: float
-    cpu_seconds: float
-    bytes: NotRequired[int]
-    precision: NotRequired[str]
-    usage: NotRequired[dict[str, int]]
-
-
-class Totals(TypedDict):
-    failed: int
-    errors: dict[str, int]
-    """Failed rows by error code."""
-    first_error: str | None
-    words: int
-    seconds: float
-    cpu_seconds: float
-
-
-class Summary(Totals):
-    """`_summary.json`, which marks an output as finished."""
-
-    format_version: int
-    fingerprint: str
-    model: str
-    task: NotRequired[str]
-    data_fingerprint: str | None
-    job: JobIdentity
-    rows: int
-    fields: NotRequired[list[str]]
-    """The request fields that any row has. A column with the name of another is the user's own."""
-    digest: str | None
-    """Of the output, if it is one file."""
-    usage: NotRequired[dict[str, int]]
-    """A server's `calls`, `prompt_tokens` and `completion_tokens`, over all the job's runs."""
-    precision: NotRequired[str]
-    """That the weights ran in, which `auto` does not tell."""
-    shard_rows: NotRequired[int]
-    receipts: NotRequired[list[Receipt]]
-    """Of a folder's shards, so that a damaged one can be told and made again."""
-
-
 def is_single_file(out: str) -> bool:
     if out.lower().endswith((".json", ".xls", ".xlsm", ".ods", ".gz")):
         raise UsageError(f"{out}: outputs are {', '.join(SUFFIXES)} files, or a folder of Parquet shards")
     return out.lower().endswith(SUFFIXES)
-
-
-def job_folder(out: str) -> str:
-    """Where an output keeps its settings, its summary and its unfinished work."""
-    parent, _, name = out.rpartition("/")
-    return f"{parent}/.{name}.keystitch" if out.lower().endswith(SUFFIXES) else out
 
 
 def _finite(value: Any) -> Any:
@@ -215,34 +157,3 @@ def write_rows(
         table.writerow(map(_cell, names))
         table.writerows([_cell(row.get(name)) for name in names] for row in rows)
     stream.detach()
-
-
-def read_summary(out: str) -> Summary | None:
-    """What a finished job says of itself."""
-    path = storage.join(job_folder(out), SUMMARY)
-    return storage.read_record(path, Summary, FORMAT_VERSION) if storage.exists(path) else None
-
-
-def part_path(folder: str, shard: int) -> str:
-    return storage.join(folder, f"part-{shard:06}.parquet")
-
-
-def _rows_in(path: str) -> int:
-    try:
-        with storage.reading(path) as file:
-            return int(pq.ParquetFile(file).metadata.num_rows)
-    except pa.ArrowInvalid:
-        return 0
-
-
-def damaged_shards(folder: str, summary: Summary) -> dict[int, str]:
-    """What is wrong with each. The first release kept no receipts, so of its outputs only the rows are counted."""
-    if "receipts" in summary:
-        found = {
-            shard: storage.damage(part_path(folder, shard), one.get("bytes"))
-            for shard, one in enumerate(summary["receipts"])
-        }
-        return {shard: problem for shard, problem in found.items() if problem}
-    parts = fnmatch.filter(storage.children(folder), "part-*.parquet")
-    rows = sum(_rows_in(storage.join(folder, name)) for name in parts)
-    return {} if rows == summary["rows"] else {0: f"{folder} has {rows:,} readable rows, not {summary['rows']:,}"}

@@ -6,7 +6,7 @@ from typing import Any
 
 from keystitch import storage
 from keystitch.errors import UsageError
-from keystitch.files import outputs
+from keystitch.files import outputs, summaries
 from keystitch.files.lines import read_lines
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.requests import Columns, Row
@@ -46,7 +46,7 @@ def _records(path: str, header: _Header) -> Iterator[Record]:
 def job_settings(output: str) -> tuple[dict[str, bool], list[str]]:
     """Of an output of `generate`: the other forms of keywords that it allowed, and the columns that were no fields."""
     path = storage.absolute(output)
-    if (summary := outputs.read_summary(path)) is None:
+    if (summary := summaries.read_summary(path)) is None:
         if storage.is_folder(path) and claims.recorded(path):
             raise UsageError(f"{output}: its job has not finished. The command that started it resumes it.")
         return {}, []

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from keystitch import storage
 from keystitch.errors import UsageError
-from keystitch.files import outputs
+from keystitch.files import outputs, summaries
 from keystitch.text.request import FIELDS
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class Selection(TypedDict):
     bytes: dict[str, int]
 
 
-def _rows(folder: str, summary: outputs.Summary) -> Iterator[Row]:
+def _rows(folder: str, summary: summaries.Summary) -> Iterator[Row]:
     """Without the user's own columns, which may have the name of a field."""
     names = [
         *(name for name in FIELDS if name in summary["fields"]),
@@ -62,7 +62,7 @@ def _key(row: Row, seed: int) -> bytes:
     return _digest([seed, row.get("instruction"), row.get("source"), sorted(row.get("keywords") or [])])
 
 
-def _held_out_keys(folder: str, summary: outputs.Summary, most: int, seed: int) -> set[bytes]:
+def _held_out_keys(folder: str, summary: summaries.Summary, most: int, seed: int) -> set[bytes]:
     """A row that the teacher failed is as likely as any other, unless no model could answer it."""
     fair = (row for row in _rows(folder, summary) if row["error_code"] not in ("invalid_request", "unsatisfiable"))
     keys = {_key(row, seed) for row in fair}
@@ -97,7 +97,7 @@ def _is_current(folder: str, stamp: str) -> Selection | None:
     return kept if kept["fingerprint"] == stamp and is_whole else None
 
 
-def select(answers: str, summary: outputs.Summary, folder: str, held_out_rows: int, seed: int) -> Selection:
+def select(answers: str, summary: summaries.Summary, folder: str, held_out_rows: int, seed: int) -> Selection:
     """Write the corpus and the held-out rows into `folder`, unless they are there already."""
     stamp = storage.fingerprint([summary, held_out_rows, seed])
     if selection := _is_current(folder, stamp):

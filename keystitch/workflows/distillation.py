@@ -14,8 +14,8 @@ from keystitch.errors import UsageError
 from keystitch.evaluation import report, scoring
 from keystitch.evaluation.comparison import Comparison
 from keystitch.evaluation.systems import System, prorated, read_system
-from keystitch.files.outputs import Summary
 from keystitch.files.requests import Columns, find_requests
+from keystitch.files.summaries import Summary
 from keystitch.models import registry
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding

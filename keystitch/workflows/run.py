@@ -14,8 +14,8 @@ from keystitch.evaluation import scoring
 from keystitch.evaluation.comparison import Comparison
 from keystitch.evaluation.systems import read_system
 from keystitch.files.dataset import Dataset
-from keystitch.files.outputs import Summary
 from keystitch.files.requests import find_requests
+from keystitch.files.summaries import Summary
 from keystitch.models import registry
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding

@@ -8,7 +8,7 @@ from keystitch.config.methods import pair_format_of
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
-from keystitch.files import dataset, outputs
+from keystitch.files import dataset, summaries
 from keystitch.files.dataset import Dataset
 from keystitch.files.requests import Columns
 from keystitch.models import bundle, loading, registry
@@ -107,7 +107,7 @@ def generate(
     columns: Columns | None = None,
     overwrite: bool,
     retry_failed: bool = False,
-) -> outputs.Summary:
+) -> summaries.Summary:
     from keystitch.inference.bulk import job as bulk
 
     with parent.child("generate") as run:
@@ -128,7 +128,7 @@ def generate(
             for key, count in _picked(summary, "rows", "words").items()
         }
         run.log_metrics(_picked(summary, "rows", "failed", "errors", "seconds") | rates | summary.get("usage", {}))
-        run.log_file(storage.join(outputs.job_folder(storage.absolute(out)), outputs.SUMMARY))
+        run.log_file(storage.join(summaries.job_folder(storage.absolute(out)), summaries.SUMMARY))
     return summary
 
 

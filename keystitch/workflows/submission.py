@@ -21,7 +21,7 @@ from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import KeystitchError, UsageError, first_line
-from keystitch.files import outputs
+from keystitch.files import summaries
 from keystitch.models.identifiers import spacy_parser
 from keystitch.runtime import console, credentials, machine, tracking
 from keystitch.storage import threads
@@ -117,7 +117,7 @@ def portable(recipe: Recipe) -> Recipe:
 def check_services(recipe: Recipe, inputs: Sequence[str], out: str) -> None:
     """From this machine. The job checks again, on every node."""
     storage.expand(path for path in inputs if not path.startswith("package:"))
-    probe = storage.join(outputs.job_folder(out), f".{uuid.uuid4().hex}.partial")
+    probe = storage.join(summaries.job_folder(out), f".{uuid.uuid4().hex}.partial")
     try:
         storage.write_bytes(probe, b"")
     except OSError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from keystitch.evaluation.systems import read_system
-from keystitch.files.outputs import read_summary
+from keystitch.files.summaries import read_summary
 from keystitch.inference.bulk import shards
 from keystitch.storage import claims
 from support import servers
