@@ -112,13 +112,8 @@ class DecodeSettings(Settings):
     """An entity or a dependency of the source becomes a constraint above this probability of being kept."""
 
 
-#: The settings that build a prompt, those that only a trained model has, and those of relations.
+#: The settings that build a prompt.
 PROMPT_SETTINGS = ("instruction", "template", "system", "examples")
-TRAINED_SETTINGS = (
-    *("keyword_weight", "keyword_credit", "keyword_banks", "words_per_keyword", "shortfall_penalty", "shortlist"),
-    *("bank_words", "keep_threshold"),
-)
-RELATION_SETTINGS = ("identifier", "gate_strength", "gate_threshold", "use_guide", "prefer_met")
 
 
 class GenerateSettings(Settings):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from keystitch.config.generate import PROMPT_SETTINGS, RELATION_SETTINGS, TRAINED_SETTINGS, DecodeSettings
+from keystitch.config.generate import PROMPT_SETTINGS, DecodeSettings
 from keystitch.config.methods import CHAT_METHOD, METHODS, RELATION_METHOD, Method, MethodSpec, methods_for
 from keystitch.config.recipe import Recipe
 from keystitch.config.validation import merge, validate
@@ -14,22 +14,14 @@ from keystitch.files.requests import Columns
 from keystitch.models import chat, loading
 from keystitch.models.bundle import STARTER, Bundle
 from keystitch.models.identifiers import spacy_parser
+from keystitch.models.loading import DEFAULT_MODEL
 from keystitch.storage import Location, fingerprint
-from keystitch.text.request import NEWER_FIELDS
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_NAME_A_MODEL = f"Without --model, the model is {DEFAULT_MODEL}. Name another, such as --model {STARTER}."
 
 
 def _prompts(settings: Mapping[str, Any]) -> list[str]:
     return [name for name in PROMPT_SETTINGS if settings.get(name) is not None]
-
-
-def default_model(method: str | None, changes: Mapping[str, Any]) -> str:
-    """The starter, for a call that names a method or a setting that the default chat model has no use for."""
-    if method is None:
-        return DEFAULT_MODEL if changes.keys().isdisjoint((*TRAINED_SETTINGS, *RELATION_SETTINGS)) else STARTER
-    spec = METHODS[method].for_model(is_chat=changes.keys().isdisjoint(TRAINED_SETTINGS))
-    return DEFAULT_MODEL if spec.takes_instruction else STARTER
 
 
 def _chat_template(bundle: Bundle) -> str | None:
@@ -56,18 +48,26 @@ class Decoding:
     def choose(
         cls, model: Location | None, method: str | None, changes: Mapping[str, Any], *, inherit: bool = True
     ) -> "Decoding":
-        """The model's own method and, with `inherit`, its settings, under the caller's."""
-        return cls._with_defaults(model, method, changes, inherit=inherit).changed(changes)
+        """Apply the caller's `changes` to the model's own method and settings.
+
+        Without `inherit`, `changes` are the whole of a recipe's or a job's settings, which several methods may share.
+        """
+        chosen = cls._with_defaults(model, method, changes, inherit=inherit)
+        if inherit:
+            chosen._refuse_ignored(changes, is_default_model=not model)
+        return chosen.changed(changes)
 
     @classmethod
     def _with_defaults(
         cls, model: Location | None, method: str | None, changes: Mapping[str, Any], *, inherit: bool
     ) -> "Decoding":
-        """`changes` only decide the model and the method, where those are not named."""
+        """`changes` only decide the method, where that is not named."""
         if method is not None and method not in METHODS:
             raise UsageError(f"no method {method!r}. {suggestion(method, METHODS)}")
         method = method or (RELATION_METHOD if changes.get("identifier") else None)
-        bundle = loading.resolve(model or default_model(method, changes))
+        if not model and method and not METHODS[method].for_model(is_chat=True).takes_instruction:
+            raise UsageError(f"{method} is not a method for chat models. {_NAME_A_MODEL}")
+        bundle = loading.resolve(model or DEFAULT_MODEL)
         if bundle.method and bundle.method not in METHODS:
             raise UsageError(f"{bundle.reference}: this release has no method {bundle.method!r}. Upgrade keystitch.")
         usable = methods_for(bundle.method)
@@ -88,10 +88,30 @@ class Decoding:
     ) -> "Decoding":
         """A recipe's settings depend on the method, which may depend on them. `flags` overrule those for one method."""
         common = recipe.decode.model_dump(mode="json", exclude_unset=True)
-        if not model and not method and (recipe.by_method or "method" in recipe.model_fields_set):
-            model = default_model(recipe.method, common)
+        if not model and not method and "method" in recipe.model_fields_set:
+            method = recipe.method
         chosen = cls._with_defaults(model, method, common, inherit=True)
-        return chosen.changed(recipe.decode_changes(chosen.method) | dict(flags), columns)
+        changes = recipe.decode_changes(chosen.method) | dict(flags)
+        chosen._refuse_ignored(changes, is_default_model=not model)
+        return chosen.changed(changes, columns)
+
+    def _refuse_ignored(self, changes: Mapping[str, Any], *, is_default_model: bool) -> None:
+        """Refuse a setting that the method would ignore, unless it repeats what a named model has already."""
+        spec, stated = self.spec, {} if is_default_model else self.settings.model_dump()
+        is_used = {
+            ("keyword_weight",): spec.retrieves,
+            ("keyword_credit", "keyword_banks"): spec.takes_credit,
+            ("words_per_keyword", "shortfall_penalty", "shortlist"): self.bundle.method,
+            ("mcmc_steps",): spec.is_random,
+            ("draft_first",): spec.takes_instruction,
+            ("gate_threshold", "prefer_met", "keep_threshold"): spec.identifier != "unused",
+            ("gate_strength", "use_guide"): spec.uses_guide,
+            ("bank_words",): spec.uses_guide and not spec.takes_instruction,
+        }
+        for name in (name for names, used in is_used.items() if not used for name in names):
+            if changes.get(name) not in (None, stated.get(name)):
+                advice = _NAME_A_MODEL if is_default_model else "Leave it out, or choose another method."
+                raise UsageError(f"{name} has no effect on {self.method} with this model. {advice}")
 
     def changed(self, changes: Mapping[str, Any], columns: Columns | None = None) -> Self:
         """`columns` are for reading files of examples."""
@@ -139,12 +159,8 @@ class Decoding:
             raise UsageError(f"{unusable[0]} is for {CHAT_METHOD}. A trained model keeps the prompt of its training.")
 
     @property
-    def _honoured(self) -> tuple[str, ...]:
-        return self.spec.honoured(self.bundle.description.get("trained_with", {}))
-
-    @property
     def takes_instruction(self) -> bool:
-        return "instruction" in self._honoured
+        return "instruction" in self.spec.honoured(self.bundle.description.get("trained_with", {}))
 
     @property
     def can_retrieve(self) -> bool:
@@ -185,19 +201,10 @@ class Decoding:
         return _chat_template(self.bundle)
 
     def columns(self, given: Columns) -> Columns:
-        """How request files are read for this model. A field that the user has named is never passed through."""
-        named = {*given.mapping, *given.defaults}
-        honoured = set(self._honoured) - ({"starts_with", "ends_with"} if self.identifying else set())
+        """Return how request files are read for this model."""
         instruction = {"instruction": self.settings.instruction} if self.settings.instruction else {}
-        return replace(
-            given,
-            task=self.bundle.task,
-            template=self.settings.template,
-            defaults={**instruction, **given.defaults},
-            passed={
-                name: f"{self.method} cannot honour it" for name in NEWER_FIELDS if name not in {*honoured, *named}
-            },
-        )
+        defaults = {**instruction, **given.defaults}
+        return replace(given, task=self.bundle.task, template=self.settings.template, defaults=defaults)
 
     @property
     def method_name(self) -> str:

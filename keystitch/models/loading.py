@@ -7,18 +7,24 @@ from pathlib import Path
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
 from keystitch.models import bundle
-from keystitch.models.bundle import FILE, STARTER, Bundle
+from keystitch.models.bundle import FILE, Bundle
 from keystitch.storage.cache import cache_folder, caching
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+#: A change on the hub must not change the texts of a user who names no model.
+_PINNED_REVISIONS = {DEFAULT_MODEL: "a10cc1512eabd3dde888204e902eca88bddb4951"}
 _HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt", "chat_template.jinja"]
+#: Repositories hold the same weights again for other runtimes. Mistral's copy is `consolidated.safetensors`.
+_OTHER_RUNTIMES = ["onnx/*", "coreml/*", "openvino/*", "original/*", "metal/*", "consolidated*"]
 
 
 def download_from_hub(name: str, revision: str | None = None) -> Path:
-    """Weights only ever come as safetensors, and code never."""
+    """Return the model's folder in the hub's cache. Weights are only fetched as safetensors, and code never is."""
     from huggingface_hub import snapshot_download
 
+    revision = revision or _PINNED_REVISIONS.get(name)
     fetch = functools.partial(
-        snapshot_download, name, revision=revision, allow_patterns=_HUB_FILES, ignore_patterns=["onnx/*", "coreml/*"]
+        snapshot_download, name, revision=revision, allow_patterns=_HUB_FILES, ignore_patterns=_OTHER_RUNTIMES
     )
     try:
         folder = Path(fetch(local_files_only=True))
@@ -56,9 +62,9 @@ def _download_from_storage(uri: str) -> Path:
     return folder
 
 
-def resolve(reference: storage.Location | None) -> Bundle:
-    """The model at a folder, hub name, URI or `models:/name@alias`. Without one, the starter model."""
-    name = os.fspath(reference or STARTER)
+def resolve(reference: storage.Location) -> Bundle:
+    """Return the model at a folder, a hub name, a URI or `models:/name@alias`, downloading it if need be."""
+    name = os.fspath(reference)
     if name.startswith("models:/"):
         from keystitch.models.registry import download_version
 

@@ -68,8 +68,7 @@ def weights_folder(bundle: Bundle) -> Path:
     if folder := bundle.part("generator"):
         return folder
     base = bundle.description["base"]
-    folder = loading.download_from_hub(base["name"])
-    return folder if folder.name == base["revision"] else loading.download_from_hub(base["name"], base["revision"])
+    return loading.download_from_hub(base["name"], base["revision"])
 
 
 def read_config(folder: Path) -> Any:

@@ -1,11 +1,10 @@
 import json
 
-import pyarrow.parquet as pq
 import pytest
 
 from keystitch import Generator
 from keystitch.runtime import console
-from support.corpora import read_jsonl, write_jsonl, write_lines
+from support.corpora import write_jsonl, write_lines
 
 SHORT = "--set=decode.max_tokens=8"
 
@@ -42,34 +41,15 @@ def test_a_flag_that_a_method_cannot_honour_is_unsupported(cli, random_model):
     assert (status, json.loads(out)["error_code"]) == (3, "unsupported")
 
 
-@pytest.mark.parametrize("out", ["out.jsonl", "out"])
-def test_a_users_column_with_a_newer_fields_name_passes_through(cli, random_model, tmp_path, out):
-    rows = [
-        {"keywords": ["tea"], "instruction": "Keep dry", "min_sentences": 9, "starts_with": "The"},
-        {"keywords": ["tea"], "instruction": "Shake", "min_sentences": "some", "starts_with": "Our"},
-    ]
-    status, _, err = cli("generate", write_jsonl(tmp_path / "in.jsonl", rows), "--model", random_model(), "--out", out)
-    assert status == 0
-    assert "instruction is passed through" in err and "'some' (in.jsonl, line 2) does not fit" in err
-    written = read_jsonl(tmp_path / out) if "." in out else pq.read_table(tmp_path / out).to_pylist()
-    assert [(row["instruction"], str(row["min_sentences"]), row["text"][:3]) for row in written] == [
-        ("Keep dry", "9", "The"),
-        ("Shake", "some", "Our"),
-    ]
-    scores = json.loads(cli("evaluate", out, "--json", "--language-model", "none").out)["systems"][0]["metrics"]
-    assert scores["satisfaction"] == 100
-
-
 def test_a_column_that_is_named_as_the_field_is_held_to_it(cli, random_model, tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["tea"], "min_sentences": "some"}])
     status, out, _ = cli("generate", path, "--model", random_model(), "--column", "min_sentences=min_sentences")
     assert (status, json.loads(out)["error_code"]) == (3, "invalid_request")
 
 
-def test_in_python_such_a_key_passes_through_with_a_warning(random_model):
-    with pytest.warns(UserWarning, match="single-pass cannot honour it"):
-        [row] = Generator.load(random_model()).generate([{"keywords": ["tea"], "instruction": "Keep dry"}])
-    assert (row["error"], row["instruction"]) == (None, "Keep dry")
+def test_a_field_that_the_method_cannot_honour_fails_its_row_alone(random_model):
+    rows = Generator.load(random_model()).generate([{"keywords": ["tea"], "instruction": "Keep dry"}, ["tea"]])
+    assert [row["error_code"] for row in rows] == ["unsupported", None]
 
 
 def test_evaluation_knows_which_forms_counted_and_reports_self_bleu(cli, chat_model, tmp_path):

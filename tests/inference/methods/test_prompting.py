@@ -5,7 +5,7 @@ import transformers
 
 from keystitch import UsageError
 from keystitch.inference.methods.prompting import Prompter
-from keystitch.models.decoding import DEFAULT_MODEL, Decoding, default_model
+from keystitch.models.decoding import Decoding
 from keystitch.text import prompts
 from keystitch.text.request import parse_request
 from support import models
@@ -70,21 +70,6 @@ def test_examples_come_from_a_file_and_are_part_of_the_job(chat_model, tmp_path)
     path.write_text(json.dumps({"keywords": ["Tea"]}))
     with pytest.raises(UsageError, match="line 1: an example needs its answer"):
         prompter(chat_model, examples=str(path))
-
-
-@pytest.mark.parametrize(
-    ("method", "changes", "expected"),
-    [
-        (None, {"beam": 2}, DEFAULT_MODEL),
-        ("guided", {}, DEFAULT_MODEL),
-        ("single-pass", {}, "starter"),
-        ("dba", {}, "starter"),
-        (None, {"words_per_keyword": 4}, "starter"),
-        (None, {"shortlist": 8192}, "starter"),
-    ],
-)
-def test_a_call_that_needs_a_trained_model_still_gets_the_starter(method, changes, expected):
-    assert default_model(method, changes) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import pytest
 
 from keystitch import Generator
-from keystitch.models.decoding import DEFAULT_MODEL, default_model
 from keystitch.text import prompts
 from keystitch.text.request import parse_request
 from support.checker import check
@@ -65,9 +64,3 @@ def test_the_prompt_gives_each_triple_as_a_phrase():
     triples = [*CHASE["relations"], ["{0}", "obl:tmod", "noon"], ["Alder_Bay", "riverName", "Isk"]]
     shown = prompts.describe(parse_request({"relations": triples}, 0))
     assert shown.endswith("cat chased; chased dog; {0} for noon; Alder Bay | river name | Isk")
-
-
-def test_relations_get_the_chat_model_unless_a_setting_needs_the_starter():
-    assert default_model("reseal", {"identifier": "spacy:x", "gate_strength": 1}) == DEFAULT_MODEL
-    assert default_model("reseal", {"identifier": "spacy:x", "shortlist": 300}) == "starter"
-    assert default_model("rerank", {"identifier": "spacy:x"}) == "starter"
