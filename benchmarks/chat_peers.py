@@ -26,13 +26,13 @@ class _NoRules:
     def free_token_penalty(self, state: Any) -> float:
         return 0.0
 
-    def free_token_bonus(self, state: Any, watched: Any) -> float:
+    def free_token_bonus(self, state: Any, extra_logprobs: Any) -> float:
         return 0.0
 
-    def watched(self, state: Any) -> Sequence[int]:
+    def extra_token_ids(self, state: Any) -> Sequence[int]:
         return ()
 
-    def moves(self, state: Any, watched: Any) -> Sequence[Any]:
+    def moves(self, state: Any, extra_logprobs: Any) -> Sequence[Any]:
         return ()
 
 

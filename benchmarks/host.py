@@ -18,7 +18,11 @@ class _Stopwatch:
 
     def __init__(self, generator: Generator) -> None:
         self.in_model, self.steps, scheduler = 0.0, 0, generator._scheduler
-        for owner, name in ((scheduler.decoder, "admit"), (scheduler.decoder, "release"), (scheduler.decoder, "step")):
+        for owner, name in (
+            (scheduler.decoder, "prefill"),
+            (scheduler.decoder, "release"),
+            (scheduler.decoder, "step"),
+        ):
             setattr(owner, name, self._timed(getattr(owner, name), counts=name == "step"))
         setattr(scheduler, "head", self._timed(scheduler.head, counts=False))  # noqa: B010
 

@@ -159,7 +159,7 @@ def _texts(pair: Pair) -> tuple[str, str]:
 
 
 def _predictor(recipe: Recipe, data: Dataset, device: torch.device) -> AuxiliaryNetwork:
-    folder = loading.resolve(recipe.identifier.trained).part("identifier")
+    folder = loading.resolve(str(recipe.identifier.trained)).part("identifier")
     assert folder
     parser = folders.read(folder, device)
     network, config, tokenizer_json = _over_encoder("predictor", recipe.predictor, parser.labels)

@@ -17,7 +17,7 @@ from keystitch.errors import KeystitchError, UsageError
 from keystitch.training import streams
 from keystitch.training.checkpoints import Checkpoints, State
 from keystitch.training.process_group import ProcessGroup
-from keystitch.training.streams import Batch, Draw, Position, Reader
+from keystitch.training.streams import Batch, Position, Reader, SampledBatch
 
 _POINT_SECONDS = 2
 _POINTS_PER_DOUBLING = 200
@@ -91,19 +91,19 @@ class Trainer:
         self.mixed = _mixed_type(settings, process_group.device)
         self.scaler = torch.amp.GradScaler(process_group.device.type, enabled=self.mixed == torch.float16)
 
-    def step(self, number: int, everyones: Sequence[Batch], rate: float) -> float:
+    def step(self, number: int, global_batch: Sequence[Batch], rate: float) -> float:
         """One update from all workers' batches. Returns this worker's part of the summed loss."""
         self.objective.train()
         # DDP averages over workers, and the loss is to be an average over all their tokens.
-        scale = self.process_group.size / sum(batch.target_tokens for batch in everyones)
-        mine = range(self.process_group.rank, len(everyones), self.process_group.size)
+        scale = self.process_group.size / sum(batch.target_tokens for batch in global_batch)
+        local_batch = range(self.process_group.rank, len(global_batch), self.process_group.size)
         total = torch.zeros((), device=self.process_group.device)
-        for index in mine:
+        for index in local_batch:
             # Dropout depends on the batch alone, so there is no random state to save, nor to divide among workers.
             torch.manual_seed(int(np.random.SeedSequence([self.seed, number, index]).generate_state(1)[0]))
-            with self.replica.no_sync() if self.replica and index != mine[-1] else contextlib.nullcontext():
+            with self.replica.no_sync() if self.replica and index != local_batch[-1] else contextlib.nullcontext():
                 with _autocast(self.mixed, self.process_group.device):
-                    loss = (self.replica or self.objective)(everyones[index].tensors(self.process_group.device))
+                    loss = (self.replica or self.objective)(global_batch[index].tensors(self.process_group.device))
                 self.scaler.scale(loss * scale).backward()
             total += loss.detach()
         self.scaler.unscale_(self.optimizer)
@@ -116,12 +116,12 @@ class Trainer:
         return total.item()
 
     @torch.no_grad()
-    def mean_loss(self, everyones: Sequence[Batch]) -> float:
+    def mean_loss(self, global_batch: Sequence[Batch]) -> float:
         self.objective.eval()
         with _autocast(self.mixed, self.process_group.device):
-            mine = everyones[self.process_group.rank :: self.process_group.size]
-            loss = sum(self.objective(batch.tensors(self.process_group.device)).item() for batch in mine)
-        return self.process_group.total(loss)[0] / sum(batch.target_tokens for batch in everyones)
+            local_batch = global_batch[self.process_group.rank :: self.process_group.size]
+            loss = sum(self.objective(batch.tensors(self.process_group.device)).item() for batch in local_batch)
+        return self.process_group.total(loss)[0] / sum(batch.target_tokens for batch in global_batch)
 
 
 def _check_finite(loss: float, state: State, settings: TrainSettings) -> None:
@@ -132,17 +132,17 @@ def _check_finite(loss: float, state: State, settings: TrainSettings) -> None:
         )
 
 
-def _advance(state: State, draws: Sequence[Draw], seconds: float, cpu_seconds: float) -> None:
+def _advance(state: State, sampled: Sequence[SampledBatch], seconds: float, cpu_seconds: float) -> None:
     state.step += 1
-    state.position, state.epochs = draws[-1].next_position, draws[-1].epochs
+    state.position, state.epochs = sampled[-1].next_position, sampled[-1].epochs
     state.seconds += seconds
     state.cpu_seconds += cpu_seconds
-    for draw in draws:
-        tokens, padded = draw.batch.cells()
+    for one in sampled:
+        tokens, padded = one.batch.cells()
         state.tokens += tokens
         state.padded_tokens += padded
-        state.pairs += len(draw.batch.pairs)
-        state.too_long += draw.too_long
+        state.pairs += len(one.batch.pairs)
+        state.too_long += one.too_long
 
 
 class _Curve:
@@ -205,18 +205,18 @@ def fit(
     curve = _Curve(state)
     while not is_over():
         started, cpu_started, epoch = time.perf_counter(), time.process_time(), int(state.epochs)
-        draws = list(itertools.islice(source, process_group.size * settings.accumulation))
+        sampled = list(itertools.islice(source, process_group.size * settings.accumulation))
         rate = learning_rate(state, settings)
-        loss = trainer.step(state.step, [draw.batch for draw in draws], rate)
+        loss = trainer.step(state.step, [one.batch for one in sampled], rate)
         loss, seconds, cpu_seconds = process_group.total(
             loss, time.perf_counter() - started, time.process_time() - cpu_started
         )
-        _advance(state, draws, seconds / process_group.size, cpu_seconds)
+        _advance(state, sampled, seconds / process_group.size, cpu_seconds)
         _check_finite(loss, state, settings)
 
         every = settings.validate_every_steps
         validates = is_over() or (state.step % every == 0 if every else int(state.epochs) > epoch)
-        has_news = curve.add(loss, sum(draw.batch.target_tokens for draw in draws), rate, force=validates)
+        has_news = curve.add(loss, sum(one.batch.target_tokens for one in sampled), rate, force=validates)
         if validates and held_out:
             validate()
         if process_group.is_leader and (validates or state.step % settings.checkpoint_every_steps == 0):

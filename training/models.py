@@ -146,8 +146,9 @@ def _chat_frame(start: bundle.Bundle, tokenizer_json: str) -> tuple[bundle.ChatF
     return (frame, start.description["tags"][EOS.kind]) if frame else None
 
 
-def _from_pretrained(settings: ModelSettings, names: list[str], *, in_words: bool) -> TrainableGenerator:
-    start = loading.resolve(settings.pretrained)
+def _from_pretrained(
+    start: bundle.Bundle, settings: ModelSettings, names: list[str], *, in_words: bool
+) -> TrainableGenerator:
     folder = networks.weights_folder(start)
     tokenizer_json = networks.tokenizer_json(folder)
     config = networks.read_config(folder)
@@ -191,18 +192,18 @@ def _from_pretrained(settings: ModelSettings, names: list[str], *, in_words: boo
 def build_generator(recipe: Recipe, method: str, tokenizer_json: str | None) -> TrainableGenerator:
     torch.manual_seed(recipe.seed)
     settings, names = recipe.model, tag_names(method, recipe.task)
-    if tokenizer_json:
-        generator = (_editor if settings.architecture == "editor" else _from_scratch)(settings, names, tokenizer_json)
-    else:
+    start = loading.resolve(settings.pretrained) if settings.pretrained else None
+    if start:
         in_words = settings.chat_template and pair_format_of(method).in_words
-        generator = _from_pretrained(settings, names, in_words=in_words)
+        generator = _from_pretrained(start, settings, names, in_words=in_words)
+    else:
+        assert tokenizer_json
+        generator = (_editor if settings.architecture == "editor" else _from_scratch)(settings, names, tokenizer_json)
     if recipe.train.pack:
         packing.check_packable(generator.model.config, recipe.train)
         generator.reader = packing.PackingReader
     if TASKS[recipe.task].has_tagger and generator.layout.encoder_decoder:
-        generator.tagger = networks.new_tagger(
-            generator.model, loading.resolve(settings.pretrained) if settings.pretrained else None
-        )
+        generator.tagger = networks.new_tagger(generator.model, start)
     return generator
 
 

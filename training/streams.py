@@ -56,7 +56,7 @@ class Position(NamedTuple):
     batch: int = 0
 
 
-class Draw(NamedTuple):
+class SampledBatch(NamedTuple):
     batch: Batch
     next_position: Position
     epochs: float
@@ -67,7 +67,7 @@ class Draw(NamedTuple):
 
 def stream(
     reader: Reader, settings: TrainSettings, seed: int, start: Position, process_group: ProcessGroup
-) -> Iterator[Draw]:
+) -> Iterator[SampledBatch]:
     """The endless sequence of batches from `start` on, the same on every worker."""
     groups = reader.groups("train")
     windows = math.ceil(len(groups) / WINDOW_GROUPS)
@@ -101,7 +101,7 @@ def stream(
                     coming = background.submit(encode_share, count + 1)
                 after = (epoch, window, index + 1) if index + 1 < len(batches) else divmod(count + 1, windows)
                 done = (count + (index + 1) / len(batches)) / windows
-                yield Draw(batches[order[index]], Position(*after), done, 0 if index else too_long)
+                yield SampledBatch(batches[order[index]], Position(*after), done, 0 if index else too_long)
 
 
 def validation_batches(reader: Reader, settings: TrainSettings) -> Sequence[Batch]:

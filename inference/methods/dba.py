@@ -20,12 +20,12 @@ class Allocation(Feeding):
         to_come = sum(len(self.tokens(" " + keywords[index][0])) for index in state.draft.remaining)
         return -to_come - len(state.queue)
 
-    def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
+    def _keyword_token_ids(self, state: Cursor) -> Sequence[int]:
         return self._placements(state.draft)[0]
 
-    def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
+    def _keyword_moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
         firsts, placements = self._placements(state.draft)
-        return [Move(watched[first], firsts[first], placement) for first, placement in placements]
+        return [Move(extra_logprobs[first], firsts[first], placement) for first, placement in placements]
 
     def _scores_keyword(self, placement: Placement) -> bool:
         return True

@@ -12,16 +12,16 @@ from keystitch.text import pairs
 class Infill(Writing):
     """Each numbered mark places a keyword. Only the next mark is allowed, so none can be dropped."""
 
-    def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
+    def _keyword_token_ids(self, state: Cursor) -> Sequence[int]:
         tags = self.vocabulary.tags
         return tags[pairs.SLOTS[state.draft.remaining[0] + 1].kind], tags[pairs.GLUE.kind]
 
-    def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
-        index, (slot, glue) = state.draft.remaining[0], self._watched_for_keywords(state)
+    def _keyword_moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
+        index, (slot, glue) = state.draft.remaining[0], self._keyword_token_ids(state)
         word = self.constraints.keywords[index][0]
-        moves = [Move(watched[0], slot, Placement(index, word, False, (slot,)))]
+        moves = [Move(extra_logprobs[0], slot, Placement(index, word, False, (slot,)))]
         if self.constraints.may_glue(state.draft):
-            moves.append(Move(watched[1], glue, Placement(index, word, True, (glue, slot))))
+            moves.append(Move(extra_logprobs[1], glue, Placement(index, word, True, (glue, slot))))
         return moves
 
 

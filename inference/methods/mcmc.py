@@ -96,14 +96,14 @@ class _Tokens:
     def free_token_penalty(self, state: tuple[int, ...]) -> float:
         return math.inf if self.forced else 0.0
 
-    def watched(self, state: tuple[int, ...]) -> Sequence[int]:
+    def extra_token_ids(self, state: tuple[int, ...]) -> Sequence[int]:
         return self.forced[len(state) : len(state) + 1]
 
-    def free_token_bonus(self, state: tuple[int, ...], watched: Sequence[float]) -> float:
+    def free_token_bonus(self, state: tuple[int, ...], extra_logprobs: Sequence[float]) -> float:
         return 0.0
 
-    def moves(self, state: tuple[int, ...], watched: Sequence[float]) -> Sequence[Move]:
-        return [Move(watched[0], token, None) for token in self.watched(state)]
+    def moves(self, state: tuple[int, ...], extra_logprobs: Sequence[float]) -> Sequence[Move]:
+        return [Move(extra_logprobs[0], token, None) for token in self.extra_token_ids(state)]
 
     def apply(self, state: tuple[int, ...], token: int, action: Any) -> Outcome:
         return Outcome((*state, token), done=token == self.end or len(state) == (len(self.forced) or _WORD_TOKENS))

@@ -42,7 +42,7 @@ class Reseal(Allocation):
         gap = " " if draft.text and not placement.glued else ""
         return Placing(draft.text + gap + placement.word, placement.keyword, draft.remaining)
 
-    def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
+    def _keyword_token_ids(self, state: Cursor) -> Sequence[int]:
         draft = state.draft
         firsts, placements = self._placements(draft)
         if len(draft.remaining) < len(draft.spans) and not draft.text.endswith(" "):
@@ -64,17 +64,17 @@ class Reseal(Allocation):
                 gates[firsts[first]] = max(gates[firsts[first]], self._verdict(draft, placement).log_gate)
         return self._gates[key]
 
-    def free_token_bonus(self, state: Cursor, watched: Sequence[float]) -> float:
+    def free_token_bonus(self, state: Cursor, extra_logprobs: Sequence[float]) -> float:
         if state.queue or state.partial or not state.draft.remaining:
-            return super().free_token_bonus(state, watched)
+            return super().free_token_bonus(state, extra_logprobs)
         gates = self._token_gates(state.draft).values()
-        return -log_mass(watched[: len(gates)], gates) if any(gates) else 0.0
+        return -log_mass(extra_logprobs[: len(gates)], gates) if any(gates) else 0.0
 
-    def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
-        free_token_bonus = self.free_token_bonus(state, watched)
+    def _keyword_moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
+        free_token_bonus = self.free_token_bonus(state, extra_logprobs)
         return [
             Move(gain + self._verdict(state.draft, placement).log_gate + free_token_bonus, token, placement)
-            for gain, token, placement in super()._keyword_moves(state, watched)
+            for gain, token, placement in super()._keyword_moves(state, extra_logprobs)
         ]
 
     def apply(self, state: Cursor, token: int, action: Any) -> Outcome | None:

@@ -19,10 +19,10 @@ class GatedRules(MatcherRules):
         for head, _, dependent in verdicts.links:
             self.charges[[head, dependent]] += 2 * verdicts.settings.gate_strength  # a gate each for link and label
 
-    def watched(self, state: State) -> Sequence[int]:
+    def extra_token_ids(self, state: State) -> Sequence[int]:
         for keyword, text, start in self.matcher.completions(state):
             self.verdicts.ask(Placing(text, keyword, state.missing), start, len(text))
-        return super().watched(state)
+        return super().extra_token_ids(state)
 
     def apply(self, state: State, token: int, action: Any) -> Outcome | None:
         if (outcome := super().apply(state, token, action)) is None:

@@ -32,12 +32,12 @@ class SinglePass(Feeding):
     max_surprise: float = _MAX_SURPRISE
     """The most that a keyword's first token counts against placing it."""
 
-    def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
+    def _keyword_token_ids(self, state: Cursor) -> Sequence[int]:
         return [self.vocabulary.tags[pairs.END.kind], *self._placements(state.draft)[0]]
 
-    def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
+    def _keyword_moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
         firsts, placements = self._placements(state.draft)
-        mark, fits = _log_sigmoid(watched[0]), watched[1 : len(firsts) + 1]
+        mark, fits = _log_sigmoid(extra_logprobs[0]), extra_logprobs[1 : len(firsts) + 1]
         best = max(fits)
         fit = best + math.log(sum(math.exp(value - best) for value in fits))
         gain = mark + self.settings.keyword_weight * max(fit - mark, -self.max_surprise)
@@ -81,34 +81,34 @@ class Retrieving(SinglePass):
             self._predictions[key] = self.neighbours.predict(tokens, next_keywords, self.settings.datastore_weight)
         return self._predictions[key]
 
-    def watched(self, state: Cursor) -> Sequence[int]:
-        own = super().watched(state)
+    def extra_token_ids(self, state: Cursor) -> Sequence[int]:
+        own = super().extra_token_ids(state)
         return [*own, *(token for token in self._retrieved(state) if token not in own)]
 
-    def _mixed(self, state: Cursor, watched: Sequence[float]) -> Sequence[float]:
-        """The watched values, as the mixture has them."""
+    def _mixed(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[float]:
+        """The extra tokens' log-probabilities, as the mixture has them."""
         retrieved = self._retrieved(state)
         rest = math.log1p(-sum(retrieved.values()))
         mixed = [
             math.log(math.exp(value + rest) + retrieved[token]) if token in retrieved else value + rest
-            for token, value in zip(self.watched(state), watched, strict=False)
+            for token, value in zip(self.extra_token_ids(state), extra_logprobs, strict=False)
         ]
         if retrieved and state.draft.remaining:  # the first is the end mark's log-odds
             placing = sum(retrieved.get(token, 0.0) for token in self._placements(state.draft)[0])
-            mark = np.logaddexp(_log_sigmoid(watched[0]) + rest, math.log(placing) if placing else -math.inf)
+            mark = np.logaddexp(_log_sigmoid(extra_logprobs[0]) + rest, math.log(placing) if placing else -math.inf)
             mixed[0] = float(mark) - math.log(max(-math.expm1(mark), _LEAST_REST))
         return mixed
 
-    def free_token_bonus(self, state: Cursor, watched: Sequence[float]) -> float:
-        bonus = 0.0 if state.draft.remaining else super().free_token_bonus(state, self._mixed(state, watched))
+    def free_token_bonus(self, state: Cursor, extra_logprobs: Sequence[float]) -> float:
+        bonus = 0.0 if state.draft.remaining else super().free_token_bonus(state, self._mixed(state, extra_logprobs))
         return bonus + math.log1p(-sum(self._retrieved(state).values()))
 
-    def moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
-        mixed, own = self._mixed(state, watched), len(super().watched(state))
+    def moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
+        mixed, own = self._mixed(state, extra_logprobs), len(super().extra_token_ids(state))
         moves = super().moves(state, mixed)
         if (penalty := self.free_token_penalty(state) - super().free_token_bonus(state, mixed)) == math.inf:
             return moves
-        others = zip(self.watched(state)[own:], mixed[own:], strict=True)
+        others = zip(self.extra_token_ids(state)[own:], mixed[own:], strict=True)
         return [*moves, *(Move(value - penalty, token, _WRITE) for token, value in others)]
 
     def apply(self, state: Cursor, token: int, action: Any) -> Outcome | None:

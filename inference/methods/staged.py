@@ -16,13 +16,13 @@ class Stage(Writing):
 
     coming: tuple[int, str] = (0, "")
 
-    def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
+    def _keyword_token_ids(self, state: Cursor) -> Sequence[int]:
         return self.eos, self.vocabulary.tags[pairs.GLUE.kind]
 
-    def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
-        moves = [Move(watched[0], self.eos, Placement(*self.coming, glued=False))]
+    def _keyword_moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
+        moves = [Move(extra_logprobs[0], self.eos, Placement(*self.coming, glued=False))]
         if self.constraints.may_glue(state.draft):
-            moves.append(Move(watched[1], self.eos, Placement(*self.coming, glued=True)))
+            moves.append(Move(extra_logprobs[1], self.eos, Placement(*self.coming, glued=True)))
         return moves
 
     def _ends_at_keyword(self) -> bool:

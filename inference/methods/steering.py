@@ -61,17 +61,17 @@ class MatcherRules:
         #: The most that placing each keyword can be charged, beside what the model says.
         self.charges = np.zeros(len(matcher.paths))
 
-    def watched(self, state: State) -> Sequence[int]:
+    def extra_token_ids(self, state: State) -> Sequence[int]:
         """A full stop, the end tokens, and the steps towards keywords."""
         return [*self._fixed, *self.matcher.steps(state)["token"].tolist()]
 
     def free_token_penalty(self, state: State) -> float:
         return 0.0
 
-    def free_token_bonus(self, state: State, watched: Sequence[float]) -> float:
+    def free_token_bonus(self, state: State, extra_logprobs: Sequence[float]) -> float:
         return 0.0
 
-    def moves(self, state: State, watched: Sequence[float]) -> Sequence[Move]:
+    def moves(self, state: State, extra_logprobs: Sequence[float]) -> Sequence[Move]:
         return ()
 
     def apply(self, state: State, token: int, action: Any) -> Outcome | None:
@@ -142,9 +142,9 @@ class _Selector:
     def _candidates(self, own: Options, scores: Scores, count: int | None = TOP_TOKENS) -> _Candidates:
         matcher, state = self.rules.matcher, own.hypothesis.state
         steps, ends = matcher.steps(state), len(self.rules.end_tokens)
-        watched = np.array(scores.watched[own.row][: 1 + ends + len(steps)])
+        extra_logprobs = np.array(scores.extra_logprobs[own.row][: 1 + ends + len(steps)])
         free, values, noise = self._own_tokens(own, scores, count)
-        mask, of_steps = matcher.mask(state, free, steps), watched[1 + ends :]
+        mask, of_steps = matcher.mask(state, free, steps), extra_logprobs[1 + ends :]
         mask.is_legal[: len(free)] &= ~np.isin(free, self.rules.end_tokens)
         is_forced = steps["is_first"] & (of_steps < _UNLIKELY / 2)
         if article := _LAST_ARTICLE.match(state.text):
@@ -158,9 +158,9 @@ class _Selector:
         if state.provisional is not None:
             values -= _UNGRAMMATICAL * (values < _UNLIKELY / 2)
         tokens, noise = np.concatenate((free, steps["token"])), np.pad(noise, (0, len(steps)))
-        end = float(np.logaddexp.reduce(watched[1 : 1 + ends]))
+        end = float(np.logaddexp.reduce(extra_logprobs[1 : 1 + ends]))
         return _Candidates(
-            own.hypothesis, tokens, np.concatenate((values, of_steps)), noise, steps, mask, end, watched[0]
+            own.hypothesis, tokens, np.concatenate((values, of_steps)), noise, steps, mask, end, extra_logprobs[0]
         )
 
     def _children(

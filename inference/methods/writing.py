@@ -96,28 +96,28 @@ class Writing:
             return math.inf
         return _OVERRUN_PENALTY if state.written >= self.budget else 0.0
 
-    def free_token_bonus(self, state: Cursor, watched: Sequence[float]) -> float:
+    def free_token_bonus(self, state: Cursor, extra_logprobs: Sequence[float]) -> float:
         """Where a sentence is over and more are asked for, the end token's probability goes to the other tokens."""
         if not self.constraints.request.min_sentences or state.queue or state.partial or state.draft.remaining:
             return 0.0
         goes_on = sentences.ends_sentence(state.text) and self.constraints.missing_sentences(state.text)
-        return -math.log(max(-math.expm1(watched[0]), _LEAST_REST)) if goes_on else 0.0
+        return -math.log(max(-math.expm1(extra_logprobs[0]), _LEAST_REST)) if goes_on else 0.0
 
-    def watched(self, state: Cursor) -> Sequence[int]:
+    def extra_token_ids(self, state: Cursor) -> Sequence[int]:
         if state.queue:
             return state.queue[:1] if state.scores_queue else ()
         if state.partial:
             return ()
-        return self._watched_for_keywords(state) if state.draft.remaining else (self.eos,)
+        return self._keyword_token_ids(state) if state.draft.remaining else (self.eos,)
 
-    def moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
+    def moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
         if state.queue:
-            return [Move(self._forced_gain(watched[0]) if state.scores_queue else 0.0, state.queue[0], _FORCED)]
+            return [Move(self._forced_gain(extra_logprobs[0]) if state.scores_queue else 0.0, state.queue[0], _FORCED)]
         if state.partial:
             return ()
         if state.draft.remaining:
-            return self._credited(self._keyword_moves(state, watched))
-        return [Move(self._finishing_gain(state, watched[0]), self.eos, _FINISH)]
+            return self._credited(self._keyword_moves(state, extra_logprobs))
+        return [Move(self._finishing_gain(state, extra_logprobs[0]), self.eos, _FINISH)]
 
     def apply(self, state: Cursor, token: int, action: Any) -> Outcome | None:
         if action is None:
@@ -181,8 +181,8 @@ class Writing:
     def _claim(self, draft: Draft) -> Draft | None:
         return None
 
-    def _watched_for_keywords(self, state: Cursor) -> Sequence[int]:
+    def _keyword_token_ids(self, state: Cursor) -> Sequence[int]:
         raise NotImplementedError
 
-    def _keyword_moves(self, state: Cursor, watched: Sequence[float]) -> Sequence[Move]:
+    def _keyword_moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
         raise NotImplementedError

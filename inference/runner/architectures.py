@@ -29,9 +29,9 @@ def _t5(model: Any, kernels: Kernels) -> Network:
         feed_forward = Block(parts[-1].layer_norm, _fused(kernels, *widening), _fused(kernels, dense.wo))
         if len(parts) == 2:
             return Layer(attention, feed_forward)
-        across = parts[1].EncDecAttention
-        cross = Block(parts[1].layer_norm, _fused(kernels, across.q), _fused(kernels, across.o))
-        return Layer(attention, feed_forward, cross, _fused(kernels, across.k, across.v))
+        cross_attention = parts[1].EncDecAttention
+        cross = Block(parts[1].layer_norm, _fused(kernels, cross_attention.q), _fused(kernels, cross_attention.o))
+        return Layer(attention, feed_forward, cross, _fused(kernels, cross_attention.k, cross_attention.v))
 
     def stack(side: Any) -> Stack:
         first, table = side.block[0].layer, side.embed_tokens
@@ -63,9 +63,13 @@ def _bart(model: Any, kernels: Kernels) -> Network:
         feed_forward = Block(parts.final_layer_norm, _fused(kernels, parts.fc1), _fused(kernels, parts.fc2))
         if not hasattr(parts, "encoder_attn"):
             return Layer(attention, feed_forward)
-        across = parts.encoder_attn
-        cross = Block(parts.encoder_attn_layer_norm, _fused(kernels, across.q_proj), _fused(kernels, across.out_proj))
-        return Layer(attention, feed_forward, cross, _fused(kernels, across.k_proj, across.v_proj))
+        cross_attention = parts.encoder_attn
+        cross = Block(
+            parts.encoder_attn_layer_norm,
+            _fused(kernels, cross_attention.q_proj),
+            _fused(kernels, cross_attention.out_proj),
+        )
+        return Layer(attention, feed_forward, cross, _fused(kernels, cross_attention.k_proj, cross_attention.v_proj))
 
     def stack(side: Any) -> Stack:
         table, scale = side.embed_tokens, getattr(side, "embed_scale", 1.0)  # BART's table scales by itself

@@ -13,7 +13,7 @@ from keystitch.inference.runner.stacks import Network, Stack
 
 _GROWTH = 32
 #: Prompts are read in groups of about this many tokens, which bounds the memory that attention takes.
-_READ_TOKENS = 8192
+_PREFILL_TOKENS = 8192
 
 
 class Feed(NamedTuple):
@@ -35,7 +35,7 @@ class Decoder(Protocol):
     def reset(self, capacity: int) -> None:
         """Forget every slot, and make room for this many."""
 
-    def admit(self, prompts: Sequence[Sequence[int]]) -> None:
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         """Read prompts into the next free slots."""
 
     def rewind(self, slot: int) -> None:
@@ -87,7 +87,7 @@ class CachedDecoder:
         stack = self.network.decoder
         # (layers, keys or values, slots, heads, columns, size). It grows to the slots and columns that are used.
         self.cache = self.like.new_zeros(len(stack.layers), 2, 0, stack.key_heads, 0, stack.head_size)
-        self.memory = torch.zeros_like(self.cache)
+        self.encoder_kv = torch.zeros_like(self.cache)
         self.visible = torch.zeros(capacity, 1, 0, dtype=torch.bool)  # (slots, beams, columns)
         self.column_positions = torch.zeros(capacity, 0, dtype=torch.long)
         self.positions = torch.zeros(capacity, dtype=torch.long)
@@ -113,9 +113,9 @@ class CachedDecoder:
     def _prefix_of(self, layer: int) -> Tensor | None:
         return self.prefix_cache[layer] if self.prefix else None
 
-    def _share(self, prefix: Sequence[int]) -> None:
+    def _cache_prefix(self, prefix: Sequence[int]) -> None:
         """While no slot is in use. The first one is borrowed to read it."""
-        self._read([prefix])
+        self._prefill_group([prefix])
         known = int(self.prefix_lengths[0])
         new = self.cache[:, :, 0, :, : len(prefix) - known]
         self.prefix_cache = torch.cat((self.prefix_cache[:, :, :, :known], new), 3) if known else new.clone()
@@ -123,14 +123,14 @@ class CachedDecoder:
         self._allocate(len(self.positions))
         self.used = 0
 
-    def admit(self, prompts: Sequence[Sequence[int]]) -> None:
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         if not self.network.encoder and not self.used and (prefix := best_prefix(prompts, self.prefix)) != self.prefix:
-            self._share(prefix)
+            self._cache_prefix(prefix)
         self.cache = _widened(self.cache, 2, self.used + len(prompts), spare=0)
-        for start in range(0, len(prompts), group := max(1, _READ_TOKENS // max(map(len, prompts)))):
-            self._read(prompts[start : start + group])
+        for start in range(0, len(prompts), group := max(1, _PREFILL_TOKENS // max(map(len, prompts)))):
+            self._prefill_group(prompts[start : start + group])
 
-    def _read(self, prompts: Sequence[Sequence[int]]) -> None:
+    def _prefill_group(self, prompts: Sequence[Sequence[int]]) -> None:
         encoder, decoder = self.network.encoder, self.network.decoder
         stack = encoder or decoder
         known = [common_length(self.prefix, prompt[:-1]) for prompt in prompts]
@@ -161,11 +161,11 @@ class CachedDecoder:
         if not encoder:
             self.column_positions[new, :longest] = columns + self.prefix_lengths[new, None]
             return
-        self.memory = _widened(_widened(self.memory, 2, self.cache.shape[2], spare=0), 4, longest)
+        self.encoder_kv = _widened(_widened(self.encoder_kv, 2, self.cache.shape[2], spare=0), 4, longest)
         for index, layer in enumerate(decoder.layers):
-            assert layer.memory
-            both = layer.memory(hidden).unflatten(1, (2, decoder.key_heads, decoder.head_size))
-            self.memory[index][:, rows + new.start, :, places] = both
+            assert layer.encoder_kv
+            both = layer.encoder_kv(hidden).unflatten(1, (2, decoder.key_heads, decoder.head_size))
+            self.encoder_kv[index][:, rows + new.start, :, places] = both
 
     def rewind(self, slot: int | slice) -> None:
         self.visible[slot] = False
@@ -178,7 +178,7 @@ class CachedDecoder:
     def release(self, slot: int) -> None:
         self.used -= 1
         if slot != self.used:
-            for tensor in (self.cache, self.memory) if self.network.encoder else (self.cache,):
+            for tensor in (self.cache, self.encoder_kv) if self.network.encoder else (self.cache,):
                 tensor[:, :, slot] = tensor[:, :, self.used]
             for tensor in (
                 self.visible,
@@ -207,11 +207,11 @@ class CachedDecoder:
     def step(self, feed: Feed) -> Tensor:
         stack, used, beams = self.network.decoder, self.used, int(feed.beams.max()) + 1
         columns, visible = self._place(feed, beams)
-        width, read = visible.shape[2], int(self.prompt_lengths[:used].max())
+        width, source_length = visible.shape[2], int(self.prompt_lengths[:used].max())
         distances = self.column_positions[:used, None, :width] - self.positions[:used, None, None]
         positions = self.positions[feed.slots]
         masks = self._masks(stack, visible, distances, feed.slots, positions)
-        across = Mask(bias(torch.arange(read) < self.prompt_lengths[:used, None, None], self.like))
+        cross_mask = Mask(bias(torch.arange(source_length) < self.prompt_lengths[:used, None, None], self.like))
         entries = torch.stack((feed.slots, feed.beams, feed.tokens, columns, positions))
         slots, places, tokens, columns, positions = send(entries, self.like)
         packing = Packing(stack, slots, places, (used, beams))
@@ -222,11 +222,11 @@ class CachedDecoder:
             mask = masks[stack.layers[layer].window]
             return packing.attend(queries, all_keys, all_values, mask, self._prefix_of(layer))
 
-        def attend_across(layer: int, queries: Tensor) -> Tensor:
-            keys, values = self.memory[layer, :, :used, :, :read]
-            return packing.attend(queries, keys, values, across)
+        def cross_attention(layer: int, queries: Tensor) -> Tensor:
+            keys, values = self.encoder_kv[layer, :, :used, :, :source_length]
+            return packing.attend(queries, keys, values, cross_mask)
 
-        hidden = stack(tokens, positions, attend, attend_across)
+        hidden = stack(tokens, positions, attend, cross_attention)
         self.positions[:used] += 1
         return hidden
 
@@ -244,7 +244,7 @@ class TransformersDecoder:
         self.first_rows: list[int] = []  # where each slot's hypotheses start in the last step's batch
         self.cache: Any = None
 
-    def admit(self, prompts: Sequence[Sequence[int]]) -> None:
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         side = "right" if self.model.config.is_encoder_decoder else "left"
         rows = [torch.tensor(prompt, dtype=torch.long, device=self.model.device) for prompt in prompts]
         padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)

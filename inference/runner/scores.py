@@ -1,4 +1,4 @@
-"""From a decoder's output to log-probabilities: of each hypothesis's likeliest tokens, and of those that it watches."""
+"""From a decoder's output to log-probabilities: of each hypothesis's likeliest tokens, and of any extra ones."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class Scores:
 
     top_values: list[list[float]]
     top_tokens: list[list[int]]
-    watched: list[list[float]]
+    extra_logprobs: list[list[float]]
     _all: Tensor
     _shift: Tensor
     _tokens: NDArray[np.int64]
@@ -65,8 +65,8 @@ class Scores:
 class Head:
     """The output layer.
 
-    `set_aside` is a token that is left out of the softmax, so that watching it gives its log-odds. With a `shortlist`,
-    only those tokens are ranked; watched ones are scored whether they are on it or not.
+    `set_aside` is a token that is left out of the softmax, so its extra score is its log-odds. With a `shortlist`,
+    only those tokens are ranked; extra tokens are scored whether they are on it or not.
     """
 
     def __init__(
@@ -95,9 +95,9 @@ class Head:
         logits = (self.weight[tokens].to(features.dtype) @ features[:, :, None])[:, :, 0].float()
         return capped(logits if self.bias is None else logits + self.bias[tokens], self.cap)
 
-    def __call__(self, features: Tensor, watched: Sequence[Sequence[int]], count: int) -> Scores:
-        width = max(1, max(map(len, watched)))
-        padded = np.array([[*row, *[-1] * (width - len(row))] for row in watched], np.int64)
+    def __call__(self, features: Tensor, extra_token_ids: Sequence[Sequence[int]], count: int) -> Scores:
+        width = max(1, max(map(len, extra_token_ids)))
+        padded = np.array([[*row, *[-1] * (width - len(row))] for row in extra_token_ids], np.int64)
         tokens = send(torch.from_numpy(padded), features)
         logits = capped(self.project(features).float(), self.cap)
         if self.tokens is None:
@@ -118,6 +118,6 @@ class Head:
             total = torch.cat((total, picked.masked_fill(~unlisted, _LEAST)), 1).logsumexp(1, keepdim=True)
         # The step's one wait for the device. A float32 holds a column's number exactly.
         fetched = torch.cat((values - total, places.float(), picked - total), 1).cpu().numpy()
-        tops, top_columns, of_watched = np.split(fetched, [values.shape[1], 2 * values.shape[1]], 1)
+        tops, top_columns, extra = np.split(fetched, [values.shape[1], 2 * values.shape[1]], 1)
         top_tokens = self.tokens[top_columns.astype(np.int64)]
-        return Scores(tops.tolist(), top_tokens.tolist(), of_watched.tolist(), logits, total, self.tokens)
+        return Scores(tops.tolist(), top_tokens.tolist(), extra.tolist(), logits, total, self.tokens)

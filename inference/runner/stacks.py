@@ -48,9 +48,9 @@ class Block:
 class Layer:
     attention: Block
     feed_forward: Block
-    cross: Block | None = None
-    memory: Transform | None = None
-    """Keys and values for `cross`, from the encoder's output."""
+    cross_attention: Block | None = None
+    encoder_kv: Transform | None = None
+    """Keys and values for `cross_attention`, from the encoder's output."""
     rotary: Rotary | None = None
     head_norm: Transform | None = None
     """Of the queries' heads and then the keys'."""
@@ -102,7 +102,7 @@ class Stack:
         return block.norm(block.out(between(block.into(hidden))).add_(hidden))
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, attend: SelfAttention, attend_across: CrossAttention | None = None
+        self, tokens: Tensor, positions: Tensor, attend: SelfAttention, cross_attention: CrossAttention | None = None
     ) -> Tensor:
         hidden = self.embed(tokens, positions)  # (tokens, width)
         turns = {one: one.at(positions, hidden.dtype) for one in {layer.rotary for layer in self.layers} if one}
@@ -116,14 +116,14 @@ class Stack:
             turned = turns[layer.rotary](turned) if layer.rotary else turned
             return attend(index, turned[:, : self.heads], turned[:, self.heads :], values)
 
-        def cross_attention(projected: Tensor) -> Tensor:
-            assert attend_across
-            return attend_across(index, heads(projected))
+        def attend_to_encoder(projected: Tensor) -> Tensor:
+            assert cross_attention
+            return cross_attention(index, heads(projected))
 
         for index, layer in enumerate(self.layers):  # noqa: B007 - the two functions above read it
             attended = self._residual(layer.attention, hidden, self_attention)
-            if layer.cross:
-                attended = self._residual(layer.cross, attended, cross_attention)
+            if layer.cross_attention:
+                attended = self._residual(layer.cross_attention, attended, attend_to_encoder)
             source = hidden if self.is_parallel else attended
             hidden = self._residual(layer.feed_forward, source, self.activation, attended)
         return self.final_norm(hidden) if self.final_norm else hidden

@@ -119,16 +119,19 @@ class Scheduler:
 
     def _step(self, slots: list[_Slot]) -> None:
         entries: list[tuple[int, int, int, int]] = []
-        offers, watched, scored = [], [], []
+        offers, extra_token_ids, scored = [], [], []
         for number, slot in enumerate(slots):
             rules = slot.search.rules
             for beam, hypothesis in enumerate(slot.alive):
-                free_token_penalty, tokens = rules.free_token_penalty(hypothesis.state), rules.watched(hypothesis.state)
+                free_token_penalty, tokens = (
+                    rules.free_token_penalty(hypothesis.state),
+                    rules.extra_token_ids(hypothesis.state),
+                )
                 if (
                     is_scored := bool(tokens) or free_token_penalty < math.inf
                 ):  # inside a forced keyword, nothing is chosen
                     scored.append(len(entries))
-                    watched.append(tokens)
+                    extra_token_ids.append(tokens)
                 offers.append((free_token_penalty, len(scored) - 1 if is_scored else -1))
                 entries.append((number, beam, hypothesis.parent, hypothesis.token))
         features = self.decoder.step(Feed(*torch.from_numpy(np.array(entries, np.int64).T.copy())))
@@ -136,12 +139,12 @@ class Scheduler:
         count = max(min(widest + 3, 24), *(slot.search.top_tokens for slot in slots))
         if len(scored) < len(entries):
             features = features[send(torch.tensor(scored or [0]), features)]
-        scores = self.head(features, watched or [()], count)
+        scores = self.head(features, extra_token_ids or [()], count)
         remaining = iter(offers)
         for slot in slots:
             rules, options = slot.search.rules, []
             for hypothesis, (free_token_penalty, row) in zip(slot.alive, remaining, strict=False):
-                state, values = hypothesis.state, scores.watched[row]
+                state, values = hypothesis.state, scores.extra_logprobs[row]
                 options.append(
                     Options(
                         hypothesis,
@@ -177,7 +180,7 @@ class Scheduler:
                 for slot in new:
                     slot.start()
                 slots += new
-                self.decoder.admit([slot.search.prompt for slot in new])
+                self.decoder.prefill([slot.search.prompt for slot in new])
             self._step(slots)
 
     def run(self, jobs: Iterable[Job[Result]]) -> Iterator[tuple[int, Result | RowError]]:

@@ -37,13 +37,13 @@ class Rules(Protocol):
     def free_token_penalty(self, state: Any) -> float:
         """Nats charged for any freely chosen token, beside its log-probability; infinite where none may be chosen."""
 
-    def watched(self, state: Any) -> Sequence[int]:
+    def extra_token_ids(self, state: Any) -> Sequence[int]:
         """The tokens whose log-probabilities `moves` needs. It is asked of a whole batch before `moves` is."""
 
-    def free_token_bonus(self, state: Any, watched: Sequence[float]) -> float:
-        """What any freely chosen token gains, because the rules take probability from the watched ones."""
+    def free_token_bonus(self, state: Any, extra_logprobs: Sequence[float]) -> float:
+        """What any freely chosen token gains, because the rules take probability from the extra tokens."""
 
-    def moves(self, state: Any, watched: Sequence[float]) -> Sequence[Move]: ...
+    def moves(self, state: Any, extra_logprobs: Sequence[float]) -> Sequence[Move]: ...
 
     def apply(self, state: Any, token: int, action: Any) -> Outcome | None:
         """Where a move leads, or a free token if `action` is None. None if it is not allowed."""

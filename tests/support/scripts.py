@@ -33,7 +33,7 @@ class ScriptedDecoder:
     def reset(self, capacity):
         self.texts = []
 
-    def admit(self, prompts):
+    def prefill(self, prompts):
         self.admitted += len(prompts)
         self.texts = [[None] for _ in prompts]
 

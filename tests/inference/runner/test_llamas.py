@@ -68,7 +68,7 @@ def gap(loaded, model, texts):
     """The largest difference in a log-probability, as each text goes on for twelve tokens."""
     decoder, head = CachedDecoder(loaded.network), Head(loaded.network, loaded.kernels, None)
     decoder.reset(len(texts))
-    decoder.admit(texts)
+    decoder.prefill(texts)
     slots, zeros, later = torch.arange(len(texts)), torch.zeros(len(texts), dtype=torch.long), list(range(20, 32))
     steps = [head(decoder.step(Feed(slots, zeros, zeros, zeros + token)), [()] * len(texts), 1) for token in later]
     return max(
@@ -119,7 +119,7 @@ def test_a_step_reads_nothing_back_from_the_device(random_model, architecture):
     bundle = Bundle(architecture, Path(random_model(architecture, None)))
     decoder = CachedDecoder(loading.load(bundle, "bfloat16", torch.device("meta")).network)
     decoder.reset(4)
-    decoder.admit(prompts(36))
+    decoder.prefill(prompts(36))
     slots, beams = torch.tensor([0, 0, 1, 2]), torch.tensor([0, 1, 0, 0])
     features = decoder.step(Feed(slots, beams, torch.zeros(4, dtype=torch.long), slots))
     decoder.release(0)

@@ -20,17 +20,17 @@ END = 7
 class Plain:
     """No constraint but an end: any token may follow any other, and END finishes."""
 
-    def free_token_bonus(self, state, watched):
+    def free_token_bonus(self, state, extra_logprobs):
         return 0.0
 
     def free_token_penalty(self, state):
         return 0.0 if len(state) < MAX_TOKENS else math.inf
 
-    def watched(self, state):
+    def extra_token_ids(self, state):
         return [END]
 
-    def moves(self, state, watched):
-        return [Move(watched[0] + 3, END, "end")]  # random weights would seldom finish by themselves
+    def moves(self, state, extra_logprobs):
+        return [Move(extra_logprobs[0] + 3, END, "end")]  # random weights would seldom finish by themselves
 
     def apply(self, state, token, action):
         if action:
@@ -97,8 +97,8 @@ def test_the_text_does_not_depend_on_the_batch(random_model, architecture, metho
 def test_a_finished_place_is_refilled_while_others_go_on(random_model, monkeypatch):
     generator = Generator.load(random_model("marian", "staged"), batch_size=4)
     decoder, under_way = generator._scheduler.decoder, []
-    admit = decoder.admit
-    monkeypatch.setattr(decoder, "admit", lambda prompts: under_way.append(decoder.used) or admit(prompts))
+    admit = decoder.prefill
+    monkeypatch.setattr(decoder, "prefill", lambda prompts: under_way.append(decoder.used) or admit(prompts))
     generator.generate(ANSWERABLE)
     assert under_way.count(3) > len(ANSWERABLE)
 
