@@ -1,7 +1,6 @@
 """The public generator."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -120,12 +119,7 @@ class Generator:
             raise UsageError('generate takes a list of requests, such as [{"keywords": ["storm", "ferry"]}]')
         records = (request if isinstance(request, Mapping) else {"keywords": request} for request in requests)
         named = [{str(key): record[key] for key in record} for record in records]
-        rows = [self._columns.row(record, index) for index, record in enumerate(named)]
-        if (columns := self._columns.without_misfits(rows)) is not self._columns:
-            rows = [columns.row(record, index) for index, record in enumerate(named)]
-        for warning in columns.warnings(name for row in rows for name in row.extra):
-            warnings.warn(warning, stacklevel=2)
-        return self._generate_rows(rows)
+        return self._generate_rows([self._columns.row(record, index) for index, record in enumerate(named)])
 
     def _output(self, row: Row, result: "Result") -> dict[str, Any]:
         return {**row.fields, **row.extra, **self._fields(result), **self._origin}

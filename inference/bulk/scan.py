@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import pyarrow as pa
@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
+from keystitch.files.lines import has_byte_order_mark
 from keystitch.files.requests import Columns, read_rows, standard_input_file
-from keystitch.runtime import console
 from keystitch.text.request import FIELDS
 
 MAX_PASSED_COLUMNS = 1000
@@ -27,6 +27,9 @@ class RequestScan:
     """The request fields that any row has."""
     passed: pa.Schema
     """The user's own columns, each with a type that holds all its values."""
+    columns: list[str]
+    """The input's columns in their order, as the output calls them, and then the fields that it lacks."""
+    has_byte_order_mark: bool
 
 
 def _widen(known: pa.DataType, values: list[Any]) -> pa.DataType:
@@ -58,16 +61,18 @@ def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: I
     digest, count, fields = hashlib.sha256(), 0, set[str]()
     types: dict[str, pa.DataType] = {}
     formats: dict[str, str] = {}
+    order: dict[str, None] = {}
     rows = read_rows(paths, columns, stdin_copy)
     while group := list(itertools.islice(rows, 1000)):
-        if (narrower := columns.without_misfits(group)) is not columns:
-            return _scan(paths, narrower, copy, stdin_copy, out)
         for row in group:
             outputs.check_fits(out, row.position, row.fields | row.extra, row.place)
-            copy.write(spool.line({name: value for name, value in vars(row).items() if name != "formats"}))
+            copy.write(
+                spool.line({name: value for name, value in vars(row).items() if name not in ("formats", "names")})
+            )
             formats |= {name: one if formats.get(name, one) == one else "" for name, one in row.formats.items()}
             digest.update(spool.line({**row.fields, "extra": row.extra, "problem": row.problem}))
             fields.update(row.fields)
+            order |= dict.fromkeys(row.names)
         count += len(group)
         names = dict.fromkeys(name for row in group for name in row.extra)
         if len(names.keys() | types) > MAX_PASSED_COLUMNS:
@@ -78,15 +83,26 @@ def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: I
             types[name] = _widen(types.get(name, pa.null()), [row.extra.get(name) for row in group])
     if not count:
         raise UsageError(f"{', '.join(paths)}: no requests in it")
-    for warning in columns.warnings(types):
-        console.warn(warning)
     notes = {name: {outputs.NUMBER_FORMAT: one} for name, one in formats.items() if one not in ("", "General")}
     types |= _declared_types(paths, columns)
     passed = pa.schema([pa.field(name, kind, metadata=notes.get(name)) for name, kind in types.items()])
-    return RequestScan(count, digest.hexdigest()[:16], [name for name in FIELDS if name in fields], passed)
+    used = [name for name in FIELDS if name in fields]
+    shown = [name for name in dict.fromkeys([*order, *used]) if name in fields or name in types]
+    is_marked = has_byte_order_mark(stdin_copy.name if paths[0] == "-" else paths[0])
+    return RequestScan(count, digest.hexdigest()[:16], used, passed, shown, is_marked)
 
 
-def scan_requests(paths: Sequence[str], columns: Columns, copy: IO[bytes], out: str = "") -> RequestScan:
-    """Copy the rows of `paths` to `copy`, a line each. They must fit into a file like `out`."""
+def scan_requests(
+    paths: Sequence[str], columns: Columns, copy: IO[bytes], out: str = "", resumed: str | None = None
+) -> RequestScan:
+    """Copy the rows of `paths` to `copy`, a line each. They must fit into a file like `out`.
+
+    `resumed` is the fingerprint of the requests that a job at `out` was started with. If an earlier release started it,
+    the rows get the columns that they had then, so that the job can go on.
+    """
     with standard_input_file() as stdin_copy:
-        return _scan(paths, columns, copy, stdin_copy, out)
+        found = _scan(paths, columns, copy, stdin_copy, out)
+        if resumed in (None, found.fingerprint):
+            return found
+        earlier = _scan(paths, replace(columns, as_first_stored=True), copy, stdin_copy, out)
+        return earlier if earlier.fingerprint == resumed else _scan(paths, columns, copy, stdin_copy, out)

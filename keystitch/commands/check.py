@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -50,10 +49,10 @@ def _verdicts(name: str, text_column: str, columns: "Columns", settings: dict[st
     from keystitch.runtime import console
     from keystitch.text import checking
 
-    allowed, passed = texts.job_settings(name) if name != "-" else ({}, [])
-    columns = replace(columns, passed={field: "" for field in passed if field not in columns.mapping})
+    summary = texts.finished_summary(name) if name != "-" else None
+    allowed = texts.allowed_forms(summary)
     with notices.sent_to(console.warn), _files(name) as paths:
-        for row, text in texts.read_texts(paths, text_column, columns):
+        for row, text in texts.read_texts(paths, text_column, columns, summary):
             try:
                 if row.problem:
                     raise RowError("invalid_request", row.problem)

@@ -10,18 +10,18 @@ from typing import Any
 from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK, TASKS
 from keystitch.errors import RowError, UsageError
-from keystitch.files import outputs, summaries
+from keystitch.files import outputs, summaries, texts
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.requests import Columns
 from keystitch.files.tables import Record, column_key
 from keystitch.runtime import console
-from keystitch.storage import claims
 from keystitch.text import forms, guarantee, relations
 from keystitch.text.guarantee import Span
-from keystitch.text.request import FIELDS, NEWER_FIELDS, Request, fits
+from keystitch.text.request import Request
 
 #: Columns of a task's requests that metrics read.
 _GIVEN = ("seen", "entities")
+_COLUMNS = Columns()
 
 
 @dataclass(frozen=True)
@@ -132,18 +132,23 @@ def _with_words(request: Request, answer: Answer) -> Request:
 
 
 def _read_answer(
-    record: Record, position: int, place: str, columns: Columns, decode: Mapping[str, Any], *, from_cells: bool
+    record: Record,
+    position: int,
+    place: str,
+    summary: summaries.Summary | None,
+    decode: Mapping[str, Any],
+    *,
+    from_cells: bool,
 ) -> Answer:
     if record.problem:
         raise UsageError(f"{place}: {record.problem}")
     _OutputHeader().check_header(list(record.values), place)
-    values = {column_key(name): value for name, value in record.values.items()}
+    cells = record.values
     if from_cells:
-        values = {name: outputs.unescape_cell(cell) if isinstance(cell, str) else cell for name, cell in values.items()}
-        if str(values.get("reference")).startswith('["'):
-            values["reference"] = json.loads(values["reference"])
-    own = {name for name in NEWER_FIELDS if name in columns.passed or not fits(values.get(name), name)}
-    row = columns.row({name: values[name] for name in (*FIELDS, "references") if name in values.keys() - own}, position)
+        cells = {name: outputs.unescape_cell(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
+    _COLUMNS.check_spelling(request_cells := texts.without_own_columns(cells, summary, _COLUMNS), place)
+    row = _COLUMNS.row(request_cells, position)
+    values = {column_key(name): value for name, value in (*cells.items(), *request_cells.items())}
     text, error = None if values["text"] is None else str(values["text"]), values.get("error")
     notes = {name: values.get(name) for name in (*_GIVEN, *outputs.RELATION_FIELDS, "candidates")}
     unread = Answer(str(row.fields["id"]), None, text, [], error, notes)
@@ -157,24 +162,18 @@ def _read_answer(
 def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] | None = None) -> System:
     """`decode` says which forms of a keyword count, for an output that has no summary to say so."""
     path = storage.absolute(output)
-    summary = summaries.read_summary(path)
-    if storage.is_folder(path) and summary is None and claims.recorded(path):
-        raise UsageError(f"{output}: its job has not finished. The command that started it resumes it.")
+    summary = texts.finished_summary(output)
     if summary and storage.is_folder(path) and (damaged := summaries.damaged_shards(path, summary)):
         raise UsageError(f"{output}: is damaged: {next(iter(damaged.values()))}. The command that made it mends it.")
     answers: list[Answer] = []
-    job = summary["job"] if summary else {}
-    # After a retry, rows have been written under several settings, and are held to the most lenient.
-    tries = [one.get("decode", {}) for one in (job, *job.get("earlier", []))] + [decode or {}]
-    lenient = {key: any(one.get(key) for one in tries) for key in ("inflect", "capitalise")}
-    columns = Columns(passed={name: "" for name in NEWER_FIELDS if summary and name not in summary.get("fields", ())})
+    lenient = {key: bool((decode or {}).get(key)) for key in ("inflect", "capitalise")} | texts.allowed_forms(summary)
     for file in storage.expand([output]):
         kind = detect_format(file)
         if kind == "text":
             raise UsageError(f"{file}: plain text has no keywords to judge by. Generate to .jsonl, .csv or a folder.")
         for record in read_records(file, kind, _OutputHeader()):
             place = f"{file}, {record.place}"
-            answers.append(_read_answer(record, len(answers), place, columns, lenient, from_cells=kind == "delimited"))
+            answers.append(_read_answer(record, len(answers), place, summary, lenient, from_cells=kind == "delimited"))
     if not answers:
         raise UsageError(f"{output}: no rows in it")
     if summary and len(answers) != summary["rows"]:  # one file, which its owner may have edited

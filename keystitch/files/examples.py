@@ -30,10 +30,12 @@ def read_examples(
 ) -> tuple[dict[str, Any], ...]:
     """Files are read here, so that a job's identity has their content and its workers need not see them."""
     examples: list[dict[str, Any]] = []
-    for row in _rows(entries, replace(columns, defaults={"instruction": instruction} if instruction else {})):
+    defaults = {"instruction": instruction} if instruction else {}
+    answers = () if "text" in map(column_key, columns.named) else ("text", "input_text")
+    for row in _rows(entries, replace(columns, defaults=defaults)):
         if len(examples) == MAX_EXAMPLES:
             raise UsageError(f"{row.place}: a prompt takes at most {MAX_EXAMPLES} examples")
-        texts = (value for name, value in row.extra.items() if column_key(name) in ("text", "input_text"))
+        texts = (value for name, value in row.extra.items() if column_key(name) in answers)
         row.fields.setdefault("reference", next(texts, None))
         try:
             if not any(row.request().references):

@@ -1,5 +1,6 @@
 """Lines of a text file, whatever its compression, encoding and line ends."""
 
+import codecs
 import contextlib
 import io
 import re
@@ -40,6 +41,11 @@ def decompressed(path: str) -> Iterator[IO[bytes]]:
                 if file is raw or isinstance(error, UsageError) or getattr(error, "errno", None):
                     raise
                 raise UsageError(f"{path}: the archive is cut off or damaged ({error})") from error
+
+
+def has_byte_order_mark(path: str) -> bool:
+    with decompressed(path) as file:
+        return file.read(4).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def find_encoding(path: str) -> str:

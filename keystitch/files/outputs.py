@@ -134,9 +134,18 @@ def unescape_cell(text: str) -> str:
 
 
 def write_rows(
-    file: IO[bytes], suffix: str, rows: Iterable[OutputRow], names: Sequence[str], passed: pa.Schema
+    file: IO[bytes],
+    suffix: str,
+    rows: Iterable[OutputRow],
+    names: Sequence[str],
+    passed: pa.Schema,
+    *,
+    byte_order_mark: bool = False,
 ) -> None:
-    """`names` are the columns of a table, and `passed` the types and number formats of the user's own."""
+    """`names` are the columns of a table, and `passed` the types and number formats of the user's own.
+
+    Excel needs the `byte_order_mark` to read CSV and TSV as UTF-8.
+    """
     if suffix == ".xlsx":
         formats = {field.name: (field.metadata or {}).get(NUMBER_FORMAT, b"").decode() for field in passed}
         sheets.write_sheet(file, rows, [name for name in names if name != "spans"], formats, _sheet_text)
@@ -147,11 +156,13 @@ def write_rows(
             while group := list(itertools.islice(remaining, 5000)):
                 writer.write_table(to_table(group, passed))
         return
-    stream = io.TextIOWrapper(file, "utf-8", newline="")
+    is_marked = byte_order_mark and suffix in (".csv", ".tsv")
+    stream = io.TextIOWrapper(file, "utf-8-sig" if is_marked else "utf-8", newline="")
     if suffix == ".txt":
         stream.writelines(" ".join((row["text"] or "").splitlines()) + "\n" for row in rows)
     elif suffix == ".jsonl":
-        stream.writelines(as_json({name: row[name] for name in row if name != "row"}) + "\n" for row in rows)
+        ordered = ({name: row[name] for name in (*names, *row) if name in row and name != "row"} for row in rows)
+        stream.writelines(as_json(row) + "\n" for row in ordered)
     else:
         table = csv.writer(stream, delimiter="\t" if suffix == ".tsv" else ",")
         table.writerow(map(_cell, names))

@@ -51,6 +51,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", visible(name).strip().casefold())
 
 
+def listed(names: Iterable[str]) -> str:
+    """Name a table's columns in a message."""
+    return f"(found: {', '.join(name[:40] for name in itertools.islice(names, 20))})"
+
+
 def find_header(rows: Iterable[Cells], header: Header) -> Cells | None:
     """A lone `Keywords` is a title if a table stands below it, and a header if lists of keywords do."""
     top = [row for row in rows if row.filled()]

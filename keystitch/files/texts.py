@@ -1,6 +1,6 @@
 """Files of texts that are to be checked, each beside its request. They may be any tool's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,29 +9,26 @@ from keystitch.errors import UsageError
 from keystitch.files import outputs, summaries
 from keystitch.files.lines import read_lines
 from keystitch.files.records import detect_format, read_records
-from keystitch.files.requests import Columns, Row
-from keystitch.files.tables import Record, column_key
+from keystitch.files.requests import FIRST_RELEASE_FIELDS, OUTPUT_COLUMNS, WRITTEN, Columns, Row
+from keystitch.files.tables import Record, column_key, listed
 from keystitch.storage import claims
-from keystitch.text.request import NEWER_FIELDS
+from keystitch.text.request import FIELDS
 
 
 @dataclass(frozen=True)
 class _Header:
     text_column: str
-    columns: Columns
 
     def marks_header(self, name: str) -> bool:
         return column_key(name) == column_key(self.text_column)
 
     def check_header(self, names: list[str], place: str) -> None:
-        for column in (self.text_column, *self.columns.keywords, *filter(None, self.columns.mapping.values())):
-            if column_key(column) not in map(column_key, names):
-                hint = " Name the texts' column with --text-column." * (column == self.text_column)
-                raise UsageError(f"{place}: no column {column!r} (found: {', '.join(names[:20])}).{hint}")
+        if not any(map(self.marks_header, names)):
+            advice = "Name the texts' column with --text-column."
+            raise UsageError(f"{place}: no column {self.text_column!r} {listed(names)}. {advice}")
 
 
-def _records(path: str, header: _Header) -> Iterator[Record]:
-    encoding = header.columns.encoding
+def _records(path: str, header: _Header, encoding: str | None) -> Iterator[Record]:
     if (kind := detect_format(path, encoding, header)) == "text":
         for number, text, problem in read_lines(path, encoding):
             yield Record(f"line {number}", {header.text_column: text}, problem)
@@ -43,31 +40,56 @@ def _records(path: str, header: _Header) -> Iterator[Record]:
         yield Record(record.place, cells, record.problem)
 
 
-def job_settings(output: str) -> tuple[dict[str, bool], list[str]]:
-    """Of an output of `generate`: the other forms of keywords that it allowed, and the columns that were no fields."""
+def finished_summary(output: str) -> summaries.Summary | None:
+    """Return the summary of an output of `generate`, or None for any other file. An unfinished output is refused."""
     path = storage.absolute(output)
-    if (summary := summaries.read_summary(path)) is None:
-        if storage.is_folder(path) and claims.recorded(path):
-            raise UsageError(f"{output}: its job has not finished. The command that started it resumes it.")
-        return {}, []
-    tries = [one.get("decode", {}) for one in (summary["job"], *summary["job"].get("earlier", []))]
-    allowed = {name: True for name in ("inflect", "capitalise") if any(one.get(name) for one in tries)}
-    return allowed, [name for name in NEWER_FIELDS if name not in summary.get("fields", ())]
+    if (summary := summaries.read_summary(path)) is None and storage.is_folder(path) and claims.recorded(path):
+        raise UsageError(f"{output}: its job has not finished. The command that started it resumes it.")
+    return summary
 
 
-def read_texts(paths: Iterable[str], text_column: str, columns: Columns) -> Iterator[tuple[Row, Any]]:
-    """Each row and its text. A line of plain text is a text, whose request is `columns.defaults`."""
-    header, position = _Header(text_column, columns), 0
+def allowed_forms(summary: summaries.Summary | None) -> dict[str, bool]:
+    """Return the settings under which any try of a job allowed other forms of a keyword."""
+    tries = [one.get("decode", {}) for one in (summary["job"], *summary["job"].get("earlier", []))] if summary else []
+    return {name: True for name in ("inflect", "capitalise") if any(one.get(name) for one in tries)}
+
+
+def without_own_columns(
+    values: Mapping[str, Any], summary: Mapping[str, Any] | None, columns: Columns
+) -> dict[str, Any]:
+    """Drop the columns that `generate` only passed on, whatever they are called, unless an option names them now."""
+    if summary and "own_columns" in summary:
+        own = set(summary["own_columns"])
+    elif summary or values.keys() >= OUTPUT_COLUMNS:
+        fields = (*FIRST_RELEASE_FIELDS, *summary.get("fields", ())) if summary else FIELDS
+        own = values.keys() - {*fields, *WRITTEN}
+    else:
+        return dict(values)
+    named = set(map(column_key, columns.named))
+    return {name: value for name, value in values.items() if name not in own or column_key(name) in named}
+
+
+def read_texts(
+    paths: Iterable[str], text_column: str, columns: Columns, summary: summaries.Summary | None = None
+) -> Iterator[tuple[Row, Any]]:
+    """Yield each row and its text. A line of plain text is a text, whose request is `columns.defaults`."""
+    header, position = _Header(text_column), 0
     shared = columns.defaults.get("keywords")
     columns = replace(columns, defaults={name: one for name, one in columns.defaults.items() if name != "keywords"})
     for path in paths:
-        for record in _records(path, header):
-            place, values, problem = record.place, record.values, record.problem
-            if not position and not problem:
-                header.check_header(list(values), f"{path}, {place}")
-            text = next((value for name, value in values.items() if header.marks_header(name)), None)
-            others = {name: value for name, value in values.items() if not header.marks_header(name)}
-            row = columns.row(others, position, f"{path}, {place}", problem)
+        seen: dict[str, None] = {}
+        for record in _records(path, header, columns.encoding):
+            place, values = f"{path}, {record.place}", record.values
+            if not seen and not record.problem:
+                header.check_header(list(values), place)
+            seen |= dict.fromkeys(values)
+            column = text_column if text_column in values else next(filter(header.marks_header, values), "")
+            others = without_own_columns(values, summary, columns)
+            others.pop(column, None)
+            columns.check_spelling(others, place)
+            row = columns.row(others, position, place, record.problem)
             row.fields["keywords"] = row.fields["keywords"] or shared or []
-            yield row, text
+            yield row, values.get(column)
             position += 1
+        if seen:
+            columns.check_named(seen, path)

@@ -4,6 +4,8 @@ import unicodedata
 import pytest
 
 from keystitch import UsageError, check
+from keystitch.files.requests import Columns
+from keystitch.files.texts import without_own_columns
 
 
 def failed(request, text, **settings):
@@ -84,3 +86,24 @@ def test_lines_of_plain_text_are_held_to_the_flags(cli, tmp_path):
     (tmp_path / "lines.txt").write_text("Boots for the rain.\nCheap boots, for rain.\n")
     assert cli("check", "lines.txt", "-k", "rain").status == 0
     assert "line 2: avoid at 0-5" in cli("check", "lines.txt", "--avoid", "cheap").out
+
+
+def test_a_misspelt_field_stops_the_check(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("keywords,avoids,text\nstorm,cheap,A cheap storm.\n")
+    status, _, err = cli("check", "a.csv")
+    assert status == 2 and "--column pass=avoids" in err
+    assert cli("check", "a.csv", "--column", "avoid=avoids").status == 3
+    assert cli("check", "a.csv", "--column", "pass=avoids").status == 0
+
+
+@pytest.mark.parametrize(
+    ("summary", "read"),
+    [
+        ({}, ["keywords", "avoid"]),
+        ({"fields": ["keywords", "ends_with"]}, ["keywords", "ends_with", "avoid"]),
+        ({"own_columns": ["avoid", "avoids"]}, ["keywords", "ends_with"]),
+    ],
+)
+def test_an_outputs_summary_says_which_columns_are_the_users_own(summary, read):
+    values = dict.fromkeys(["keywords", "ends_with", "avoid", "avoids"])
+    assert list(without_own_columns(values, {"rows": 1, **summary}, Columns())) == read

@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import lzma
+import re
+import shlex
 import sys
 
 import openpyxl
@@ -118,7 +120,49 @@ def test_naming_and_unmapping_columns(rows):
     content = "sku,brand,item,source,text,limit\nA1,Acme,rain boots,web,old,9\n"
     [row] = rows("a.csv", content, "id=sku", "source=", "max_words=limit", keywords=["item", "brand"])
     assert parsed([row]) == [("A1", (("rain boots",), ("Acme",)))]
-    assert (row.request().max_words, row.extra) == (9, {"input_source": "web", "input_text": "old"})
+    assert (row.request().max_words, row.request().source) == (9, None)
+    own = {"sku": "A1", "brand": "Acme", "item": "rain boots", "source": "web", "input_text": "old", "limit": "9"}
+    assert list(row.extra.items()) == list(own.items())
+
+
+def test_a_bad_cell_fails_its_own_row(rows):
+    good, bad = rows("a.csv", "keywords,min_sentences\ncoffee,3\ntea,2-3\n")
+    assert good.request().min_sentences == 3
+    with pytest.raises(RowError, match="line 3: min_sentences must be a whole number"):
+        bad.request()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "keywords,avoid,Avoids\nowl,barn,hay\n"),
+        ("a.jsonl", '{"keywords": "mouse"}\n{"keywords": "owl", "avoid": ["barn"], "Avoids": "hay"}'),
+    ],
+)
+def test_a_misspelt_field_stops_the_job_and_the_advice_works(rows, name, content):
+    with pytest.raises(UsageError, match="Did you mean 'avoid'") as refusal:
+        rows(name, content)
+    read, pass_on = (shlex.split(options)[1::2] for options in re.findall("`(.*?)`", str(refusal.value)))
+    assert rows(name, None, *read)[-1].request().avoid == ("barn", "hay")
+    row = rows(name, None, *pass_on)[-1]
+    assert (row.request().avoid, row.extra) == (("barn",), {"Avoids": "hay"})
+
+
+@pytest.mark.parametrize("option", ["pass=instruction", "instruction="])
+def test_a_column_with_a_fields_name_can_be_passed_on(rows, option):
+    [row] = rows("a.csv", "keywords,instruction\ntea,Keep dry\n", option)
+    assert (row.request().instruction, row.extra) == (None, {"instruction": "Keep dry"})
+
+
+def test_a_shops_columns_are_not_taken_for_fields(rows):
+    names = ["source_url", "order_id", "sku", "max_load", "care_instructions"]
+    [row] = rows("a.csv", f"keywords,{','.join(names)}\ntea,a,b,c,d,e\n")
+    assert list(row.extra) == names
+
+
+def test_a_named_column_that_no_record_has_is_refused(rows):
+    with pytest.raises(UsageError, match="no column 'bans'"):
+        rows("a.jsonl", '{"keywords": ["tea"], "banned": ["cheap"]}', "avoid=bans")
 
 
 @pytest.mark.parametrize(
@@ -147,7 +191,6 @@ def test_an_unreadable_file_names_the_cause(rows, name, content, message):
     ("line", "message"),
     [
         ("[1, 2]", "not a JSON object"),
-        ('{"keywrds": ["a"]}', "unknown field 'keywrds'"),
         ('{"keywords": [true]}', "keywords must be text"),
         ('{"keywords": ["\\ud800"]}', "surrogate"),
         ('{"keywords": ["a"], "min_words": 1.5}', "whole number"),
@@ -226,7 +269,7 @@ def test_missing_values_as_r_writes_them(rows, warnings):
     quoted = rows("a.csv", '"","keyword1","keyword2","max_words"\n"1","storm",NA,12\n"2","rain","NA",NA\n')
     assert words(quoted) == [["storm"], ["rain", "NA"]] and [row.request().max_words for row in quoted] == [12, None]
     [bare] = rows("b.csv", "keyword1,keyword2,max_words,note\nstorm,NA,NA,NA\n")
-    assert (bare.request().max_words, bare.extra) == (None, {"note": "NA"})
+    assert (bare.request().max_words, bare.extra) == (None, {"keyword1": "storm", "keyword2": "NA", "note": "NA"})
     assert "b.csv, line 2: keyword2 is read as 'NA'. If that stands for a missing value" in warnings[-1]
 
 
@@ -285,7 +328,7 @@ def test_a_column_of_lists_beside_a_column_of_names(rows, warnings, column, cell
 def test_a_keyword_planners_export(rows, name):
     content = "Keyword Stats 2026-03-02\n1 May 2025 - 30 April 2026\nKeyword\tCurrency\nrain boots\tGBP\n"
     [row] = rows(name, content.encode("utf-16"))
-    assert (words([row]), row.extra) == ([["rain boots"]], {"Currency": "GBP"})
+    assert (words([row]), row.extra) == ([["rain boots"]], {"Keyword": "rain boots", "Currency": "GBP"})
 
 
 def test_a_folder_of_requests_is_read_without_its_clutter(tmp_path, warnings):
