@@ -53,8 +53,8 @@ def test_it_learns_from_instruction_source_and_free_keywords(trained):
 def test_it_is_decoded_on_our_own_pass_with_the_prompt_of_its_training(trained, table, chat_model, monkeypatch):
     reader = models.build_generator(recipe_for(chat_model), "single-pass", None).train_spec(table, 0).reader
     pairs = reader.encode(table.row_groups("train")[0])
-    read, admit = [], CachedDecoder.admit
-    monkeypatch.setattr(CachedDecoder, "admit", lambda self, prompts: (read.extend(prompts), admit(self, prompts)))
+    read, prefill = [], CachedDecoder.prefill
+    monkeypatch.setattr(CachedDecoder, "prefill", lambda self, prompts: (read.extend(prompts), prefill(self, prompts)))
     Generator.load(trained).generate(MEMORISED.values())
     assert sorted(read) == sorted(pair.prompt.tolist() for pair in pairs)
 

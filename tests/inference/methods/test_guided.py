@@ -216,8 +216,8 @@ def test_a_real_chat_model_writes_sentences():
 def test_the_search_after_a_draft_does_not_read_the_prompt_again(load, monkeypatch):
     generator, admitted, rewound = load(max_tokens=13), [], []
     decoder = generator._scheduler.decoder
-    admit, rewind = decoder.admit, decoder.rewind
-    monkeypatch.setattr(decoder, "admit", lambda prompts: admit(admitted.extend(prompts) or prompts))
+    prefill, rewind = decoder.prefill, decoder.rewind
+    monkeypatch.setattr(decoder, "prefill", lambda prompts: prefill(admitted.extend(prompts) or prompts))
     monkeypatch.setattr(decoder, "rewind", lambda slot: rewind(rewound.append(slot) or slot))
     generator.generate([["storm", "ferry"], ["rain", "boots"]])
     assert len(admitted) == 2 and sum(isinstance(slot, int) for slot in rewound) >= 2

@@ -163,9 +163,9 @@ def test_the_fast_settings_keep_the_guarantee(load, changes):
 
 def test_ten_keywords_in_free_order_take_one_search(load, monkeypatch):
     generator, admitted = load("llama"), []
-    admit = generator._scheduler.decoder.admit
+    prefill = generator._scheduler.decoder.prefill
     monkeypatch.setattr(
-        generator._scheduler.decoder, "admit", lambda prompts: admit(admitted.extend(prompts) or prompts)
+        generator._scheduler.decoder, "prefill", lambda prompts: prefill(admitted.extend(prompts) or prompts)
     )
     request = {**ANSWERABLE[10], "order": "free"}
     [row] = generator.generate([request])

@@ -97,8 +97,8 @@ def test_the_text_does_not_depend_on_the_batch(random_model, architecture, metho
 def test_a_finished_place_is_refilled_while_others_go_on(random_model, monkeypatch):
     generator = Generator.load(random_model("marian", "staged"), batch_size=4)
     decoder, under_way = generator._scheduler.decoder, []
-    admit = decoder.prefill
-    monkeypatch.setattr(decoder, "prefill", lambda prompts: under_way.append(decoder.used) or admit(prompts))
+    prefill = decoder.prefill
+    monkeypatch.setattr(decoder, "prefill", lambda prompts: under_way.append(decoder.used) or prefill(prompts))
     generator.generate(ANSWERABLE)
     assert under_way.count(3) > len(ANSWERABLE)
 
