@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 from keystitch.errors import KeystitchError, UsageError, message
@@ -10,8 +11,17 @@ from keystitch.runtime import credentials
 
 
 def _fail(cause: str, status: int) -> int:
-    print("error:", credentials.hidden(" ".join(cause.splitlines())), file=sys.stderr)
+    from keystitch.runtime import console
+
+    print("error:", console.printable(credentials.hidden(" ".join(cause.splitlines()))), file=sys.stderr)
     return status
+
+
+def _show_crash(_: object, error: BaseException, __: object) -> None:
+    """An unexpected error may quote a file or a server too."""
+    from keystitch.runtime import console
+
+    console.stderr().write(credentials.hidden("".join(traceback.format_exception(error))))
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -40,6 +50,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop cleans up as Ctrl-C does
+    sys.excepthook = _show_crash
     status = run(sys.argv[1:])
     with contextlib.suppress(BrokenPipeError):
         sys.stdout.flush()

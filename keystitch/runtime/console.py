@@ -1,16 +1,19 @@
 """Results go to standard output, progress and warnings to standard error, and the libraries' chatter to a log."""
 
 import contextlib
+import io
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.segment import Segment
 
 from keystitch.runtime import credentials
 
@@ -19,15 +22,59 @@ Advance = Callable[[float, str], None]
 
 _LOG_LINE_SECONDS = 15
 _streams: dict[int, IO[str]] = {}
+#: What a terminal would act on, and the stand-ins for bytes that are not text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+#: What would also let a name in a message start a line of its own, or turn the line around.
+_LAYOUT = re.compile("[\n\u2028-\u202e\u2066-\u2069]")
+
+
+def _escaped(text: str, pattern: re.Pattern[str] = _CONTROLS) -> str:
+    """The escapes are JSON's, so that a line of JSON keeps its meaning."""
+    return pattern.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def printable(text: str) -> str:
+    """Return `text` as one line that a terminal shows and does not act on, for what quotes a file or a server."""
+    return _escaped(_escaped(text), _LAYOUT)
+
+
+class _EscapingStream(io.TextIOBase):
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def write(self, text: str) -> int:
+        _stream(self._descriptor).write(_escaped(text))
+        return len(text)
+
+    def flush(self) -> None:
+        _stream(self._descriptor).flush()
+
+    def close(self) -> None:
+        """The stream outlives this view of it, so it is not even flushed."""
+
+
+class _EscapingConsole(Console):
+    def render(self, *arguments: Any, **options: Any) -> Iterator[Segment]:
+        for text, style, control in super().render(*arguments, **options):
+            yield Segment(text if control else _escaped(text), style, control)
+
+
+def _stream(descriptor: int) -> IO[str]:
+    return _streams.get(descriptor, sys.stdout if descriptor == 1 else sys.stderr)
 
 
 def stdout() -> IO[str]:
-    return _streams.get(1, sys.stdout)
+    """Return the stream for results. It escapes every control character but line feeds and tabs."""
+    return cast(IO[str], _EscapingStream(1))
+
+
+def stderr() -> IO[str]:
+    return cast(IO[str], _EscapingStream(2))
 
 
 def _console(descriptor: int) -> Console:
-    file = _streams.get(descriptor, sys.stdout if descriptor == 1 else sys.stderr)
-    return Console(file=file, highlight=False, markup=False, emoji=False, width=None if file.isatty() else 200)
+    file = _stream(descriptor)
+    return _EscapingConsole(file=file, highlight=False, markup=False, emoji=False, width=None if file.isatty() else 200)
 
 
 def results() -> Console:
@@ -42,7 +89,7 @@ def say(message: str, style: str = "") -> None:
 
 
 def warn(message: str) -> None:
-    say(f"warning: {message}", "yellow")
+    say(f"warning: {printable(credentials.hidden(message))}", "yellow")
 
 
 def skipped(stage: str) -> None:
