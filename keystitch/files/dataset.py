@@ -89,6 +89,7 @@ class ShardEntry(TypedDict):
     path: str
     row_groups: int
     bytes: NotRequired[int]
+    checksum: NotRequired[str]
 
 
 class SplitSize(TypedDict):
@@ -139,6 +140,7 @@ class Manifest(ManifestHeader, Contents):
 
     request_bytes: NotRequired[dict[str, int]]
     """Of each held-out split's requests."""
+    request_checksums: NotRequired[dict[str, str]]
 
 
 ShardKind = Literal["shards", "graph_shards"]
@@ -172,9 +174,23 @@ class Dataset:
             for group in range(shard["row_groups"])
         ]
 
+    def _shards(self) -> list[ShardEntry]:
+        listings = (*self.manifest["shards"].values(), *self.manifest.get("graph_shards", {}).values())
+        return [shard for shards in listings for shard in shards]
+
+    def write_manifest(self) -> "Dataset":
+        """Mark the data set as finished, with the size and the checksum that each of its files has now."""
+        for shard in self._shards():
+            path = storage.join(self.folder, shard["path"])
+            shard["bytes"], shard["checksum"] = storage.size(path), storage.checksum(path)
+        self.manifest["request_bytes"] = {split: storage.size(self.requests(split)) for split in HELD_OUT}
+        self.manifest["request_checksums"] = {split: storage.checksum(self.requests(split)) for split in HELD_OUT}
+        storage.write_json(storage.join(self.folder, MANIFEST), self.manifest)
+        return self
+
     def _damage_to(self, shard: ShardEntry) -> str | None:
         path = storage.join(self.folder, shard["path"])
-        if (problem := storage.damage(path, shard.get("bytes"))) or "bytes" in shard:
+        if (problem := storage.damage(path, shard.get("bytes"), shard.get("checksum"))) or "bytes" in shard:
             return problem
         try:  # the first release recorded no sizes
             with storage.reading(path) as file:
@@ -185,13 +201,15 @@ class Dataset:
 
     def damage(self) -> dict[str, str]:
         """What is wrong with each file that is not as it was written, by its path in the folder."""
-        listings = (*self.manifest["shards"].values(), *self.manifest.get("graph_shards", {}).values())
-        found = {shard["path"]: self._damage_to(shard) for shards in listings for shard in shards}
+        found = {shard["path"]: self._damage_to(shard) for shard in self._shards()}
+        sizes, checksums = self.manifest.get("request_bytes", {}), self.manifest.get("request_checksums", {})
         for split in HELD_OUT:
-            size = self.manifest.get("request_bytes", {}).get(split)
-            found[storage.name(self.requests(split))] = storage.damage(self.requests(split), size)
+            path = self.requests(split)
+            found[storage.name(path)] = storage.damage(path, sizes.get(split), checksums.get(split))
         return {path: problem for path, problem in found.items() if problem}
 
     def check_whole(self) -> None:
         if damaged := self.damage():
-            raise UsageError(f"the data set is damaged: {next(iter(damaged.values()))}. `keystitch prepare` mends it.")
+            raise UsageError(
+                f"the data set is damaged: {next(iter(damaged.values()))}. `keystitch prepare` repairs it."
+            )

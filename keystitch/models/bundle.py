@@ -1,7 +1,9 @@
 """A model folder, and what its `keystitch.json` says."""
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NotRequired, cast
@@ -11,6 +13,7 @@ from typing_extensions import TypedDict
 from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK
 from keystitch.errors import UsageError
+from keystitch.storage.cache import cache_folder
 
 FORMAT_VERSION = 1
 #: Of a model that has a `chat` frame, which an earlier release would prompt with tags.
@@ -20,6 +23,9 @@ HISTORY = "history.json"
 STARTER, CHAT_STARTER = "starter", "starter-chat"
 #: The fingerprints of the starter models in earlier releases. Users' training jobs record them.
 FORMER_STARTERS = ("f84d27198c8c5088",)
+
+#: The checksum of a file of this size is kept in the cache for as long as the file is not written to.
+_LARGE_BYTES = 1 << 24
 
 STARTER_FOLDER = Path(__file__).parents[1] / STARTER
 
@@ -78,6 +84,8 @@ class ModelDescription(TypedDict):
     """The training results of the auxiliary networks."""
     datastore: NotRequired[DatastoreEntry]
     fingerprint: NotRequired[str]
+    checksums: NotRequired[dict[str, str]]
+    """The SHA-256 of each file of the parts, by its path in the folder."""
 
 
 def read_description(folder: str) -> ModelDescription:
@@ -110,6 +118,25 @@ class Bundle:
             raise UsageError(f"{self.reference}: its {name} ({relative}) is missing")
         return self.folder / relative if relative else None
 
+    def checked(self) -> "Bundle":
+        """Return this model, unless a file differs from its recorded checksum or from the one that the hub gave."""
+        for name, expected in self.description.get("checksums", {}).items():
+            if not (file := self.folder / name).exists():
+                raise UsageError(f"{self.reference}: is damaged: {file} is missing")
+            if _checksum(file) != expected:
+                raise UsageError(
+                    f"{self.reference}: is damaged: {file} does not match its checksum. Restore the file. "
+                    f"If it was changed on purpose, delete its line under `checksums` in {FILE}."
+                )
+        for blob in map(Path.resolve, self.folder.glob("*.safetensors")):
+            # The hub's cache names a large file by its SHA-256.
+            if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name) and _checksum(blob) != blob.name:
+                raise UsageError(
+                    f"{self.reference}: is damaged: {blob} does not match its checksum. "
+                    "Delete that file, and it is downloaded again."
+                )
+        return self
+
     def names(self) -> list[str]:
         """The files and folders that make up the model, `keystitch.json` last."""
         return [*self.description["parts"].values(), FILE]
@@ -140,13 +167,26 @@ def read_history(folder: str) -> list[dict[str, float]]:
     return storage.read_versioned(path, FORMAT_VERSION)["points"] if storage.exists(path) else []
 
 
-def _digest(file: Path) -> str:
-    """The hub's cache names a large file by its SHA-256, which saves reading gigabytes."""
-    target = file.resolve()
-    is_blob = target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name)
-    return target.name[: storage.DIGEST_CHARS] if is_blob else storage.file_digest(str(file))
+def _checksum(file: Path) -> str:
+    if (found := file.stat()).st_size < _LARGE_BYTES:
+        return storage.checksum(str(file))
+    version = [str(file.resolve()), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+    kept = cache_folder() / "checksums" / storage.fingerprint(version)
+    with contextlib.suppress(OSError):
+        return kept.read_text()
+    checksum = storage.checksum(str(file))
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        storage.write_bytes(str(kept), checksum.encode())
+    return checksum
+
+
+def checksums(folder: str, parts: Iterable[str]) -> dict[str, str]:
+    """Return the `checksums` of a description, for the named files and folders in `folder`."""
+    files = storage.expand(storage.join(folder, part) for part in parts)
+    return {file.removeprefix(storage.absolute(folder) + "/"): storage.checksum(file) for file in files}
 
 
 def content_fingerprint(paths: list[Path]) -> str:
     files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
-    return storage.fingerprint([_digest(file) for file in files if file.suffix in (".json", ".safetensors")])
+    decisive = (file for file in files if file.suffix in (".json", ".safetensors"))
+    return storage.fingerprint([_checksum(file)[: storage.DIGEST_CHARS] for file in decisive])

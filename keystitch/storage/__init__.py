@@ -4,6 +4,7 @@ from keystitch.storage.files import (
     DIGEST_CHARS,
     Location,
     absolute,
+    checksum,
     children,
     copy,
     create_json,
@@ -29,12 +30,14 @@ from keystitch.storage.files import (
     write_json,
     writing,
 )
+from keystitch.storage.overlap import inside, is_same, protect_inputs
 from keystitch.storage.records import read_record
 
 __all__ = [
     "DIGEST_CHARS",
     "Location",
     "absolute",
+    "checksum",
     "children",
     "copy",
     "create_json",
@@ -44,10 +47,13 @@ __all__ = [
     "file_digest",
     "filesystem",
     "fingerprint",
+    "inside",
     "is_folder",
     "is_local",
+    "is_same",
     "join",
     "name",
+    "protect_inputs",
     "read_bytes",
     "read_json",
     "read_record",

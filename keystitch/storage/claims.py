@@ -74,9 +74,13 @@ def _owned(folder: str, patterns: Iterable[str]) -> list[str]:
     return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
 
 
+def owned_paths(folder: str, owned: Iterable[str]) -> list[str]:
+    return [storage.join(folder, name) for name in _owned(folder, owned)]
+
+
 def clear(folder: str, owned: Iterable[str]) -> None:
-    for name in _owned(folder, owned):
-        storage.remove(storage.join(folder, name))
+    for path in owned_paths(folder, owned):
+        storage.remove(path)
 
 
 def claim(
@@ -85,14 +89,17 @@ def claim(
     *,
     overwrite: bool,
     owned: Sequence[str],
+    inputs: Iterable[str] = (),
     shown: str = "",
     defaults: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
     """Make `folder` this job's. Work of the same job stays; another's goes only with `overwrite`.
 
     `owned` are glob patterns for the names that the job writes, completion marker first. Nothing else is removed.
+    `inputs` are the files and folders that the job reads. It is refused if one of them is among those names.
     `defaults`, by section, stand for the settings that an earlier release did not have and so did not record.
     """
+    storage.protect_inputs(inputs, owned_paths(folder, owned))
     previous = recorded(folder)
     if previous is not None and defaults:
         previous |= {section: {**values, **previous.get(section, {})} for section, values in defaults.items()}

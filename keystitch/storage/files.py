@@ -5,6 +5,7 @@ import errno
 import glob
 import hashlib
 import importlib
+import io
 import json
 import os
 import shutil
@@ -14,13 +15,13 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import fsspec
 from fsspec import AbstractFileSystem
 
 from keystitch.errors import UsageError, first_line
-from keystitch.storage import threads
+from keystitch.storage import fences, threads
 
 Location = str | os.PathLike[str]
 
@@ -107,12 +108,19 @@ def is_folder(path: str) -> bool:
     return (_details(path) or {}).get("type") == "directory"
 
 
-def damage(path: str, expected_bytes: int | None) -> str | None:
-    """What is wrong with a file that a receipt vouches for. Sizes, unlike checksums, survive a copy between stores."""
+def checksum(path: str) -> str:
+    """Return the SHA-256 of a file's content, which is the same on every store."""
+    with reading(path) as file:
+        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
+
+
+def damage(path: str, expected_bytes: int | None, expected_checksum: str | None = None) -> str | None:
+    """Say how a file differs from what was recorded of it. Earlier releases recorded no checksum, or no size either."""
     if (details := _details(path)) is None:
         return f"{path} is missing"
-    is_whole = expected_bytes in (None, details["size"])
-    return None if is_whole else f"{path} has {details['size']:,} bytes, not {expected_bytes:,}"
+    if expected_bytes not in (None, details["size"]):
+        return f"{path} has {details['size']:,} bytes, not {expected_bytes:,}"
+    return f"{path} does not match its checksum" if expected_checksum and checksum(path) != expected_checksum else None
 
 
 def size(path: str) -> int:
@@ -133,7 +141,9 @@ def children(folder: str) -> list[str]:
 
 def remove(path: str) -> None:
     if exists(path):
-        filesystem(path).rm(path, recursive=True)
+        fences.check()
+        with contextlib.suppress(FileNotFoundError):  # another process was first
+            filesystem(path).rm(path, recursive=True)
 
 
 def _files_below(folder: str) -> Iterator[str]:
@@ -167,27 +177,30 @@ def reading(path: str) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def writing(path: str, *, exclusive: bool = False) -> Iterator[IO[bytes]]:
-    """A file that appears at `path` whole, or not at all. An `exclusive` one replaces none: `FileExistsError`."""
+def writing(path: str) -> Iterator[IO[bytes]]:
+    """Yield a file that appears at `path` whole or not at all, and only while this process holds its leases."""
     if not is_local(path):
         with tempfile.NamedTemporaryFile() as upload:
             yield upload
             upload.flush()
+            fences.check()
             try:
-                filesystem(path).put_file(upload.name, path, mode="create" if exclusive else "overwrite")
+                filesystem(path).put_file(upload.name, path)
             except OSError as error:
                 error.filename, error.strerror = path, error.strerror or first_line(Exception(*error.args))
                 raise
         return
     target = Path(path)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    fences.check()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        (os.link if exclusive else os.replace)(partial, target)
+        fences.check()
+        os.replace(partial, target)
     except OSError as error:
         if error.filename in (None, str(partial)):  # a full disk names no file, and ours is a temporary one
             error.filename = path
@@ -212,10 +225,15 @@ def write_json(path: str, content: Any) -> None:
 
 
 def create_json(path: str, content: Any) -> bool:
-    """A conditional write: of several processes that try, one succeeds."""
+    """Create a file unless it exists, so that of several processes one succeeds. A reader may find it still empty."""
+    if is_local(path):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
     try:
-        with writing(path, exclusive=True) as file:
-            file.write(json.dumps(content).encode())
+        if is_local(path):  # fsspec would look first and then write, which is no atomic step
+            with open(path, "x") as file:
+                file.write(json.dumps(content))
+        else:
+            filesystem(path).pipe_file(path, json.dumps(content).encode(), mode="create")
     except OSError as error:
         if isinstance(error, FileExistsError) or exists(path):
             return False
@@ -227,6 +245,7 @@ def sweep(folder: str) -> None:
     """Remove the unfinished files that killed writers have left."""
     for child in children(folder) if is_local(folder) else ():
         if child.startswith(".") and child.endswith(".partial"):
+            fences.check()
             Path(folder, child).unlink(missing_ok=True)
 
 
@@ -267,13 +286,9 @@ def file_digest(path: str) -> str:
     """Changes when the content does. An object store's own checksum saves downloading the file."""
     if not is_local(path):
         details = filesystem(path).info(path)
-        if checksum := details.get("ETag") or details.get("crc32c"):
-            return fingerprint([checksum, details["size"]])
-    digest = hashlib.sha256()
-    with reading(path) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()[:DIGEST_CHARS]
+        if tag := details.get("ETag") or details.get("crc32c"):
+            return fingerprint([tag, details["size"]])
+    return checksum(path)[:DIGEST_CHARS]
 
 
 def fingerprint(content: Any) -> str:

@@ -1,5 +1,9 @@
 import contextlib
+import errno
 import functools
+import os
+import pickle
+import shutil
 import signal
 import time
 import uuid
@@ -8,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from keystitch import KeystitchError, storage
-from keystitch.storage.lease import Busy, Lease, holding
+from keystitch.storage import fences
+from keystitch.storage.lease import Busy, Lease, Lost, holding
 
 
 @pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.engines)])
@@ -58,3 +63,55 @@ def test_a_holder_that_has_lost_the_lease_is_interrupted(tmp_path, request, hand
     with pytest.raises(KeystitchError, match="another took over"), holding(str(tmp_path), 1) as lease:
         storage.create_json(f"{tmp_path}/{lease.number + 1:09}.json", {})
         time.sleep(60)
+
+
+def test_a_folder_needs_no_hard_links(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "link", refuse)
+    test_a_conditional_write_never_replaces(str(tmp_path / "files"))
+    with holding(str(tmp_path / "lease"), 0.6), pytest.raises(Busy):
+        Lease(str(tmp_path / "lease"), 0.6).take()
+
+
+def test_a_holder_that_died_before_it_wrote_its_name_is_outwaited(tmp_path):
+    (tmp_path / "000000001.json").touch()
+    with holding(str(tmp_path), 0.2) as lease:
+        assert lease.number == 2
+
+
+def test_a_former_holder_can_neither_write_nor_remove(folder):
+    storage.write_bytes(kept := f"{folder}/kept", b"new")
+    (former := Lease(f"{folder}/lease", 0.1)).take()
+    with fences.enforcing((former.fence,)):
+        with pytest.raises(Lost), storage.writing(kept) as file:  # it is paused in the middle of a write
+            file.write(b"stale")
+            with fences.enforcing(()):
+                Lease(f"{folder}/lease", 600).take()
+        before = storage.children(f"{folder}/lease")
+        for change in (lambda: storage.remove(kept), lambda: storage.copy(kept, f"{folder}/a/b"), former.check):
+            with pytest.raises(Lost):
+                change()
+    assert storage.read_bytes(kept) == b"new" and storage.children(folder) == ["kept", "lease"]
+    assert storage.children(f"{folder}/lease") == before
+
+
+def test_a_folder_that_was_deleted_and_begun_again_is_not_the_former_holders(tmp_path):
+    (former := Lease(str(tmp_path / "lease"), 600)).take()
+    shutil.rmtree(tmp_path / "lease")
+    with holding(str(tmp_path / "lease"), 600) as lease, pytest.raises(Lost):
+        assert lease.number == former.number
+        former.check()
+
+
+def test_a_worker_writes_only_as_long_as_its_command_holds_the_lease(tmp_path):
+    def work():
+        with fences.enforcing(pickle.loads(handed)):
+            storage.write_bytes(str(tmp_path / "shard"), b"")
+
+    with holding(str(tmp_path / "lease"), 600):
+        handed = pickle.dumps(fences.current())
+        work()
+    with pytest.raises(Lost):
+        work()
