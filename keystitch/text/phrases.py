@@ -1,68 +1,162 @@
-"""Finding any of many phrases as whole words. A trie of words makes a thousand cost about as much as one."""
+"""Find any of many phrases in a text, as a reader sees them.
 
+A text is read as pieces: words, runs of white space, and single marks. A phrase's key is its pieces joined, without
+letter case, width, spaces or dashes. A stretch of text matches if it has the same key and its words part at the same
+places. The keys are sorted, so ten thousand phrases cost about as much as one.
+"""
+
+import bisect
 import functools
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import regex
 
 from keystitch.text import scripts
 
-_PIECES = regex.compile(rf"{scripts.WORD}+|\s+|.")
-_SPACES = regex.compile(r"\s+")
-#: Turkish pairs i with İ and ı with I. The trie takes all four for one letter, and `_is_same` tells them apart.
-_ALIKE = str.maketrans({"’": "'", "ı": "i", "\u0307": None})
-_ENDS = None
+#: A zero-width space may part two words. Any other invisible character belongs to the word that it follows.
+_HIDDEN = rf"(?:(?!\u200b){scripts.INVISIBLE}|[\p{{Variation_Selector}}\u034f])"
+#: A footnote's number is no part of a word, and nor is an apostrophe that Unicode calls a letter.
+_LETTER = rf"(?:(?!{scripts.UNSPACED}|[ʹʻʼ])[\p{{Alphabetic}}\p{{Nd}}])"
+_IN_WORD = rf"(?:{_LETTER}|{_HIDDEN}|(?!{scripts.UNSPACED})\p{{M}})"
+_PIECE = regex.compile(rf"{_LETTER}{_IN_WORD}*|\s+|\p{{Lo}}[ﾞﾟ\u3099\u309a]|.")
+_ASCII_PIECE = re.compile(r"[A-Za-z0-9]+|[ \t-\r]+|.")
+_INSIDE_WORD = regex.compile(rf"(?={_IN_WORD})(?<={_LETTER}{_IN_WORD}*?)")
+_INSIDE_KEY = regex.compile(rf"(?<={scripts.WORD})(?={scripts.WORD})")
+
+_HYPHENS = "-‐‑﹣－"
+_SPACE_OR_DASH = r"[\s\p{Dash}\u2800\u3164]"
+_INLINE_TAGS = "a|abbr|b|big|br|cite|code|del|em|font|i|ins|mark|s|small|span|strike|strong|sub|sup|u|wbr"
+_MARKUP = rf"[*_~`\\\[]|\]\([^()<>\s]{{0,300}}\)|</?(?i:{_INLINE_TAGS})(?:[\s/][^<>]{{0,300}})?>"
+_GAP = regex.compile(rf"(?P<space>\s+|(?![{_HYPHENS}]){_SPACE_OR_DASH})|[{_HYPHENS}\u200b]|{_HIDDEN}|{_MARKUP}")
+_UNFINISHED_MARKUP = r"<(?:/?[A-Za-z][^<>]{0,310}|/)?|\](?:\([^()<>\s]{0,300})?"
+_PHRASE_GAP = regex.compile(rf"((?<!{_SPACE_OR_DASH}|^){_SPACE_OR_DASH}++(?!$)|\s+)")
+
+_ALIKE = str.maketrans(dict.fromkeys("’‘ʹʻʼ´′", "'") | dict.fromkeys("“”„", '"') | dict.fromkeys(f"{_HYPHENS}−", "-"))
+_NOT_IN_KEY = regex.compile(rf"{_HIDDEN}|(?<=i)\u0307|(?<=\p{{Greek}}\p{{M}}?)\u0301")
+#: Turkish I is the capital of ı, and Greek drops its accents in capitals. So keys leave those differences out.
+_AMBIGUOUS_LETTER, _AMBIGUOUS_CAPITALS = regex.compile(r"[iIıİ\p{Greek}]"), "IΑΕΗΙΟΥΩΪΫ"
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _key(piece: str) -> str:
-    return " " if _SPACES.match(piece) else piece.casefold().translate(_ALIKE)
+    if piece.isascii():
+        return piece.lower()
+    folded = unicodedata.normalize("NFKD", piece.translate(_ALIKE)).casefold().replace("ı", "i")
+    return _NOT_IN_KEY.sub("", folded) or piece
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _is_same(phrase: str, found: str) -> bool:
-    phrase, found = (_SPACES.sub(" ", one).replace("’", "'") for one in (phrase, found))
-    return regex.fullmatch(regex.escape(phrase), found, regex.IGNORECASE | regex.FULLCASE) is not None
+class _Spelling(NamedTuple):
+    """A phrase, or a stretch of text, with the places in its key at which something was left out."""
+
+    key: str
+    gaps: tuple[int, ...] = ()
+    spaces: tuple[int, ...] = ()
+    """The gaps that part two words for certain. A hyphen may or may not: `non-toxic` is also `nontoxic`."""
+
+    def with_gap(self, is_space: bool) -> "_Spelling":
+        here = (len(self.key),)
+        gaps = self.gaps if self.gaps[-1:] == here else self.gaps + here
+        is_new_space = (is_space or self.key[-1:].isdigit()) and self.spaces[-1:] != here
+        return _Spelling(self.key, gaps, self.spaces + here if is_new_space else self.spaces)
+
+    def with_piece(self, piece: str) -> "_Spelling":
+        return _Spelling(self.key + _key(piece), self.gaps, self.spaces)
+
+    def parts_words_like(self, other: "_Spelling") -> bool:
+        unmatched = {*self.spaces}.difference(other.gaps) | {*other.spaces}.difference(self.gaps)
+        return not any(_INSIDE_KEY.match(self.key, place) for place in unmatched)
+
+
+def _spell(phrase: str) -> _Spelling:
+    """Spell a phrase. A dash at either end stays in the key, so that `—` and `-20` can be phrases."""
+    first, *rest = _PHRASE_GAP.split(phrase)
+    spelling = _Spelling(_key(first))
+    for gap, word in zip(rest[::2], rest[1::2], strict=True):
+        spelling = spelling.with_gap(gap not in _HYPHENS).with_piece(word)
+    return spelling
+
+
+def _has_same_letters(phrase: str, found: str) -> bool:
+    """Tell apart the letters that share a key, such as those of `sık` and `sik`."""
+    if phrase.isascii() and found.isascii():
+        return True
+    letters = (_AMBIGUOUS_LETTER.findall(unicodedata.normalize("NFKC", one)) for one in (phrase, found))
+    return "<" in found or all(  # a tag has letters of its own
+        one in _AMBIGUOUS_CAPITALS or other in _AMBIGUOUS_CAPITALS or one.casefold()[0] == other.casefold()[0]
+        for one, other in zip(*letters, strict=False)
+    )
 
 
 class Phrases:
-    """They match in any letter case, spacing or kind of apostrophe."""
+    """Phrases that match as whole words, whatever the case, width, spaces, dashes, apostrophes or inline markup.
+
+    Once a match is followed by a character that is no part of a word, more text cannot undo it. A search relies on
+    that, and it is why the inside of a tag is searched too, and why `art` is found in `**art**ist`.
+    """
 
     def __init__(self, phrases: Iterable[str]) -> None:
-        self._trie: dict[str | None, Any] = {}
-        self.reach = 1
-        """How far back from its end a match may start. Case folding may triple a length."""
-        for given in phrases:
-            phrase, node = " ".join(unicodedata.normalize("NFC", scripts.visible(given)).split()), self._trie
-            for piece in _PIECES.findall(phrase):
-                node = node.setdefault(_key(piece), {})
-            node.setdefault(_ENDS, []).append(phrase)
-            self.reach = max(self.reach, 3 * len(phrase) + 1)
+        self._by_key: dict[str, list[tuple[str, _Spelling]]] = {}
+        for phrase in dict.fromkeys(scripts.visible(given).strip() for given in phrases):
+            if phrase:
+                spelling = _spell(phrase)
+                self._by_key.setdefault(spelling.key, []).append((phrase, spelling))
+        self._keys = sorted(self._by_key)
+        self._longest = max(map(len, self._keys), default=0)
+        self.reach = 3 * max((len(one) for same in self._by_key.values() for one, _ in same), default=0) + 1
 
     def spans(self, text: str, start: int = 0) -> Iterator[tuple[int, int]]:
-        """The longest match at each place: a short one inside a keyword is exempt, and must not hide a longer."""
-        # The piece that has the character before `start` begins too early, and is only read to find its end.
-        low = max(start - 1, 0)
-        pieces = _PIECES.findall(text, low)
-        keys = list(map(_key, pieces))
-        for first, key in enumerate(keys):
-            if key in self._trie and low >= start:
-                node: Any = self._trie
-                high, longest = low, 0
-                for index in range(first, len(keys)):
-                    if (node := node.get(keys[index])) is None:
-                        break
-                    high += len(pieces[index])
-                    if _ENDS in node and any(_is_same(phrase, text[low:high]) for phrase in node[_ENDS]):
-                        longest = high
-                if longest:
-                    yield low, longest
-            low += len(pieces[first])
+        """Yield the longest match at each place from `start` on. Matches may overlap."""
+        pattern = _ASCII_PIECE if text.isascii() else _PIECE
+        low = start
+        for piece in pattern.findall(text, start):
+            if (
+                self._starts_a_key(_key(piece))
+                and (high := self._longest_match(text, low, pattern))
+                and not _INSIDE_WORD.match(text, low)
+            ):
+                yield low, high
+            low += len(piece)
+
+    def lookback(self, text: str, position: int) -> int:
+        """Return the earliest index at which a match that ends after `position` could start."""
+        return _last_characters(self._longest).match(text, 0, position).start()
 
     def __contains__(self, text: str) -> bool:
+        text = scripts.trim(text)
         return (0, len(text)) in self.spans(text)
+
+    def _starts_a_key(self, prefix: str) -> bool:
+        index = bisect.bisect_left(self._keys, prefix)
+        return index < len(self._keys) and self._keys[index].startswith(prefix)
+
+    def _longest_match(self, text: str, low: int, pattern: "re.Pattern[str] | regex.Pattern[str]") -> int:
+        """Return the end of the longest match that starts at `low`, or 0 if there is none."""
+        longest, pending, seen = 0, [(low, _Spelling(""))], set()
+        while pending:
+            position, found = state = pending.pop()
+            if state in seen or not (piece := pattern.match(text, position)):
+                continue
+            seen.add(state)
+            # A mark such as `*` may be markup to step over, or the phrase's own, so both are tried.
+            gap = found.key and _GAP.match(text, position)
+            if gap and (gap["space"] or not _GAP.match(found.key[0])):
+                pending.append((gap.end(), found.with_gap(bool(gap["space"]))))
+            if self._starts_a_key((found := found.with_piece(piece[0])).key):
+                pending.append((piece.end(), found))
+                for phrase, spelling in self._by_key.get(found.key, ()):
+                    if spelling.parts_words_like(found) and _has_same_letters(phrase, text[low : piece.end()]):
+                        longest = max(longest, piece.end())
+        return longest
+
+
+@functools.lru_cache(maxsize=256)
+def _last_characters(count: int) -> "regex.Pattern[str]":
+    """Return a pattern that reads backwards over `count` characters of a key, and the gaps after each."""
+    skipped = rf"{_SPACE_OR_DASH}|[\p{{M}}\p{{Cf}}]|{_MARKUP}"
+    return regex.compile(rf"(?rs)(?:.?(?:{skipped})*+){{0,{count}}}(?:{_UNFINISHED_MARKUP})?")
 
 
 @functools.lru_cache(maxsize=256)

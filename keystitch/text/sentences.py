@@ -1,7 +1,10 @@
-"""What a whole sentence looks like from the outside: how it starts and ends, and that it closes what it opens."""
+"""What a whole sentence looks like from the outside, and how many sentences a text has."""
+
+import functools
 
 import regex
 
+from keystitch.text.languages import base_language
 from keystitch.text.scripts import visible
 
 _START = regex.compile(r"""[\p{Lu}\p{Lt}\p{Lo}\p{N}\p{Pi}"'¿¡„‚»「『（《【]""")
@@ -30,6 +33,28 @@ _FULL_STOPS = [
         r"\p{Myanmar}": "။",
     }.items()
 ]
+
+_LIST_MARKER = r"(?:[-*+•–]|#{1,6}|\d{1,3}[.)]|[a-z][.)])[ \t]"
+#: What counting looks at: the start of a paragraph or an item, a possible end of a sentence, a quote or a bracket.
+_COUNTED = regex.compile(
+    rf"(?P<item>^{_LIST_MARKER}|\n(?:\s*+{_LIST_MARKER}|\s*\n|(?<=(?:^|\n)#[^\n]*\n)))"
+    r"""|(?P<stop>[\p{Sentence_Terminal}…\u037e]++)(?P<closers>(?:["'*_\p{Pi}\p{Pf}\p{Pe}]|\p{Zs}»(?!\w))*+)"""
+    r"""|["\p{Ps}\p{Pe}“”«»]|(?<!\w)['‘](?=\p{L})|['’](?!\w)"""
+)
+_COUNTED_CLOSERS = _CLOSERS | {"„": "“”", "'": "'", "‘": "’"}
+#: A last letter that may yet be an item's marker, or a last mark that may yet be an apostrophe.
+_UNDECIDED_END = regex.compile(r"(?r)(?:(?<=(?:^|\n)[ \t]*)[a-z][.)]?|['’])\Z")
+_LAST_WORDS = regex.compile(r"(?r)(?:[\w.]{1,20} )?[\w.%’'-]{0,30}")
+_NEXT_WORD = regex.compile(r"(\s*+)[^\p{L}\p{N}\p{Sentence_Terminal}]{0,8}+([\p{L}\p{N}][\p{L}\p{N}\p{M}]{0,19})")
+#: German writes an ordinal with a full stop, and the noun after it with a capital: `sein 25. Jubiläum`.
+_GERMAN_ORDINAL = regex.compile(
+    r"(?i)(?<=\b(?:d(?:e[mnrs]|ie|as)|(?<!\bi )am|im|vom|beim|zu[mr]|(?:[dkms]?ein|ihr|unser|eur|jed)(?:e[mnrs]?)?)"
+    r" \d{1,3})\."
+)
+_GERMAN_OPENER = regex.compile(
+    r"D(?:e[mnrs]|ie|as|ies\w*|a\w{0,5}|och|u)|E[rs]|Sie|Wir|Ich|Man|(?:[DKMS]?[Ee]in|Ihr|Unser|Jed|All)(?:e[mnrs]?)?"
+    r"|A(?:b|ber|[mn]|uch|uf|us)|Bei|Für|Heute|Hier|I[mn]|Jetzt|Mit|Nach|Nur|So|Und|Vo[mnr]|W(?:as|enn|er|ie)|Zu[mr]?"
+)
 
 
 def starts_sentence(text: str) -> bool:
@@ -77,9 +102,66 @@ def is_at_start(text: str, position: int) -> bool:
     return not before or before.endswith("\n") or ends_sentence(before)
 
 
-def count_sentences(text: str) -> int:
-    """A heading or an item of a list is one too. Abbreviations are those of English."""
+@functools.lru_cache(maxsize=1 << 14)
+def _is_boundary(before: str, word: str, language: str) -> bool:
+    """Ask sentencex, which knows each language's abbreviations, whether a sentence starts at `word`."""
     import sentencex
 
+    return sentencex.segment(language, f"so {before}{word} so")[-1] == f"{word} so"
+
+
+def _ends_at(stop: "regex.Match[str]", language: str) -> bool:
+    """Return whether a sentence ends at these marks. Only the words beside them decide, so a yes is final."""
+    text = stop.string
+    if not (after := _NEXT_WORD.match(text, stop.end())) or _GERMAN_ORDINAL.match(text, stop.start()):
+        return False
+    space, word = after[1][:1] and " ", after[2]
+    last_words = _LAST_WORDS.match(text, 0, stop.start())[0]
+    before = last_words + stop["stop"][:4] + space
+    is_after_number = last_words[-1:].isdigit() and stop["stop"] == "."
+    if word[0].islower() and (stop["closers"] or (is_after_number and language != "en")):
+        return False
+    if is_after_number and language == "de" and not regex.search(r"\d{4}$|[.,]\d+$", last_words):
+        return after.end() < len(text) and bool(space and _GERMAN_OPENER.fullmatch(word))
+    # Most sentences end whatever the next word is, which is known at its first letter.
+    if word[0].isalpha() and (space or not before.isascii()) and _is_boundary(before, word[0] + "xxx", language):
+        return True
+    return after.end() < len(text) and _is_boundary(before, word, language)
+
+
+def _count(text: str, language: str) -> tuple[int, int]:
+    """Return the number of sentences, and how many more there are unless an open quote or bracket is closed."""
+    ends: list[int] = []
+    opened: list[tuple[str, int]] = []  # the marks that would close each, and how many ends came before it
+    for match in _COUNTED.finditer(text):
+        if match["item"]:
+            opened.clear()
+            ends += match.span()  # the marker of an item is no part of a sentence
+            continue
+        for position in range(match.end("stop") if match["stop"] else match.start(), match.end()):
+            mark = text[position]
+            if opened and mark in opened[-1][0]:
+                del ends[opened.pop()[1] :]
+            elif mark in _COUNTED_CLOSERS and not (mark in "\"'" and text[position - 1 : position].strip(" \n([:")):
+                opened.append((_COUNTED_CLOSERS[mark], len(ends)))
+        if match["stop"] and _ends_at(match, language):
+            ends.append(match.end())
+
+    def with_letters(ends: list[int]) -> int:
+        parts = (text[low:high] for low, high in zip([0, *ends], [*ends, len(text)], strict=True))
+        return sum(any(map(str.isalpha, part)) for part in parts) or int(bool(text.strip()))
+
+    certain = with_letters(ends[: opened[0][1]] if opened else ends)
+    return certain, with_letters(ends) - certain if opened else 0
+
+
+def count_sentences(text: str, language: str = "en") -> int:
+    """Count the sentences. A heading or an item of a list is one, and those inside quotes or brackets add none."""
+    return sum(_count(visible(text) + " ", base_language(language)))
+
+
+def least_sentences(text: str, language: str = "en") -> int:
+    """Return a lower bound on the count of any text that starts with `text`."""
     text = visible(text)
-    return sum(any(map(str.isalpha, part)) for part in sentencex.segment("en", text)) or int(bool(text.strip()))
+    undecided = _UNDECIDED_END.match(text)
+    return _count(text[: undecided.start()] if undecided else text, base_language(language))[0]

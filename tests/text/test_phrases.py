@@ -1,45 +1,97 @@
+import random
+
+import pytest
 import regex
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from keystitch.text.phrases import Phrases
 from keystitch.text.scripts import WORD
 
-PARTS = ["a", "A", "ab", "ss", "ß", "i", "I", "ı", "İ", " ", "  ", "\n", "-", "'", "’", "1", "好", "最", "é", "$"]
-texts = st.lists(st.sampled_from(PARTS), max_size=12).map("".join)
-phrase = st.lists(st.sampled_from(PARTS), min_size=1, max_size=3).map("".join).filter(str.strip)
+
+def found(phrases, text, start=0):
+    return [text[low:high] for low, high in Phrases(phrases).spans(text, start)]
 
 
-def plain_spans(phrases, text, start):
-    """Every stretch of the text is held to every phrase."""
+@pytest.mark.parametrize(
+    ("phrase", "written"),
+    [
+        ("risk-free", ["risk- free", "risk‑free", "risk‐free", "Risk – Free", "risk free", "riskfree", r"risk\-free"]),
+        ("money back", ["money-back", "Money** back", "money <b>back", "money\xa0\n back", "money\u200bback"]),
+        ("money back", ["money](https://example.com) back", 'money<span class="a"> _back', "money—back"]),
+        ("waterproof", ["water-proof", "water\xadproof", "water\u200bproof", "water<wbr>proof", "𝐰𝐚𝐭𝐞𝐫proof"]),
+        ("οδός", ["ΟΔΟΣ", "Οδός"]),
+        ("don't", ["donʼt", "DON’T", "don´t"]),
+        ("No.1", ["Ｎｏ．１", "no. 1"]),
+        ("ｾｰﾙ", ["セール"]),
+        ("バッグ", ["ﾊﾞｯｸﾞ"]),
+        ("café", ["CAFE\u0301"]),
+        ("straße", ["STRASSE"]),
+        ("sık", ["SIK"]),
+        ("iyi", ["İYİ", "IYI"]),
+        ("100%", ["100 %", "１００％"]),
+        ("C++", ["c++"]),
+        ("f**k", ["F**K"]),
+        ("—", ["—"]),
+        ("-20", ["−20"]),
+    ],
+)
+def test_a_phrase_is_found_however_it_is_written(phrase, written):
+    for one in written:
+        assert found([phrase], f"So, {one}!") == [one]
+        assert one in Phrases([phrase])
 
-    def is_word(position):
-        return 0 <= position < len(text) and regex.match(WORD, text[position])
 
-    def is_phrase(found):
-        found = " ".join(found.replace("’", "'").split())
-        tidy = (" ".join(one.replace("’", "'").split()) for one in phrases)
-        return any(regex.fullmatch(regex.escape(one), found, regex.IGNORECASE | regex.FULLCASE) for one in tidy)
-
-    edges = [at for at in range(start, len(text) + 1) if not (is_word(at - 1) and is_word(at))]
-    found = [(low, high) for low in edges for high in edges if text[low:high].strip() == text[low:high] != ""]
-    return list({low: (low, high) for low, high in found if is_phrase(text[low:high])}.values())
+@pytest.mark.parametrize("text", ["best²", "best™", "❤️best", "**best**", "_best_", "l'best", "最best的", "a\u200bbest"])
+def test_a_mark_beside_a_word_does_not_hide_it(text):
+    assert found(["best"], text) == ["best"]
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(st.lists(phrase, min_size=1, max_size=6), texts, texts, st.integers(0, 4))
-def test_the_trie_finds_what_trying_everything_does(phrases, before, after, start):
-    text = before + phrases[0].upper() + after
-    assert list(Phrases(phrases).spans(text, start)) == plain_spans(phrases, text, start)
+@pytest.mark.parametrize(
+    ("phrase", "text"),
+    [
+        ("art", "a party, an artist, an art\xadist, p\u200dart"),
+        ("money back", "Save money. Back soon. Money, back. <li>money</li><li>back</li>"),
+        ("C++", "C and C+"),
+        ("notable", "not able"),
+        ("a part", "apart"),
+        ("511", "5-11"),
+        ("cafe", "café cafe\u0301"),
+        ("sık", "sik Sik"),
+        ("iyi", "ıyı"),
+        ("ποτέ", "πότε"),
+        ("ハス", "ﾊｽﾞ バス"),
+        ("—", "well-made"),
+        ("-20", "20"),
+        ("\u200b ", "any text"),
+    ],
+)
+def test_what_a_reader_would_not_call_the_phrase_is_left(phrase, text):
+    assert found([phrase], text) == []
 
 
-def test_turkish_has_two_letters_i():
-    avoided = Phrases(["sık", "iyi"])
-    assert [word in avoided for word in ("SIK", "sık", "sik", "İYİ", "IYI", "ıyı")] == [
-        True,
-        True,
-        False,
-        True,
-        True,
-        False,
-    ]
+def test_each_place_gives_its_longest_match():
+    assert found(["on", "on sale", "sale"], "on sale on") == ["on sale", "sale", "on"]
+    assert found(["art"], "party art", start=1) == ["art"]
+
+
+def test_many_phrases_in_a_long_text():
+    phrases = [f"word{index} more" for index in range(10_000)]
+    assert len(found(phrases, "word7 word9999-more, " * 5000)) == 5000
+
+
+def test_a_search_that_rescans_only_the_tail_misses_nothing_and_is_never_contradicted():
+    parts = [*"aAbßıİ1好é.'’*-—²<>]( \n\xad\u200b\u0301", "ss", "   ", "<b>", '<a href="a b">', "](ab)", "ﬃ"]
+    rng, matches = random.Random(0), 0
+    for _ in range(400):
+        given = [rng.choices(parts, k=rng.randint(1, 3)) for _ in range(2)]
+        phrases = Phrases(map("".join, given))
+        text = "".join(part + rng.choice(["", "", *parts]) for part in [" ", *given[0], " ", *given[1]])
+        spans = list(phrases.spans(text))
+        matches += len(spans)
+        for position in range(len(text) + 1):
+            assert list(phrases.spans(text, position)) == [span for span in spans if span[0] >= position]
+            earliest = phrases.lookback(text[:position], position)
+            assert all(low >= earliest for low, high in spans if high > position), (given, text, position)
+            for low, high in phrases.spans(text[:position]):
+                if high < position and not regex.match(WORD, text[high]):
+                    assert dict(spans).get(low, 0) >= high, (given, text, position)
+    assert matches > 200
