@@ -1,11 +1,10 @@
 """The shuffle, through files: sentences are spilled in blocks sorted by hash, and read back by hash range.
 
-A sentence's hash is its place in a seeded random order. That order decides its split and its shard, and brings its
+A sentence's hash is its position in a seeded random order. That order decides its split and its shard, and brings its
 duplicates beside it, so nothing depends on how files were divided among workers. Beam's own shuffle would hold the
 corpus in memory on the local runner.
 """
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -15,29 +14,55 @@ import pyarrow.parquet as pq
 
 from keystitch import storage
 from keystitch.pipelines.corpus import Sentence
+from keystitch.pipelines.splits import HASHES, Hashes, text_hash
 
-HASHES = 1 << 62
 BLOCK_SENTENCES = 200_000
 _GROUP_SENTENCES = 1024
 _TEXT = pa.string()
 _SCHEMA = pa.schema({"hash": pa.int64(), "text": _TEXT, "keywords": pa.list_(_TEXT), "source": _TEXT, "notes": _TEXT})
 
 
-def sentence_hash(text: str, seed: int) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8, salt=seed.to_bytes(16)).digest()) % HASHES
+def _write(table: pa.Table, path: str) -> str:
+    with storage.writing(path) as file:
+        rows = table.sort_by("hash")
+        pq.write_table(rows, file, _GROUP_SENTENCES, compression="lz4", use_dictionary=False, write_statistics=["hash"])
+    return path
 
 
-def write_blocks(sentences: Iterable[Sentence], key: Callable[[Sentence], str], seed: int, prefix: str) -> list[str]:
+def _read(path: str, columns: list[str]) -> pa.Table:
+    with storage.reading(path) as file:
+        return pq.ParquetFile(file).read(columns, use_threads=False)
+
+
+def write_blocks(sentences: Iterable[Sentence], group: Callable[[Sentence], str], seed: int, prefix: str) -> list[str]:
+    """Spill sentences in the order of their group's hash, or of their own text's where they have no group."""
+
+    def row(sentence: Sentence) -> tuple[object, ...]:
+        own, key = text_hash(sentence.text, seed), group(sentence)
+        return text_hash(key, seed) if key else own, *sentence, own
+
     paths: list[str] = []
-    hashed = ((sentence_hash(key(sentence), seed), *sentence) for sentence in sentences)
+    hashed = map(row, sentences)
     while rows := list(itertools.islice(hashed, BLOCK_SENTENCES)):
-        table = pa.table(list(map(list, zip(*rows, strict=True))), schema=_SCHEMA).sort_by("hash")
-        paths.append(f"{prefix}-{len(paths):05}.parquet")
-        with storage.writing(paths[-1]) as file:
-            pq.write_table(
-                table, file, _GROUP_SENTENCES, compression="lz4", use_dictionary=False, write_statistics=["hash"]
-            )
+        columns = list(map(list, zip(*rows, strict=True)))
+        table = pa.table(columns, schema=_SCHEMA.append(pa.field("text_hash", pa.int64())))
+        paths.append(_write(table, f"{prefix}-{len(paths):05}.parquet"))
     return paths
+
+
+def column(blocks: Sequence[str], name: str) -> Hashes:
+    """Return `hash` or `text_hash` for every row of these blocks."""
+    return np.concatenate([np.empty(0, np.int64), *(_read(path, [name])[name].to_numpy() for path in blocks)])
+
+
+def reorder(blocks: Sequence[str], positions: Hashes) -> dict[str, str]:
+    """Copy the blocks with `positions` as their hashes, and return each block's copy."""
+    copies, start = {}, 0
+    for path in blocks:
+        table = _read(path, _SCHEMA.names[1:])
+        hashes, start = positions[start : start + len(table)], start + len(table)
+        copies[path] = _write(table.add_column(0, "hash", pa.array(hashes)), f"{path}.reordered")
+    return copies
 
 
 def _tables(blocks: Sequence[str], low: int, high: int, columns: list[str]) -> Iterator[pa.Table]:

@@ -80,3 +80,8 @@ def named_splits(recipe: Recipe) -> dict[str, str]:
 
 def clean(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", text).split()))
+
+
+def clean_lines(text: str) -> str:
+    """Clean each line. The line breaks stay, with at most one empty line between two paragraphs."""
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(map(clean, text.splitlines()))).strip()

@@ -11,13 +11,18 @@ from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
 from keystitch.files import dataset, notices
 from keystitch.files.dataset import Dataset
-from keystitch.pipelines import corpus, keywords, manifests, runners
-from keystitch.pipelines.steps import WORK, ReadReceipt, Shard, Steps, Stripe, plan_stripes
+from keystitch.pipelines import corpus, keywords, losses, manifests, runners
+from keystitch.pipelines.splits import Ledger
+from keystitch.pipelines.steps import WORK, ReadReceipt, Steps, Stripe, plan_stripes
 from keystitch.pipelines.tasks import load_task
 from keystitch.runtime import console, machine
 from keystitch.storage import claims, threads
 
 PARTS = "parts"
+#: Of the rules by which texts are cleaned and split. Work that was done under other rules is never mixed with ours.
+_RULES_VERSION = 2
+#: Losing more of a corpus than this is a warning, and losing less is a remark.
+_NOTABLE_LOSS = 0.1
 _REQUESTS = tuple(f"{split}.requests.jsonl" for split in dataset.HELD_OUT)
 _OWNED = (dataset.MANIFEST, WORK, *dataset.SPLITS, *_REQUESTS)
 _OWNED_FOR_RELATIONS = (*_OWNED, "dev", "dev.requests.jsonl", dataset.GRAPHS)
@@ -69,7 +74,7 @@ class _DatasetJob:
         done = len([name for name in storage.children(self.steps.work("receipts")) if name.endswith(".json")])
         if not storage.exists(self.steps.work("plan.json")):
             return 0.2 * done / len(self.stripes), 0, 0
-        built, shards = done - len(self.stripes), len(storage.read_json(self.steps.work("plan.json"))["shards"])
+        built, shards = done - len(self.stripes), len(self.steps.shards())
         return 0.2 + 0.8 * built / max(shards, 1), built, shards
 
     def finish(self, inputs: Sequence[str]) -> None:
@@ -77,7 +82,7 @@ class _DatasetJob:
         try:
             if storage.exists(steps.work("error.json")):
                 raise UsageError(storage.read_json(steps.work("error.json")))
-            shards = [Shard(*shard) for shard in storage.read_json(steps.work("plan.json"))["shards"]]
+            shards = steps.shards()
             if self.damaged:
                 manifests.finish(steps, shards, self.damaged.manifest)
                 return
@@ -85,15 +90,15 @@ class _DatasetJob:
             warnings = dict.fromkeys(warning for receipt in receipts for warning in receipt.get("warnings", ()))
             for warning in list(warnings)[: corpus.MAX_NAMED_PROBLEMS]:
                 console.warn(warning)
-            summary = manifests.summarise(steps, self.stripes, shards)
-            if not steps.exact_shares:
-                manifests.check_not_empty(summary, inputs)
+            manifest: dataset.Manifest = {**self.header, **manifests.summarise(steps, self.stripes, shards)}
+            if not steps.ledger:  # a series is judged as a whole
+                losses.check(manifest, inputs, steps.settings.max_loss)
         except UsageError:  # the user must change something, and should not need --overwrite for that
             claims.clear(steps.out, (WORK,) if self.damaged else _owned(steps.out, steps.task_name))
             raise
-        for problem in summary["problems"][:3]:
-            console.warn(f"{problem} ({summary['dropped']['unreadable']} unreadable in all)")
-        manifests.finish(steps, shards, {**self.header, **summary})
+        for problem in manifest["problems"][:3]:
+            console.warn(f"{problem} ({manifest['dropped']['unreadable']} unreadable in all)")
+        manifests.finish(steps, shards, manifest)
 
 
 def _settings(recipe: Recipe) -> dataset.DataSettings:
@@ -105,16 +110,12 @@ def _settings(recipe: Recipe) -> dataset.DataSettings:
         "task": recipe.task,
         "method": trained_as(recipe.method),
         "seed": recipe.seed,
-        "prepare": recipe.prepare.model_dump(mode="json"),
+        "prepare": recipe.prepare.model_dump(mode="json", exclude={"max_loss"}),
     }
 
 
-def _mending(job: _DatasetJob) -> _DatasetJob:
+def _mending(job: _DatasetJob, data: Dataset, damage: Iterable[str]) -> _DatasetJob:
     """The corpus is read again, and of the training shards only the damaged ones are built."""
-    data = Dataset.open(job.steps.out)
-    if not (damage := data.damage()):
-        return job
-    console.warn(f"{'; '.join(list(damage.values())[:3])}. What is damaged is made again.")
     storage.remove(job.steps.work())
 
     def names(paths: Iterable[str]) -> frozenset[str]:
@@ -124,20 +125,41 @@ def _mending(job: _DatasetJob) -> _DatasetJob:
     return replace(job, steps=replace(job.steps, intact=intact), damaged=data)
 
 
-def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, is_part: bool = False) -> _DatasetJob:
+def _resumed(job: _DatasetJob, identity: claims.JobIdentity) -> _DatasetJob:
+    """Decide how much of what the folder holds can stay."""
+    out, is_part = job.steps.out, job.steps.ledger is not None
+    is_current = (claims.recorded(out) or {}).get("rules") == _RULES_VERSION
+    data = Dataset.open(out) if job.is_done else None
+    if damage := data.damage() if data else {}:
+        console.warn(f"{'; '.join(list(damage.values())[:3])}. What is damaged is made again.")
+    if is_current and not damage:
+        return job
+    if is_current and data and not is_part:  # a part's shards depend on the corpus of the round that made it
+        return _mending(job, data, damage)
+    if data and not damage and not is_part:  # a model may have been trained on it
+        console.warn(
+            f"{out}: an earlier release made this data set, so its training split may repeat held-out texts. "
+            "Use a new --out for scores that you can rely on."
+        )
+        return job
+    claims.clear(out, _owned(out, job.steps.task_name))
+    claims.record(out, identity)
+    return job
+
+
+def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, ledger: Ledger | None = None) -> _DatasetJob:
     settings, paths = _settings(recipe), list(inputs.digests)
-    identity = {"stage": "prepare", "inputs": inputs.fingerprint, **settings}
+    identity = {"stage": "prepare", "rules": _RULES_VERSION, "inputs": inputs.fingerprint, **settings}
     claims.claim(out, identity, overwrite=overwrite, owned=_owned(out, recipe.task))
     sizes = [storage.size(path) for path in paths]
     header: dataset.ManifestHeader = {
         "format_version": dataset.FORMAT_VERSION,
-        "fingerprint": storage.fingerprint([inputs.fingerprint, settings]),
+        "fingerprint": storage.fingerprint([inputs.fingerprint, settings, _RULES_VERSION]),
         "inputs": {"fingerprint": inputs.fingerprint, "files": len(paths), "bytes": sum(sizes)},
         "settings": settings,
     }
-    steps = Steps(out, recipe.prepare, recipe.task, recipe.method, recipe.seed, exact_shares=is_part)
-    job = _DatasetJob(steps, plan_stripes(paths, sizes, inputs.splits), header)
-    return _mending(job) if job.is_done else job
+    steps = Steps(out, recipe.prepare, recipe.task, recipe.method, recipe.seed, ledger)
+    return _resumed(_DatasetJob(steps, plan_stripes(paths, sizes, inputs.splits), header), identity)
 
 
 def _make(jobs: Sequence[_DatasetJob], recipe: Recipe, beam_options: Sequence[str]) -> None:
@@ -163,17 +185,24 @@ def _make(jobs: Sequence[_DatasetJob], recipe: Recipe, beam_options: Sequence[st
         job.finish(recipe.corpus)
 
 
+def _announce_losses(data: Dataset) -> Dataset:
+    tell = console.warn if losses.lost_share(data.manifest) > _NOTABLE_LOSS else console.say
+    for note in losses.notes(data.manifest):
+        tell(note)
+    return data
+
+
 def prepare(recipe: Recipe, out: str, *, beam_options: Sequence[str] = (), overwrite: bool = False) -> Dataset:
     """Write the data set of `recipe.corpus` to `out`, unless it is there already."""
     out = storage.absolute(out)
     inputs = Inputs.of(recipe, out)
     with claims.exclusively(out, console.say):
         _make([_claim(recipe, inputs, out, overwrite=overwrite)], recipe, beam_options)
-        return Dataset.open(out)
+        return _announce_losses(Dataset.open(out))
 
 
 def prepare_by_file(
-    recipe: Recipe, inputs: Inputs, out: str, beam_options: Sequence[str] = ()
+    recipe: Recipe, inputs: Inputs, out: str, ledger: Ledger, beam_options: Sequence[str] = ()
 ) -> tuple[Dataset, list[str]]:
     """A data set with a part for each file, so that only new and changed files cost anything. Also names those."""
     files = {digest: path for path, digest in inputs.digests.items()}
@@ -183,7 +212,7 @@ def prepare_by_file(
             Inputs({path: digest}, inputs.splits),
             storage.join(out, PARTS, digest),
             overwrite=True,
-            is_part=True,
+            ledger=ledger,
         )
         for digest, path in files.items()
     }
@@ -193,4 +222,6 @@ def prepare_by_file(
     for name in set(storage.children(storage.join(out, PARTS))) - set(files):
         storage.remove(storage.join(out, PARTS, name, dataset.MANIFEST))
         storage.remove(storage.join(out, PARTS, name))
-    return manifests.union(out, [Dataset.open(job.steps.out) for job in jobs.values()], recipe.corpus), fresh
+    data = manifests.union(out, [Dataset.open(job.steps.out) for job in jobs.values()])
+    losses.check(data.manifest, recipe.corpus, recipe.prepare.max_loss)
+    return _announce_losses(data), fresh

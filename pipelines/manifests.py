@@ -8,18 +8,10 @@ from typing import Literal
 
 from keystitch import storage
 from keystitch.config.tasks import TASKS
-from keystitch.errors import UsageError
 from keystitch.files import dataset
 from keystitch.files.dataset import Contents, Dataset, Manifest, ShardEntry, ShardKind, SplitSize
 from keystitch.pipelines import corpus
 from keystitch.pipelines.steps import BuildReceipt, ReadReceipt, Receipt, Shard, Steps, Stripe
-
-_REMEDIES = {
-    "too_long": "For running text, set prepare.unit=document.",
-    "too_short": "Lower prepare.min_words to keep short texts. For Chinese or Japanese, set prepare.language.",
-    "not_a_sentence": "For headlines or lower-cased text, set prepare.whole_sentences=false.",
-    "held_out": "The training files repeat the held-out ones.",
-}
 
 
 def _listing(
@@ -65,6 +57,7 @@ def summarise(steps: Steps, stripes: Sequence[Stripe], shards: Sequence[Shard]) 
         "dropped": dict(sorted(dropped.items())),
         "problems": [problem for receipt in reads for problem in receipt["problems"]][: corpus.MAX_NAMED_PROBLEMS],
         "with_source": sum(receipt["with_source"] for receipt in builds),
+        "with_line_breaks": sum(receipt["with_line_breaks"] for receipt in builds),
         "splits": {split: _size(parts) for split, parts in built.items()},
         "shards": _listing(built, "pairs"),
     }
@@ -75,18 +68,6 @@ def summarise(steps: Steps, stripes: Sequence[Stripe], shards: Sequence[Shard]) 
         )
         summary["graph_shards"] = _listing(built, "graphs", f"{dataset.GRAPHS}/")
     return summary
-
-
-def check_not_empty(summary: Contents, inputs: Sequence[str]) -> None:
-    if summary["splits"]["train"]["examples"]:
-        return
-    causes = [f"{count} {reason}" for reason, count in {"read": summary["read"], **summary["dropped"]}.items()]
-    causes += [f"{summary['kept']} held out for testing and validation"] if summary["kept"] else []
-    hint = "".join(f" {_REMEDIES[reason]}" for reason in summary["dropped"] if reason in _REMEDIES)
-    raise UsageError(
-        f"{', '.join(inputs)}: no sentence is left to train on ({', '.join(causes)})."
-        f"{hint} {''.join(summary['problems'][:1])}".strip()
-    )
 
 
 def _marked(lines: bytes, categories: Sequence[str]) -> bytes:
@@ -121,7 +102,7 @@ def finish(steps: Steps, shards: Sequence[Shard], manifest: Manifest) -> Dataset
     return data
 
 
-def union(folder: str, parts: Sequence[Dataset], inputs: Sequence[str]) -> Dataset:
+def union(folder: str, parts: Sequence[Dataset]) -> Dataset:
     """One data set of several that lie below `folder`. No shard is copied."""
     manifests = [part.manifest for part in parts]
 
@@ -148,6 +129,7 @@ def union(folder: str, parts: Sequence[Dataset], inputs: Sequence[str]) -> Datas
         "read": sum(one["read"] for one in manifests),
         "kept": sum(one["kept"] for one in manifests),
         "with_source": sum(one["with_source"] for one in manifests),
+        "with_line_breaks": sum(one["with_line_breaks"] for one in manifests),
         "dropped": dict(sorted(sum((Counter(one["dropped"]) for one in manifests), Counter[str]()).items())),
         "problems": [problem for one in manifests for problem in one["problems"]][: corpus.MAX_NAMED_PROBLEMS],
         "splits": {split: _size([one["splits"][split] for one in manifests]) for split in splits},
@@ -156,7 +138,6 @@ def union(folder: str, parts: Sequence[Dataset], inputs: Sequence[str]) -> Datas
     if "graph_shards" in first:
         whole["graph_shards"] = {split: interleaved("graph_shards", split) for split in splits}
         whole["labels"], whole["categories"] = _names(manifests, "labels"), _names(manifests, "categories")
-    check_not_empty(whole, inputs)
     data = Dataset(folder, whole)
     for split in dataset.HELD_OUT:
         with storage.writing(data.requests(split)) as file:

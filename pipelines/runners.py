@@ -1,14 +1,15 @@
 """Beam around the prepare job's steps. Only names of work travel through it; sentences travel through files."""
 
 import contextlib
+import signal
 import socket
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-from keystitch.errors import KeystitchError, UsageError
-from keystitch.pipelines.steps import Shard, Steps, Stripe
-from keystitch.runtime import credentials, machine
+from keystitch.errors import KeystitchError, UsageError, first_line
+from keystitch.pipelines.steps import Shard, Steps, Stripe, plan_all
+from keystitch.runtime import console, credentials, machine
 
 #: Below this much input, starting worker processes costs more than they save.
 _IN_PROCESS_BYTES = 200_000
@@ -68,6 +69,25 @@ def _on_loopback() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(grpc, "server", server)
 
 
+def _run_to_end(pipeline: Any, *, is_local: bool) -> None:
+    """A remote job outlives its submitter, so an interruption cancels it."""
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    job = pipeline.run()
+    try:
+        if signal.getsignal(signal.SIGINT) is not on_interrupt:  # Beam's would stop the job service first
+            signal.signal(signal.SIGINT, on_interrupt)
+        if not is_local:
+            console.say("prepare: the job is submitted, and an interrupt cancels it")
+        job.wait_until_finish()
+    except (KeyboardInterrupt, SystemExit):
+        try:
+            job.cancel()
+        except Exception as error:
+            cause = credentials.hidden(first_line(error))
+            console.warn(f"the Beam job could not be cancelled ({cause}). Stop it on its runner before you resume.")
+        raise
+
+
 def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str]) -> None:
     """One pipeline, for any number of data sets."""
     import apache_beam as beam
@@ -78,15 +98,15 @@ def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str]) -
     _ = (
         pipeline
         | "Stripes" >> beam.Create(work)
-        | "Read" >> beam.MapTuple(lambda part, stripe: (part, steps[part].read(Stripe(*stripe))))
+        | "Read" >> beam.MapTuple(lambda part, stripe: (0, (part, steps[part].read(Stripe(*stripe)))))
         | "Gather" >> beam.GroupByKey()
-        | "Plan" >> beam.FlatMapTuple(lambda part, read: [(part, tuple(one)) for one in steps[part].plan(list(read))])
+        | "Plan" >> beam.FlatMapTuple(lambda _, reads: [(part, tuple(one)) for part, one in plan_all(steps, reads)])
         | "Spread" >> beam.Reshuffle()
         | "Build" >> beam.MapTuple(lambda part, shard: steps[part].build(Shard(*shard)))
     )
     try:
         with _on_loopback() if _LOCAL in arguments else contextlib.nullcontext():
-            pipeline.run().wait_until_finish()
+            _run_to_end(pipeline, is_local=_LOCAL in arguments)
     except (KeystitchError, OSError):
         raise
     except Exception as error:  # a worker's failure arrives as text, inside each runner's own kind of error

@@ -5,8 +5,8 @@ import json
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NotRequired, TypeVar
 
 import pyarrow as pa
@@ -18,7 +18,7 @@ from keystitch.config.methods import Method
 from keystitch.config.prepare import PrepareSettings
 from keystitch.errors import UsageError
 from keystitch.files import dataset, notices
-from keystitch.pipelines import blocks
+from keystitch.pipelines import blocks, splits
 from keystitch.pipelines.corpus import Tally
 from keystitch.pipelines.tasks import load_task
 from keystitch.pipelines.tasks.base import Built, Task
@@ -48,6 +48,7 @@ class BuildReceipt(TypedDict):
     dropped: dict[str, int]
     examples: int
     with_source: int
+    with_line_breaks: int
     pairs: int
     graphs: NotRequired[int]
     labels: NotRequired[list[str]]
@@ -73,11 +74,11 @@ class Shard(NamedTuple):
     high: int
 
 
-def plan_stripes(paths: Sequence[str], sizes: Sequence[int], splits: Mapping[str, str]) -> list[Stripe]:
+def plan_stripes(paths: Sequence[str], sizes: Sequence[int], named: Mapping[str, str]) -> list[Stripe]:
     stripe_bytes = max(sum(sizes) / _STRIPES_WANTED, _SMALLEST_STRIPE_BYTES)
     counts = [max(1, round(size / stripe_bytes)) for size in sizes]
     return [
-        Stripe(f"read-{number:06}-{offset}-of-{count}", path, offset, count, splits.get(path))
+        Stripe(f"read-{number:06}-{offset}-of-{count}", path, offset, count, named.get(path))
         for number, (path, count) in enumerate(zip(paths, counts, strict=True))
         for offset in range(count)
     ]
@@ -97,8 +98,8 @@ class Steps:
     task_name: str
     method: Method
     seed: int
-    exact_shares: bool = False
-    """Whether a split may be left empty, so that no sentence's split depends on the rest of the corpus."""
+    ledger: splits.Ledger | None = None
+    """For one file of a retraining series, the record of the splits of all its files."""
     intact: frozenset[str] = frozenset()
     """In mending a data set: the training shards that need not be built again."""
 
@@ -126,7 +127,7 @@ class Steps:
             with notices.sent_to(warnings.append):
                 records = itertools.islice(task.records(stripe.path), stripe.offset, None, stripe.stride)
                 sentences = task.sentences(stripe.path, records, tally)
-                paths = blocks.write_blocks(sentences, task.key, self.seed, self.work("blocks", stripe.name))
+                paths = blocks.write_blocks(sentences, task.group, self.seed, self.work("blocks", stripe.name))
         except UsageError as error:
             storage.write_json(self.work("error.json"), str(error))
             return None
@@ -142,17 +143,15 @@ class Steps:
 
     def _end(self, paths: list[str], total: int, low: int, size: float | None) -> int:
         if size is None:
-            return blocks.HASHES
+            return splits.HASHES
         if isinstance(size, int):
             return blocks.end_of_next(paths, low, size, total)
         # A share is never so small that a small corpus gets an empty split.
-        least = low if self.exact_shares else blocks.end_of_next(paths, low, total > 2, total)
-        return min(max(low + int(size * blocks.HASHES), least), blocks.HASHES)
+        least = low if self.ledger else blocks.end_of_next(paths, low, total > 2, total)
+        return min(max(low + int(size * splits.HASHES), least), splits.HASHES)
 
-    def plan(self, outcomes: Sequence[ReadReceipt | None]) -> list[Shard]:
+    def plan(self, receipts: Sequence[ReadReceipt]) -> None:
         """Cut the hash order into splits, and those into shards. A split with files of its own has its own order."""
-        if len(receipts := list(filter(None, outcomes))) < len(outcomes):
-            return []
         common = _pool(receipts, None)
         named = {split: pool for split in dataset.HELD_OUT if (pool := _pool(receipts, split))[0]}
         shards, taken = [], 0
@@ -162,7 +161,7 @@ class Steps:
                 low, high = 0, self._end(paths, total, 0, size if isinstance(size, int) else None)
             else:
                 low, high = taken, (taken := self._end(paths, total, taken, size))
-            expected = total * (high - low) / blocks.HASHES
+            expected = total * (high - low) / splits.HASHES
             count = math.ceil(max(expected / SHARD_SENTENCES, min(_SHARDS_WANTED, expected / _SMALLEST_SHARD)))
             edges = [low + (high - low) * index // count for index in range(count + 1)] if count else []
             name = dataset.split_name(split, self.task_name)
@@ -170,7 +169,9 @@ class Steps:
         shards = [shard for shard in shards if shard.name not in self.intact]
         own = {split: paths for split, (paths, _) in named.items()}
         storage.write_json(self.work("plan.json"), {"blocks": common[0], "named": own, "shards": shards})
-        return shards
+
+    def shards(self) -> list[Shard]:
+        return [Shard(*shard) for shard in storage.read_json(self.work("plan.json"))["shards"]]
 
     def _examples(self, shard: Shard, draws: random.Random) -> list[Built]:
         plan, task = storage.read_json(self.work("plan.json")), self.task
@@ -215,6 +216,7 @@ class Steps:
             "dropped": Counter(example.dropped for example in examples if example.dropped),
             "examples": len(requests),
             "with_source": sum("source" in request for request in requests),
+            "with_line_breaks": sum("\n" in request["reference"] for request in requests),
             "pairs": len(pairs),
             "graphs": len(graphs),
             "labels": sorted({arc.label for graph in graphs for arc in graph.arcs if arc.label}),
@@ -222,3 +224,34 @@ class Steps:
             "path": path,
         }
         return self._finish(shard.name, receipt)
+
+
+def _link(first: Steps, receipts: Sequence[ReadReceipt]) -> PrepareSettings:
+    """Bring together the texts that must share a split. Points `receipts` at the new blocks, and returns the sizes."""
+    paths, settings = [path for receipt in receipts for path in receipt["blocks"]], first.settings
+    if not paths or not (first.ledger or first.task.has_groups):
+        return settings
+    texts, groups = blocks.column(paths, "text_hash"), blocks.column(paths, "hash")
+    if first.ledger:
+        positions, share = first.ledger.place(texts, groups, settings.validation)
+        settings = settings.model_copy(update={"test": share})
+    else:
+        positions = splits.positions(texts, groups)
+    copies = blocks.reorder(paths, positions)
+    for receipt in receipts:
+        receipt["blocks"] = [copies[path] for path in receipt["blocks"]]
+    return settings
+
+
+def plan_all(parts: Sequence[Steps], reads: Iterable[tuple[int, ReadReceipt | None]]) -> list[tuple[int, Shard]]:
+    """Plan every part whose files could be read. They are planned together, since their texts may be linked."""
+    reads = list(reads)
+    whole = sorted(set(range(len(parts))) - {part for part, receipt in reads if receipt is None})
+    todo = {part: list[ReadReceipt]() for part in whole if not storage.exists(parts[part].work("plan.json"))}
+    for part, receipt in reads:
+        if receipt and part in todo:
+            todo[part].append(receipt.copy())
+    settings = _link(parts[0], [receipt for receipts in todo.values() for receipt in receipts])
+    for part, receipts in todo.items():
+        replace(parts[part], settings=settings).plan(receipts)
+    return [(part, shard) for part in whole for shard in parts[part].shards()]

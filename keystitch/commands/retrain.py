@@ -38,6 +38,7 @@ def retrain(
         lines = {
             "busy": "busy: {reason}, so this call does nothing",
             "unchanged": "unchanged: the corpus and the recipe are those of round {round}",
+            "postponed": "postponed: {reason}",
             "promoted": "promoted: version {challenger} of {name} is the champion (round {round})",
             "rejected": "rejected: version {challenger} of {name} did not pass the gates (round {round})",
         }

@@ -40,7 +40,7 @@ class PrepareSettings(Settings):
     language: str = "en"
     """ISO 639-1 code, for stop words, sentence splitting and detokenising. `zh` and `ja` need the `segment` extra."""
     encoding: str | None = None
-    """Of text files. Unset, chardet tells UTF-8, UTF-16, Windows-1252 and the East Asian code pages apart."""
+    """Of text files. Unset, it is detected."""
     text_column: str | None = None
     """Column of the text. Unset, `text` or `sentence`."""
     keywords_column: str | None = "keywords"
@@ -57,6 +57,8 @@ class PrepareSettings(Settings):
     """Longer sentences are dropped."""
     whole_sentences: bool = False
     """Drop headlines and fragments: what does not start and end as a sentence, or leaves a quote or bracket open."""
+    max_loss: Share = 0.5
+    """The job stops if a larger share of the corpus is dropped. Duplicates and texts beyond `train` do not count."""
     test: SplitSize = 0.01
     """Sentences held out for testing: a count, or a share below 1."""
     validation: SplitSize = 0.01

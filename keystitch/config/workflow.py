@@ -66,14 +66,16 @@ class RetrainSettings(Settings):
     """Holds the data and every round. Unset, `runs/NAME-retrain`."""
     start: Literal["champion", "afresh"] = "champion"
     """Where a challenger starts. `afresh` is `model.pretrained`, and the only way to unlearn deleted text."""
-    held_out_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.02
-    """Share of sentences held out for the gates, and again for validation. It replaces the split sizes of `prepare`."""
+    held_out_share: Annotated[float, Field(gt=0, lt=0.5)] | None = None
+    """Share of new texts held out for the gates, and again for validation. It replaces the split sizes of `prepare`.
+    Unset, the gates get between 2% and 20%, so as to fill `held_out_rows`, and validation gets 2%."""
     held_out_rows: PositiveInt = 500
     """Most requests in the frozen set, and in the new one."""
-    min_rows: NonNegativeInt = 0
-    """With [fewer held-out rows](retraining.md#too-few-rows), a challenger does not replace a champion."""
+    min_rows: NonNegativeInt = 50
+    """A champion is challenged only when a held-out set has this many rows, and never on fewer than 30."""
     gates: tuple[Gate, ...] | None = None
-    """What a challenger must [pass](retraining.md#gates). Unset, no fewer rows satisfied, and at most 0.5 BLEU lost."""
+    """What a challenger must [pass](retraining.md#gates). Unset, it may lose at most 1 point of satisfaction and 0.5
+    of BLEU."""
     lease_seconds: Annotated[float, Field(ge=1)] = 60.0
     """A call that has been silent for this long counts as crashed."""
 

@@ -16,6 +16,9 @@ from keystitch.evaluation.systems import Answer, System
 from keystitch.runtime import console
 
 FORMAT_VERSION = 1
+#: A gate's interval is wider than the usual 95%, because a bootstrap understates rare events, such as failed rows.
+GATE_CONFIDENCE = 98
+_GATE_SAMPLES, _JACKKNIFE_GROUPS = 1000, 20
 Compute = Callable[[Sequence[Answer]], Measure | float]
 
 
@@ -113,9 +116,29 @@ def resample(measure: Measure, samples: int) -> metrics.Statistics:
     return np.array([measure.score(weight @ measure.rows) for weight in weights])
 
 
-def interval(samples: metrics.Statistics) -> list[float]:
-    """The bounds of the middle 95%."""
-    return [float(bound) for bound in np.percentile(samples, [2.5, 97.5])]
+def interval(samples: metrics.Statistics, confidence: float = 95) -> list[float]:
+    """Return the bounds of the middle `confidence` percent."""
+    return [float(bound) for bound in np.percentile(samples, [50 - confidence / 2, 50 + confidence / 2])]
+
+
+def jackknife(compute: Compute, answers: Sequence[Answer], samples: int) -> metrics.Statistics:
+    """Stand in for `resample` where a score does not add up over rows, and is too slow to compute a thousand times.
+
+    The score is computed without each of a few groups of rows in turn. Random multiples of those scores' deviations
+    then have the jackknife's variance, are distributed as Student's t, and are paired across systems.
+    """
+    draws, groups = np.random.default_rng(0), min(len(answers), _JACKKNIFE_GROUPS)
+    subsets = ([one for row, one in enumerate(answers) if row % groups != group] for group in range(groups))
+    scores = np.array([compute(subset) for subset in subsets], float)
+    deviations = (scores - scores.mean()) * np.sqrt((groups - 1) / groups)
+    tails = np.sqrt((groups - 1) / draws.chisquare(groups - 1, samples))
+    return np.array(compute(answers) + draws.standard_normal((samples, groups)) @ deviations * tails)
+
+
+def _samples(metric: Metric, measure: Measure | float, answers: Sequence[Answer], count: int) -> metrics.Statistics:
+    if isinstance(measure, Measure):
+        return resample(measure, count)
+    return jackknife(metric.compute, answers, count) if len(answers) > 1 else np.full(count, measure)
 
 
 def _speed(system: System) -> dict[str, float]:
@@ -130,9 +153,16 @@ def _speed(system: System) -> dict[str, float]:
 
 
 def evaluate(
-    systems: Sequence[System], settings: EvaluateSettings, task: str | None = None, only: Collection[str] | None = None
+    systems: Sequence[System],
+    settings: EvaluateSettings,
+    task: str | None = None,
+    only: Collection[str] | None = None,
+    gated: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Scores of `systems` and of their references. Several get 95% intervals, and differences from the first."""
+    """Scores of `systems` and of their references. Several get 95% intervals, and differences from the first.
+
+    The metrics in `gated` always get those, at `GATE_CONFIDENCE`.
+    """
     task = task or systems[0].task
     chosen, references, trivial = metrics_of(task, settings), systems[0].references(), systems[0].trivial(task)
     chosen = {key: metric for key, metric in chosen.items() if only is None or key in only}
@@ -153,7 +183,9 @@ def evaluate(
     with console.progress("evaluate") as advance:
         for number, (key, metric) in enumerate(chosen.items()):
             advance(number / len(chosen), metric.label)
-            first = None
+            first, count, confidence = None, settings.bootstrap_samples, 95
+            if key in gated:
+                count, confidence = max(count, _GATE_SAMPLES), GATE_CONFIDENCE
             for system, result in zip(scored, results, strict=True):
                 if system is references and metric.needs_references:
                     continue
@@ -163,13 +195,14 @@ def evaluate(
                     result["skipped"] |= {key: str(reason)} if str(reason) else {}
                     continue
                 result["metrics"][key] = measure.value() if isinstance(measure, Measure) else measure
-                if len(systems) > 1 and isinstance(measure, Measure) and system is not references:
-                    samples = resample(measure, settings.bootstrap_samples)
-                    result["intervals"][key] = interval(samples)
+                is_compared = len(systems) > 1 and isinstance(measure, Measure)
+                if (is_compared or key in gated) and system is not references:
+                    samples = _samples(metric, measure, system.answers, count)
+                    result["intervals"][key] = interval(samples, confidence)
                     if system is systems[0]:
                         first = samples
                     elif first is not None and [answer.id for answer in system.answers] == ids[0]:
-                        result["differences"][key] = interval(samples - first)
+                        result["differences"][key] = interval(samples - first, confidence)
     return {
         "format_version": FORMAT_VERSION,
         "systems": results[: len(systems)],

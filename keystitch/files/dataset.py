@@ -127,6 +127,7 @@ class Contents(TypedDict):
     problems: list[str]
     """Where the first unreadable records are."""
     with_source: int
+    with_line_breaks: NotRequired[int]
     splits: dict[str, SplitSize]
     shards: dict[str, list[ShardEntry]]
     # Only for a relation task:

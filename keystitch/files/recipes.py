@@ -75,8 +75,6 @@ def _read(reference: str, beside: str = "", seen: tuple[str, ...] = ()) -> dict[
         raise UsageError(f"{reference}: a recipe is a mapping of settings, such as `method: staged`")
     parent = content.pop("extends", None)
     inherited = _read(str(parent), path.rpartition("/")[0], (*seen, path)) if parent else {}
-    if str(parent) in shipped and path not in shipped.values():  # a user's file decides as it did without this key
-        inherited.get("retrain", {}).pop("min_rows", None)
     return merge(inherited, content)
 
 

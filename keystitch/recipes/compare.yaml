@@ -36,4 +36,3 @@ by_method:
   mcmc:
     # A chain grows by one word at a time, and each costs it some nats.
     decode: {shortfall_penalty: 1.5}
-retrain: {min_rows: 50}

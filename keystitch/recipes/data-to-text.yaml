@@ -26,4 +26,3 @@ decode:
   no_repeat_words: 0
   gate_strength: 0.5
   bank_words: false
-retrain: {min_rows: 50}

@@ -22,4 +22,3 @@ train:
 decode:
   beam: 1
   keyword_credit: 0
-retrain: {min_rows: 50}

@@ -29,4 +29,3 @@ decode:
   no_repeat_words: 0
   max_tokens: 128
   gate_strength: 0.5
-retrain: {min_rows: 50}

@@ -20,4 +20,3 @@ train:
   validate_every_steps: 200
 decode:
   no_repeat_words: 3
-retrain: {min_rows: 50}

@@ -16,4 +16,3 @@ identifier:
   lstm:
     train: {batch_tokens: 9000, max_pair_tokens: 128, epochs: 10}  # about 300 texts
 decode: {beam: 40, gate_strength: 0.5, gate_threshold: 0.5, bank_words: false, prefer_met: false, no_repeat_words: 0, max_tokens: 128}
-retrain: {min_rows: 50}

@@ -34,4 +34,3 @@ decode:
   no_repeat_words: 0
 evaluate:
   language_model: openai-community/gpt2-large
-retrain: {min_rows: 50}

@@ -21,4 +21,3 @@ identifier:
     train: {learning_rate: 5e-5, weight_decay: 0, epochs: 30}
 decode: {beam: 20, gate_strength: 7, gate_threshold: 0.5, bank_words: false, prefer_met: false, no_repeat_words: 0}
 evaluate: {judge: "stanza:en"}
-retrain: {min_rows: 50}

@@ -18,4 +18,3 @@ predictor:
   rate_factor: 1
   train: {batch_tokens: 8000, epochs: 10}  # about 200 sentences
 decode: {beam: 20, keep_threshold: 0.6, bank_words: false, prefer_met: false, max_tokens: 48}
-retrain: {min_rows: 50}

@@ -28,4 +28,3 @@ decode:
   max_marks: 3
   gate_strength: 3
   gate_threshold: 0.3
-retrain: {min_rows: 50}

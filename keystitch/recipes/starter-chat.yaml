@@ -22,4 +22,3 @@ train:
   validation_pairs: 150
   checkpoint_every_steps: 20
 decode: {beam: 4, max_marks: 6}
-retrain: {min_rows: 50}

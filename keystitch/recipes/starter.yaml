@@ -39,4 +39,3 @@ decode:
   repetition_penalty: 2
   max_tokens: 64
   beam_margin: 8
-retrain: {min_rows: 50}

@@ -21,4 +21,3 @@ decode:
   beam: 8
   max_tokens: 48
   gate_strength: 0.5
-retrain: {min_rows: 50}

@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files import outputs, summaries
+from keystitch.pipelines.splits import canonical
 from keystitch.text.request import FIELDS
 
 FORMAT_VERSION = 1
@@ -58,14 +59,22 @@ def _digest(content: Any) -> bytes:
 
 
 def _key(row: Row, seed: int) -> bytes:
-    """Rows that would have the same prompt are held out together."""
-    return _digest([seed, row.get("instruction"), row.get("source"), sorted(row.get("keywords") or [])])
+    """Rows whose prompts would be the same to a reader are held out together."""
+    keywords = sorted(canonical(" ".join(choices)) for choices in row.get("keywords") or [])
+    return _digest([seed, *(canonical(row.get(name) or "") for name in ("instruction", "source")), keywords])
+
+
+def _is_answerable(row: Row) -> bool:
+    """A row that the teacher failed may be held out like any other, unless no model could answer it."""
+    return row["error_code"] not in ("invalid_request", "unsatisfiable")
+
+
+def _answers(row: Row) -> list[Row]:
+    return [] if row["text"] is None else row["candidates"] or [row]
 
 
 def _held_out_keys(folder: str, summary: summaries.Summary, most: int, seed: int) -> set[bytes]:
-    """A row that the teacher failed is as likely as any other, unless no model could answer it."""
-    fair = (row for row in _rows(folder, summary) if row["error_code"] not in ("invalid_request", "unsatisfiable"))
-    keys = {_key(row, seed) for row in fair}
+    keys = {_key(row, seed) for row in filter(_is_answerable, _rows(folder, summary))}
     if (count := min(most, int(_MOST_HELD_OUT * len(keys)))) < 1:
         cause = f" The first that failed is {summary['first_error']}" if summary["failed"] else ""
         raise UsageError(f"{len(keys)} distinct, valid requests are too few to learn from and to hold some out.{cause}")
@@ -104,16 +113,20 @@ def select(answers: str, summary: summaries.Summary, folder: str, held_out_rows:
         return selection
     storage.remove(storage.join(folder, RECEIPT))
     keys, held_out = _held_out_keys(answers, summary, held_out_rows, seed), dict[bytes, Row]()
-    counts, seen = Counter[str](), set[bytes]()
+    for row in filter(_is_answerable, _rows(answers, summary)):
+        if (key := _key(row, seed)) in keys:
+            held_out.setdefault(key, row)
+    rows = list(held_out.values())
+    texts = (text for row in rows for text in (*(one["text"] for one in _answers(row)), *(row.get("reference") or ())))
+    counts, seen, tested = Counter[str](), set[bytes](), {_digest(canonical(text)) for text in texts}
 
     def examples() -> Iterator[Row]:
         for row in _rows(answers, summary):
-            if (key := _key(row, seed)) in keys and row["error_code"] not in ("invalid_request", "unsatisfiable"):
-                held_out.setdefault(key, row)
             counts["failed"] += row["text"] is None
-            for one in [] if row["text"] is None else row["candidates"] or [row]:
-                text = _digest(one["text"].casefold().split())
-                fate = "held_out" if key in keys else "repeated" if text in seen else "kept"
+            for one in _answers(row):
+                text = _digest(canonical(one["text"]))
+                is_held_out = text in tested or _key(row, seed) in keys
+                fate = "held_out" if is_held_out else "repeated" if text in seen else "kept"
                 counts[fate] += 1
                 if fate == "kept":
                     seen.add(text)
@@ -122,7 +135,6 @@ def select(answers: str, summary: summaries.Summary, folder: str, held_out_rows:
     _write_lines(storage.join(folder, CORPUS), examples())
     if not counts["kept"]:
         raise UsageError(f"the teacher left no text to learn from. The first failure is {summary['first_error']}")
-    rows = list(held_out.values())
     has_references = any(row.get("reference") for row in rows)
     requests = [
         {name: row[name] for name in FIELDS if row.get(name) is not None}

@@ -15,6 +15,7 @@ from keystitch.files import dataset
 from keystitch.files.dataset import Dataset
 from keystitch.models.bundle import STARTER, Bundle
 from keystitch.models.decoding import Decoding
+from keystitch.pipelines import losses
 from keystitch.runtime import console, mlflow_client
 from keystitch.runtime.tracking import Run
 from keystitch.storage import claims
@@ -115,6 +116,7 @@ def report(parent: Run, recipe: Recipe, data: Dataset, start: Bundle | None, mod
     with mlflow_client.using(recipe.tracking.uri):
         trained = Decoding.choose(model, None, {})
     if comparison := compare(parent, recipe, data, start, trained, folder):
-        write_report(storage.join(folder, REPORT), *comparison)
+        evaluation = comparison.evaluation | {"notes": losses.notes(data.manifest)}
+        write_report(storage.join(folder, REPORT), comparison.systems, evaluation)
         parent.log_file(storage.join(folder, REPORT))
     return comparison

@@ -14,12 +14,14 @@ from keystitch.errors import UsageError
 from keystitch.evaluation import report, scoring
 from keystitch.evaluation.comparison import Comparison
 from keystitch.evaluation.systems import System, prorated, read_system
+from keystitch.files.dataset import Dataset
 from keystitch.files.requests import Columns, find_requests
 from keystitch.files.summaries import Summary
 from keystitch.models import registry
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding
 from keystitch.models.served import ServedDecoding
+from keystitch.pipelines import losses
 from keystitch.runtime import cluster, console, mlflow_client
 from keystitch.runtime.tracking import Run, parent_run
 from keystitch.storage import claims
@@ -88,7 +90,13 @@ def _tag_model(run: Run, name: str, lineage: dict[str, Any]) -> None:
 
 
 def _compare(
-    parent: Run, recipe: Recipe, out: str, start: Bundle | None, taught: Summary, selection: answers.Selection
+    parent: Run,
+    recipe: Recipe,
+    out: str,
+    start: Bundle | None,
+    taught: Summary,
+    selection: answers.Selection,
+    data: Dataset,
 ) -> Comparison:
     def answer(name: str, decoding: Decoding) -> System:
         requests, folder = storage.join(out, _SELECTION, answers.REQUESTS), storage.join(out, name)
@@ -101,13 +109,13 @@ def _compare(
     systems = [answer("student", student), replace(teacher, summary=prorated(taught, len(teacher.answers)))]
     if start:
         systems.append(answer("untrained", before_after.untrained(start.reference, student)))
-    evaluation = scoring.evaluate(systems, recipe.evaluate)
+    evaluation = scoring.evaluate(systems, recipe.evaluate) | {"notes": losses.notes(data.manifest)}
     if not selection["has_references"]:
         needing = {key for key, one in scoring.metrics_of(recipe.task, recipe.evaluate).items() if one.needs_references}
         skipped = evaluation["systems"][1]["skipped"]
         evaluation["systems"][1]["skipped"] = {key: why for key, why in skipped.items() if key not in needing}
         note = "The requests have no references, so BLEU, NIST and METEOR measure likeness to the teacher's texts."
-        evaluation |= {"references": None, "notes": [note]}
+        evaluation |= {"references": None, "notes": [*evaluation["notes"], note]}
     files = [storage.join(out, METRICS), storage.join(out, REPORT)]
     storage.write_json(files[0], evaluation)
     report.write_report(files[1], systems, evaluation)
@@ -158,5 +166,5 @@ def distil(
             stages.train(parent, student, data, model := storage.join(out, "model"), recipe.name, overwrite=True)
             parent.log_settings(lineage | {"data_fingerprint": data.manifest["fingerprint"]})
             _tag_model(parent, recipe.name, lineage)
-            comparison = _compare(parent, student, out, start, taught, selection)
+            comparison = _compare(parent, student, out, start, taught, selection, data)
     return Outcome(selection, comparison, model, parent.tracker.viewer_command() if parent.tracker.uri else None)

@@ -8,31 +8,36 @@ from keystitch.config.recipe import Recipe
 from keystitch.errors import UsageError
 from keystitch.evaluation import scoring
 from keystitch.evaluation.systems import read_system
+from keystitch.files import spool
 from keystitch.models import loading, registry
 from keystitch.models.decoding import Decoding
 from keystitch.pipelines.job import Inputs
 from keystitch.runtime import cluster, console
 from keystitch.runtime.tracking import Run
 from keystitch.workflows import gates, stages
-from keystitch.workflows.held_out import held_out_sets
+from keystitch.workflows.held_out import held_out_sets, ledger_of
 from keystitch.workflows.promotion import carry_out
-from keystitch.workflows.series import CHALLENGER, CHAMPION, DECISION, FORMAT_VERSION, Decision, Series, now
+from keystitch.workflows.series import CHALLENGER, CHAMPION, DATA, DECISION, FORMAT_VERSION, Decision, Series, now
 
 
 def _fingerprint(recipe: Recipe, inputs: Inputs) -> str:
     """Of the corpus, and of the settings that the recipe states for the model."""
     stated = {"method", "prepare", "model", "train", "identifier", "predictor", "classifier", "decode", "by_method"}
-    return storage.fingerprint(
-        [inputs.fingerprint, recipe.model_dump(mode="json", include=stated, exclude_defaults=True)]
-    )
+    settings = recipe.model_dump(mode="json", include=stated, exclude_defaults=True)
+    return storage.fingerprint([inputs.fingerprint, settings])
 
 
 def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options: Sequence[str]) -> Decision:
     recipe, store = series.recipe, run.tracker.store
     champion = registry.aliased(store, recipe.name, CHAMPION)
     models = {CHAMPION: f"models:/{recipe.name}/{champion.version}"} if champion else {}
-    data, prepared = stages.prepare_by_file(run, recipe, inputs, series.path("data"), beam_options)
+    data, prepared = stages.prepare_by_file(run, recipe, inputs, series.path(DATA), ledger_of(series), beam_options)
     sets = held_out_sets(series, number, data, champion)
+    sizes = {name: sum(1 for _ in spool.read(path)) for name, path in sets.items()}
+    if shortage := gates.too_few_rows(series.rules(), sizes, recipe.retrain):
+        if champion:
+            return {"outcome": "postponed", "round": number, "reason": shortage}
+        console.warn(f"{shortage} Until then, nothing can replace the model that this round trains.")
     if champion and recipe.retrain.start == "champion":
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"pretrained": models[CHAMPION]})})
     models[CHALLENGER] = series.round_path(number, "model")
@@ -41,14 +46,7 @@ def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options
     results = {name: score(series, run, number, name, requests, models) for name, requests in sets.items()}
     scores = {name: {role: one["metrics"] for role, one in roles.items()} for name, roles in results.items()}
     run.log_metrics(scores)
-    evidence = {
-        name: gates.Evidence(roles[CHALLENGER]["rows"], roles[CHALLENGER]["differences"])
-        for name, roles in results.items()
-        if champion
-    }
-    outcomes = gates.apply(series.rules(), scores, evidence) + gates.enough_rows(recipe.retrain, evidence)
-    for warning in (outcome["warning"] for outcome in outcomes if "warning" in outcome):
-        console.warn(f"{warning}. More text holds out more; retrain.min_rows keeps a champion until then.")
+    outcomes = gates.apply(series.rules(), results)
     run.tracker.catch_up()
     trained, signature = loading.resolve(models[CHALLENGER]), recipe.tracking.input_signature
     version = registry.register(store, run.id, trained, recipe.name, CHALLENGER, inputs=signature)
@@ -85,8 +83,11 @@ def retrain(series: Series, beam_options: Sequence[str] = (), *, force: bool = F
         with series.tracked(f"{recipe.name} round {number}") as run, cluster.session():
             run.log_settings(recipe.model_dump(mode="json", exclude={"tracking"}))
             cluster.check_shared(recipe.ray_address, series.folder)
-            decision = {"format_version": FORMAT_VERSION, "round": number, "fingerprint": fingerprint}
-            decision |= _compete(series, run, number, inputs, beam_options) | {"time": now(), "carried_out": False}
+            decision = _compete(series, run, number, inputs, beam_options)
+            if decision["outcome"] == "postponed":
+                return decision
+            decision |= {"format_version": FORMAT_VERSION, "round": number, "fingerprint": fingerprint}
+            decision |= {"time": now(), "carried_out": False}
             lease.check()
             storage.write_json(series.round_path(number, DECISION), decision)
             decision = carry_out(series, run.tracker.store, lease, decision)
@@ -104,4 +105,5 @@ def score(series: Series, run: Run, number: int, name: str, requests: str, model
         run.tracker.catch_up()  # the champion comes from the registry
         stages.generate(run, series.recipe, [requests], out, Decoding.choose(model, None, {}), overwrite=True)
         systems.append(read_system(out, role))
-    return {one["name"]: one for one in scoring.evaluate(systems, series.recipe.evaluate)["systems"]}
+    gated = {gate.metric for gate in series.rules()}
+    return {one["name"]: one for one in scoring.evaluate(systems, series.recipe.evaluate, gated=gated)["systems"]}

@@ -19,6 +19,7 @@ from keystitch.files.summaries import Summary
 from keystitch.models import registry
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding
+from keystitch.pipelines import losses
 from keystitch.runtime import cluster, console, mlflow_client
 from keystitch.runtime.tracking import Run, parent_run
 from keystitch.storage import claims
@@ -46,7 +47,12 @@ def _with_judge(parent: Run, recipe: Recipe, data: Dataset, out: str) -> Recipe:
 
 
 def _evaluate(
-    recipe: Recipe, out: str, folders: dict[Method, str], summaries: Sequence[Summary], change: Comparison | None
+    recipe: Recipe,
+    out: str,
+    folders: dict[Method, str],
+    summaries: Sequence[Summary],
+    change: Comparison | None,
+    data: Dataset,
 ) -> dict[str, Any]:
     from keystitch.evaluation import report
 
@@ -60,7 +66,10 @@ def _evaluate(
         console.skipped("evaluate")
         return kept
     systems = [read_system(folder, method) for method, folder in folders.items()]
-    evaluation = scoring.evaluate(systems, recipe.evaluate) | {"fingerprint": stamp}
+    evaluation = scoring.evaluate(systems, recipe.evaluate) | {
+        "fingerprint": stamp,
+        "notes": losses.notes(data.manifest),
+    }
     evaluation |= {"before_after": change.evaluation} if change else {}
     report.write_report(storage.join(out, REPORT), systems, evaluation, change)
     storage.write_json(path, evaluation)
@@ -138,7 +147,7 @@ def _run(recipe: Recipe, out: str, start: Bundle | None, beam_options: Sequence[
                 folder = storage.join(out, before_after.FOLDER)
                 change = before_after.compare(branch, own, data, start, decoding, folder, tested)
         recipe = _with_judge(parent, recipe, data, out)
-        evaluation = _evaluate(recipe, out, folders, summaries, change)
+        evaluation = _evaluate(recipe, out, folders, summaries, change, data)
         files = [storage.join(out, METRICS), storage.join(out, REPORT)]
         for branch, result, summary in zip(siblings.values(), evaluation["systems"], summaries, strict=True):
             with branch.child("evaluate") as stage:

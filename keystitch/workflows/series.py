@@ -11,6 +11,7 @@ from keystitch.config.recipe import Recipe
 from keystitch.config.workflow import Gate
 from keystitch.errors import UsageError
 from keystitch.evaluation import scoring
+from keystitch.pipelines.splits import LEAST_SHARE
 from keystitch.runtime import console, mlflow_client, tracking
 from keystitch.runtime.tracking import Run
 from keystitch.storage import claims
@@ -19,7 +20,7 @@ from keystitch.workflows import gates, stages
 
 FORMAT_VERSION = 1
 CHAMPION, CHALLENGER = "champion", "challenger"
-DECISION, FROZEN = "decision.json", "frozen.jsonl"
+DECISION, FROZEN, DATA, LEDGER = "decision.json", "frozen.jsonl", "data", "splits.parquet"
 _ROUNDS = "rounds"
 #: Tags of a model version.
 ROUND_TAG, REPLACED_TAG, VERDICT_TAG = "keystitch.round", "keystitch.replaced", "keystitch.verdict"
@@ -48,7 +49,7 @@ class Series:
             raise UsageError(
                 f"{folder}: an object store cannot hold the registry. Set tracking.uri to an MLflow server."
             )
-        share = recipe.retrain.held_out_share
+        share = recipe.retrain.held_out_share or LEAST_SHARE
         splits = recipe.prepare.model_copy(update={"test": share, "validation": share, "train": None})
         return cls(recipe.model_copy(update={"prepare": splits}), folder)
 
@@ -72,16 +73,24 @@ class Series:
         return next((storage.read_versioned(path, FORMAT_VERSION) for path in paths if storage.exists(path)), None)
 
     def claim(self) -> None:
-        """What decides a sentence's split may never change, or a champion would have trained on held-out text."""
-        recipe = self.recipe
-        fixed = recipe.model_dump(include={"name": True, "task": True, "seed": True, "retrain": {"held_out_share"}})
+        """Once a model has been trained, nothing may change by which a held-out text is recognised.
+
+        Until then, a change of those settings or of the held-out sizes starts the series again.
+        """
+        recipe, has_model = self.recipe, self.last_decision() is not None
+        fixed = recipe.model_dump(include={"name", "task", "seed"})
         fixed["prepare"] = recipe.prepare.model_dump(include={"unit", "language", "detokenize"})
-        job = {"stage": "retrain", **fixed}
-        if storage.exists(self.path(FROZEN)) and (changes := claims.differences(self.folder, job)):
+        if has_model and (changes := claims.differences(self.folder, {"stage": "retrain", **fixed})):
             raise UsageError(
                 f"{self.folder}: {changes[0]}. That would undo the held-out sets, so choose another folder."
             )
-        claims.claim(self.folder, job, overwrite=False, owned=())
+        job = {
+            "stage": "retrain",
+            **fixed,
+            "sizes": recipe.retrain.model_dump(include={"held_out_share", "held_out_rows"}),
+        }
+        claims.claim(self.folder, job, overwrite=True, owned=() if has_model else (_ROUNDS, FROZEN, DATA, LEDGER))
+        claims.record(self.folder, job)
 
     def exclusively(self) -> contextlib.AbstractContextManager[Lease]:
         return holding(self.path("lease"), self.recipe.retrain.lease_seconds, console.say)

@@ -18,6 +18,7 @@ from keystitch.runtime.tracking import Run
 
 if TYPE_CHECKING:
     from keystitch.pipelines.job import Inputs
+    from keystitch.pipelines.splits import Ledger
 
 
 def _picked(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
@@ -41,12 +42,12 @@ def prepare(parent: Run, recipe: Recipe, out: str, *, beam_options: Sequence[str
 
 
 def prepare_by_file(
-    parent: Run, recipe: Recipe, inputs: "Inputs", out: str, beam_options: Sequence[str]
+    parent: Run, recipe: Recipe, inputs: "Inputs", out: str, ledger: "Ledger", beam_options: Sequence[str]
 ) -> tuple[Dataset, list[str]]:
     from keystitch.pipelines import job
 
     with parent.child("prepare") as run:
-        data, prepared = job.prepare_by_file(recipe, inputs, out, beam_options)
+        data, prepared = job.prepare_by_file(recipe, inputs, out, ledger, beam_options)
         _log_data(run, recipe, data)
     return data, prepared
 

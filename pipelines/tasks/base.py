@@ -38,6 +38,8 @@ class Built(NamedTuple):
 class Task:
     settings: PrepareSettings
     method: Method
+    has_groups: ClassVar = False
+    """Whether `group` returns anything."""
 
     def files(self, paths: Sequence[str]) -> dict[str, list[str]]:
         """The files to read, each with the others that are read along with it."""
@@ -51,15 +53,15 @@ class Task:
         raise NotImplementedError
 
     def build(self, sentence: Sentence, split: str, own: random.Random, shared: random.Random) -> Built:
-        """`own` is seeded by the sentence's key, and `shared` by its shard."""
+        """`own` is seeded by the sentence's hash, and `shared` by its shard."""
         raise NotImplementedError
 
-    def key(self, sentence: Sentence) -> str:
-        """Sentences with one key share a split."""
-        return sentence.text
+    def group(self, sentence: Sentence) -> str:
+        """Return the input that this text answers. Texts with the same input share a split."""
+        return ""
 
     def merge(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """A held-out shard's requests. Those of one key are neighbours."""
+        """Return a held-out shard's requests, of which those with the same input may be made one."""
         return requests
 
     def count_words(self, sentence: Sentence) -> int:
@@ -112,14 +114,18 @@ class ReferencedTask(Task):
 
     columns: ClassVar[dict[str, tuple[str, ...]]]
     """For each field of a record, the names that its column may have."""
+    has_groups: ClassVar = True
 
-    def key(self, sentence: Sentence) -> str:
-        return json.dumps([sentence.source, sorted(sentence.noted().get("relations", []))])
+    def group(self, sentence: Sentence) -> str:
+        return repr([sentence.source, sorted(sentence.noted().get("relations", []))])
 
     def merge(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        groups = itertools.groupby(requests, lambda row: (row.get("source"), sorted(row.get("relations", []))))
-        runs = (list(group) for _, group in groups)
-        return [run[0] | {"reference": list(dict.fromkeys(row["reference"] for row in run))} for run in runs]
+        groups: dict[str, list[dict[str, Any]]] = {}
+        for row in requests:
+            groups.setdefault(json.dumps([row.get("source"), sorted(row.get("relations", []))]), []).append(row)
+        return [
+            rows[0] | {"reference": list(dict.fromkeys(row["reference"] for row in rows))} for rows in groups.values()
+        ]
 
     def marks_header(self, name: str) -> bool:
         return any(column_key(name) in names for names in self.columns.values())

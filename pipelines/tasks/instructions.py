@@ -4,7 +4,7 @@ import functools
 import json
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from keystitch.config.methods import build_pairs
 from keystitch.errors import RowError, UsageError
@@ -29,6 +29,8 @@ def _references(value: Any) -> list[str]:
 
 class Instructions(Keywords):
     """A row's fields are read as `generate` reads them, so that it later builds the same prompt."""
+
+    has_groups: ClassVar = True
 
     @functools.cached_property
     def _text_columns(self) -> list[str]:
@@ -60,10 +62,9 @@ class Instructions(Keywords):
             for sentence in parse_text(Record(record.place, {column: text, **keywords}))
         ]
 
-    def key(self, sentence: Sentence) -> str:
-        """All texts about the same facts share a split, or the held-out ones would have been seen."""
+    def group(self, sentence: Sentence) -> str:
         notes = sentence.noted()
-        return json.dumps(sentence.source or [notes["instruction"], notes["keywords"] or sentence.text])
+        return sentence.source or (repr([notes["instruction"], notes["keywords"]]) if notes["keywords"] else "")
 
     def merge(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         merged: dict[str, dict[str, Any]] = {}

@@ -14,7 +14,7 @@ from keystitch.files.cells import split_cell
 from keystitch.files.lines import MAX_LINE_BYTES, read_lines
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.tables import Record, column_key
-from keystitch.pipelines.corpus import Sentence, clean
+from keystitch.pipelines.corpus import Sentence, clean, clean_lines
 from keystitch.pipelines.keywords import extract_spans, given_spans, has_stop_words, ranker
 from keystitch.pipelines.tasks.base import Built, Task
 from keystitch.pipelines.words import count_words
@@ -91,14 +91,14 @@ class Keywords(Task):
         own = [] if is_blank(own) else split_cell(own) if isinstance(own, str) else own
         keywords = tuple(map(clean, phrases(own, "keywords", MAX_KEYWORDS)))
         source = "" if is_blank(context) else clean(as_text(context, "source"))
-        text = "" if values[column] is None else clean(as_text(values[column], "text"))
+        text = "" if values[column] is None else clean_lines(as_text(values[column], "text"))
         if self.settings.detokenize:
-            text = self._detokenizer.detokenize(text.split())
+            text = "\n".join(self._detokenizer.detokenize(line.split()) for line in text.split("\n"))
         if self.settings.unit == "sentence" or keywords or not text:  # a record's keywords are for all its text
             return [Sentence(text, keywords, source)]
         import sentencex
 
-        return [Sentence(part.strip(), (), source) for part in sentencex.segment(self.settings.language, text)]
+        return [Sentence(part.strip(), (), source) for part in sentencex.segment(self.settings.language, clean(text))]
 
     def count_words(self, sentence: Sentence) -> int:
         """A text with keywords of its own is not segmented. Without spaces, it is taken to be long enough."""

@@ -2,8 +2,10 @@ import bz2
 import gzip
 import json
 import lzma
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -13,11 +15,12 @@ import pytest
 
 from keystitch import KeystitchError, UsageError
 from keystitch.files import dataset
-from keystitch.pipelines import blocks, steps
+from keystitch.pipelines import blocks, runners, steps
 from keystitch.pipelines.job import prepare
 from keystitch.storage import threads
 from keystitch.text.pairs import show
 from support.corpora import read_jsonl, sentences, tiny_data, tiny_recipe, write_jsonl, write_lines
+from support.servers import wait_for
 
 ALL_FOR_TRAINING = {"test": 0, "validation": 0}
 
@@ -179,7 +182,7 @@ def test_broken_input_is_counted_or_named(run, tmp_path, capfd):
         run(tmp_path / "cut.gz", "cut")
     with pytest.raises(UsageError, match=r"no manifest\.json"):
         dataset.Dataset.open(str(tmp_path / "cut"))
-    with pytest.raises(UsageError, match=r"no sentence is left to train on .*1 too_short"):
+    with pytest.raises(UsageError, match=r"no sentence is left to train on.*1 too_short"):
         run(write_lines(tmp_path / "short.txt", ["Hello."]), "short")
 
 
@@ -201,6 +204,65 @@ def test_a_rerun_keeps_finished_work_and_never_mixes(run, tmp_path, monkeypatch)
 def test_a_wrong_beam_option_is_refused(run, tmp_path):
     with pytest.raises(UsageError, match="--direct_workers: Beam has no such option"):
         run(write_lines(tmp_path / "a.txt", sentences(40)), beam_options=["--direct_workers=2"])
+
+
+def test_losses_are_said_and_losing_most_stops_the_job(run, tmp_path, capfd):
+    corpus = write_lines(tmp_path / "a.txt", [*sentences(100), *(f"{n} " + "word " * 200 for n in range(300))])
+    with pytest.raises(UsageError, match=r"75% .* 300 of 400 texts .* prepare\.max_words.* prepare\.max_loss=1"):
+        run(corpus)
+    run(corpus, max_loss=1, train=10_000_000)
+    err = " ".join(capfd.readouterr().err.split())
+    assert "300 of 400 texts were left out (300 too_long)" in err
+    assert "prepare.train asks for 10,000,000 texts, but the corpus leaves only 84" in err
+
+
+def test_a_small_sample_does_not_hide_that_most_keywords_are_missing(run, tmp_path):
+    rows = [
+        {"text": text, "keywords": ["zebra" if n % 4 else text.split()[1]]} for n, text in enumerate(sentences(400))
+    ]
+    with pytest.raises(UsageError, match="must contain its row's keywords"):
+        run(write_jsonl(tmp_path / "a.jsonl", rows), train=40)
+
+
+@pytest.mark.parametrize("task", ["keywords", "instructions"])
+def test_a_text_keeps_its_line_breaks(tmp_path, task):
+    rows = [{"keywords": ["Thanks", "flat"], "text": "\nDear Ann,  \r\n\r\n\r\nThanks for it.\u2028 - Ships  flat\n"}]
+    recipe = tiny_recipe(task=task, corpus=write_jsonl(tmp_path / "a.jsonl", rows), prepare=ALL_FOR_TRAINING)
+    data = prepare(recipe, str(tmp_path / "data"))
+    [pair] = dataset.read_pairs(data.row_groups("train")[0])
+    assert [piece.text for piece in pair.target] == [" Dear Ann,\n\n", "Thanks", " for it.\n- Ships", " flat", ""]
+    assert data.manifest["with_line_breaks"] == 1
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_cancels_a_remote_job(program, tmp_path, stop):
+    from apache_beam.runners.portability import local_job_service
+
+    started, cancelled = threading.Event(), threading.Event()
+
+    class Service(local_job_service.LocalJobServicer):
+        """Beam's own job service, whose jobs never end."""
+
+        def create_beam_job(self, *arguments):
+            job = super().create_beam_job(*arguments)
+            job.run, job.cancel = started.set, cancelled.set
+            return job
+
+    service = Service(str(tmp_path))
+    with runners._on_loopback():
+        port = service.start_grpc_server()
+    try:
+        options = ["--runner=PortableRunner", f"--job_endpoint=localhost:{port}", "--environment_type=PROCESS"]
+        options += ['--environment_config={"command": "true"}']
+        corpus = write_lines(tmp_path / "a.txt", sentences(40))
+        process = program("prepare", corpus, "--out=data", "--", *options)
+        wait_for(started.is_set, process=process)
+        next(line for line in process.stderr if "interrupt cancels" in line)
+        process.send_signal(stop)
+        assert process.wait() == 130 and cancelled.is_set()
+    finally:
+        service.stop(0)
 
 
 @pytest.mark.engines

@@ -5,9 +5,11 @@ import yaml
 
 from keystitch import Generator
 from keystitch.config.validation import merge
+from keystitch.pipelines.splits import canonical
 from keystitch.runtime import mlflow_client
+from keystitch.workflows import answers
 from support.checker import check
-from support.corpora import TINY, read_jsonl, write_jsonl, write_lines
+from support.corpora import TINY, read_jsonl, sentences, write_jsonl, write_lines
 from support.stand_in import obedient, serving
 
 WORDS = [f"w{number}" for number in range(20)]
@@ -23,6 +25,18 @@ def distil(cli, tmp_path, chat_model):
 
 def stored(tmp_path, name):
     return json.loads((tmp_path / "out" / name).read_text())
+
+
+def test_no_variant_of_a_held_out_text_is_learnt(tmp_path, monkeypatch):
+    texts = sentences(20)
+    blank = {"error_code": None, "candidates": None, "spans": []}
+    rows = [blank | {"source": f"red {n}", "text": text} for n, text in enumerate(texts)]
+    rows += [blank | {"source": f"blue {n}", "text": f"<p>{text.upper()}</p>"} for n, text in enumerate(texts)]
+    monkeypatch.setattr(answers, "_rows", lambda *_: iter(rows))
+    answers.select("", {}, str(tmp_path), 8, 0)
+    tested = {canonical(row["reference"]) for row in read_jsonl(tmp_path / answers.REQUESTS)}
+    learnt = {canonical(row["text"]) for row in read_jsonl(tmp_path / answers.CORPUS)}
+    assert tested and learnt == set(map(canonical, texts)) - tested
 
 
 @pytest.mark.engines

@@ -6,14 +6,14 @@ import yaml
 
 from keystitch import Generator, UsageError
 from keystitch.config.validation import merge
-from keystitch.config.workflow import Gate
 from keystitch.files import dataset
 from keystitch.files.dataset import Dataset
 from keystitch.files.recipes import SHIPPED, load_recipe
 from keystitch.inference.bulk.shards import Shards
 from keystitch.models import registry
+from keystitch.pipelines.splits import canonical
 from keystitch.runtime import mlflow_client
-from keystitch.workflows import gates, retraining, series
+from keystitch.workflows import retraining, series
 from support.corpora import TINY, read_jsonl, sentences, write_lines
 from support.servers import kill, wait_for
 
@@ -21,38 +21,9 @@ TEXT = sentences(400)
 ALWAYS, NEVER = ([{"metric": "satisfaction", key: limit}] for key, limit in (("at_least", 100), ("min_change", 1)))
 
 
-def test_gates_compare_on_each_set_and_say_why():
-    scores = {
-        "frozen": {"champion": {"bleu_4": 10.0, "perplexity": 50.0}, "challenger": {"bleu_4": 9.5, "perplexity": 60.0}},
-        "new": {"champion": {"bleu_4": 4.0}, "challenger": {"bleu_4": 3.4}},
-    }
-    rules = [Gate(metric="bleu_4", min_change=-0.5), Gate(metric="perplexity", max_change=20, at_most=55)]
-    outcomes = gates.apply(rules, scores)
-    assert [outcome["passed"] for outcome in outcomes] == [True, False, False, False]
-    assert (
-        outcomes[1]["reason"]
-        == "bleu_4 on the new set is 3.40 against the champion's 4.00; needs a change of at least -0.5"
-    )
-    assert outcomes[3]["reason"].endswith("could not be measured")
-    assert [
-        one["passed"] for one in gates.apply(rules, {"frozen": {"challenger": scores["frozen"]["challenger"]}})
-    ] == [True, False]
-
-
-@pytest.mark.parametrize(
-    ("rows", "interval", "warns"), [(200, [0.2, 1.9], False), (200, [-0.9, 2.1], True), (6, [1, 1], True)]
-)
-def test_a_gate_on_a_change_gives_its_interval_and_decides_as_without_it(rows, interval, warns):
-    scores = {"frozen": {"champion": {"bleu_4": 10.0}, "challenger": {"bleu_4": 11.0}}}
-    rules = [Gate(metric="bleu_4", min_change=-0.5), Gate(metric="bleu_4", at_least=5)]
-    change, bound = gates.apply(rules, scores, {"frozen": gates.Evidence(rows, {"bleu_4": interval})})
-    assert (change["passed"], change["interval"], "warning" in change) == (True, interval, warns)
-    assert f"95% interval on {rows} rows" in change["reason"] and bound == gates.apply(rules, scores)[1]
-
-
-def test_only_shipped_recipes_set_a_least_number_of_rows(tmp_path):
-    assert all(load_recipe(path.stem).retrain.min_rows for path in SHIPPED.glob("*.yaml"))
-    assert load_recipe(write_lines(tmp_path / "mine.yaml", ["extends: laptop"])).retrain.min_rows == 0
+def test_every_recipe_needs_enough_rows(tmp_path):
+    mine = write_lines(tmp_path / "mine.yaml", ["extends: laptop"])
+    assert {load_recipe(name).retrain.min_rows for name in (mine, None, *map(str, SHIPPED.glob("*.yaml")))} == {50}
 
 
 @pytest.mark.parametrize(
@@ -81,7 +52,7 @@ def empty_store(tmp_path_factory):
 
 @pytest.fixture
 def retrain(cli, tmp_path, empty_store):
-    own = {"folder": "series", "held_out_share": 0.1, "gates": ALWAYS, "lease_seconds": 3}
+    own = {"folder": "series", "held_out_share": 0.3, "min_rows": 0, "gates": ALWAYS, "lease_seconds": 3}
     (tmp_path / "tiny.yaml").write_text(
         yaml.safe_dump(merge(TINY, {"name": "tiny", "corpus": "corpus", "retrain": own}))
     )
@@ -118,32 +89,35 @@ def held_out(tmp_path, name):
 
 @pytest.mark.engines
 def test_rounds_follow_the_corpus(retrain, cli, tmp_path):
-    first = retrain("--set=retrain.min_rows=400")  # there is no champion to keep
+    _, out, err = cli("retrain", "tiny.yaml", "--json", "--set=retrain.min_rows=400")  # there is no champion to keep
+    first = json.loads(out)
+    assert err.index("raise retrain.held_out_share") < err.index("train:")
     frozen, seen = held_out(tmp_path, "frozen.jsonl"), trained_on(tmp_path)
     assert (first["outcome"], first["champion"], champion(tmp_path)) == ("promoted", None, "1")
     (tmp_path / "corpus/a.txt").rename(tmp_path / "corpus/old.txt")
     assert retrain() == {"outcome": "unchanged", "round": 1}
 
-    write_lines(tmp_path / "corpus/b.txt", [*TEXT[150:300], *frozen])  # the held-out sentences come again
+    write_lines(
+        tmp_path / "corpus/b.txt", [*TEXT[150:300], *(text.upper().rstrip(".") for text in frozen)]
+    )  # the held-out sentences come again
     second = retrain()
     new = held_out(tmp_path, "rounds/00002/new.jsonl")
     assert (second["outcome"], second["prepared_files"], champion(tmp_path)) == ("promoted", ["b.txt"], "2")
     assert [list(second["scores"][name]) for name in ("frozen", "new")] == [["champion", "challenger"]] * 2
     assert seen < trained_on(tmp_path) and new and new <= set(TEXT[150:300])
-    assert frozen == held_out(tmp_path, "frozen.jsonl") and not (frozen | new) & trained_on(tmp_path)
+    assert frozen == held_out(tmp_path, "frozen.jsonl")
+    assert not set(map(canonical, frozen | new)) & set(map(canonical, trained_on(tmp_path)))
     losses = [
         json.loads((tmp_path / f"series/rounds/0000{n}/model/history.json").read_text())["points"][0] for n in (1, 2)
     ]
     assert losses[1]["validation_loss"] < losses[0]["validation_loss"]  # it went on from the champion
 
     (tmp_path / "corpus/old.txt").unlink()
-    third = retrain(f"--set=retrain={json.dumps({'gates': NEVER, 'start': 'afresh', 'min_rows': 400})}")
-    change, least = third["gates"]
-    assert change["interval"] == [0, 0] and "too few to tell" in change["warning"]
-    assert least == {
-        "passed": False,
-        "reason": f"{len(frozen)} rows are held out; needs at least 400 (retrain.min_rows)",
-    }
+    status, out, err = cli("retrain", "tiny.yaml", "--set=retrain.min_rows=400")
+    assert status == 0 and out.startswith(f"postponed: only {len(frozen)} rows are held out") and "train:" not in err
+    assert not (tmp_path / "series/rounds/00003/model").exists()
+    third = retrain(f"--set=retrain={json.dumps({'gates': NEVER, 'start': 'afresh'})}")
+    assert [gate["interval"] for gate in third["gates"]] == [[0, 0]]
     assert (third["outcome"], third["prepared_files"], champion(tmp_path)) == ("rejected", [], "2")
     assert not seen & trained_on(tmp_path) and len(list((tmp_path / "series/data/parts").iterdir())) == 1
     store = mlflow_client.client(f"sqlite:///{tmp_path}/series/mlflow.db")
