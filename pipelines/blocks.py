@@ -18,6 +18,7 @@ from keystitch.pipelines.splits import HASHES, Hashes, text_hash
 
 BLOCK_SENTENCES = 200_000
 _GROUP_SENTENCES = 1024
+_ENCODING = {"compression": "lz4", "use_dictionary": False, "write_page_checksum": True}
 _TEXT = pa.string()
 _SCHEMA = pa.schema({"hash": pa.int64(), "text": _TEXT, "keywords": pa.list_(_TEXT), "source": _TEXT, "notes": _TEXT})
 
@@ -25,13 +26,13 @@ _SCHEMA = pa.schema({"hash": pa.int64(), "text": _TEXT, "keywords": pa.list_(_TE
 def _write(table: pa.Table, path: str) -> str:
     with storage.writing(path) as file:
         rows = table.sort_by("hash")
-        pq.write_table(rows, file, _GROUP_SENTENCES, compression="lz4", use_dictionary=False, write_statistics=["hash"])
+        pq.write_table(rows, file, _GROUP_SENTENCES, write_statistics=["hash"], **_ENCODING)
     return path
 
 
 def _read(path: str, columns: list[str]) -> pa.Table:
     with storage.reading(path) as file:
-        return pq.ParquetFile(file).read(columns, use_threads=False)
+        return pq.ParquetFile(file, page_checksum_verification=True).read(columns, use_threads=False)
 
 
 def write_blocks(sentences: Iterable[Sentence], group: Callable[[Sentence], str], seed: int, prefix: str) -> list[str]:
@@ -68,7 +69,7 @@ def reorder(blocks: Sequence[str], positions: Hashes) -> dict[str, str]:
 def _tables(blocks: Sequence[str], low: int, high: int, columns: list[str]) -> Iterator[pa.Table]:
     for path in blocks:
         with storage.reading(path) as file:
-            block = pq.ParquetFile(file)
+            block = pq.ParquetFile(file, page_checksum_verification=True)
             ranges = [block.metadata.row_group(index).column(0).statistics for index in range(block.num_row_groups)]
             groups = [index for index, hashes in enumerate(ranges) if hashes.min < high and hashes.max >= low]
             table = block.read_row_groups(groups, columns, use_threads=False)

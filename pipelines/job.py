@@ -1,6 +1,5 @@
 """The prepare job: a corpus becomes a data set, on any Beam runner."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -42,9 +41,12 @@ class Inputs:
 
     @classmethod
     def of(cls, recipe: Recipe, out: str) -> "Inputs":
+        if inside := storage.inside(map(storage.absolute, recipe.corpus), [out]):
+            raise UsageError(f"{inside[0]}: lies in the output folder. Keep the two apart.")
         with notices.sent_to(console.warn):
-            paths = [path for path in corpus.find_files(recipe.corpus) if not path.startswith(out + os.sep)]
-            splits, digests = corpus.named_splits(recipe), {}
+            found, splits, digests = corpus.find_files(recipe.corpus), corpus.named_splits(recipe), {}
+        own = set(storage.inside(found, [out]))  # a corpus folder may hold the output folder
+        paths = [path for path in found if path not in own]
         for path, companions in load_task(recipe.task, recipe.prepare, recipe.method).files(paths).items():
             marks = [*map(storage.file_digest, [path, *companions]), *([splits[path]] if path in splits else [])]
             digests[path] = marks[0] if len(marks) == 1 else storage.fingerprint(marks)

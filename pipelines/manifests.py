@@ -77,17 +77,6 @@ def _marked(lines: bytes, categories: Sequence[str]) -> bytes:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in marked).encode()
 
 
-def _write(data: Dataset) -> Dataset:
-    """The manifest, with the size of every file."""
-    manifest = data.manifest
-    for shards in (*manifest["shards"].values(), *manifest.get("graph_shards", {}).values()):
-        for shard in shards:
-            shard["bytes"] = storage.size(storage.join(data.folder, shard["path"]))
-    manifest["request_bytes"] = {split: storage.size(data.requests(split)) for split in dataset.HELD_OUT}
-    storage.write_json(storage.join(data.folder, dataset.MANIFEST), manifest)
-    return data
-
-
 def finish(steps: Steps, shards: Sequence[Shard], manifest: Manifest) -> Dataset:
     data = Dataset(steps.out, manifest)
     for split in dataset.HELD_OUT:
@@ -95,7 +84,7 @@ def finish(steps: Steps, shards: Sequence[Shard], manifest: Manifest) -> Dataset
             for shard in shards:
                 lines = storage.read_bytes(steps.work("requests", shard.name)) if shard.split == split else b""
                 file.write(_marked(lines, manifest["categories"]) if manifest.get("categories") else lines)
-    _write(data)
+    data.write_manifest()
     storage.remove(steps.work())
     for split in manifest["splits"]:
         storage.sweep(storage.join(steps.out, split))
@@ -143,4 +132,4 @@ def union(folder: str, parts: Sequence[Dataset]) -> Dataset:
         with storage.writing(data.requests(split)) as file:
             for part in parts:
                 file.write(storage.read_bytes(part.requests(split)))
-    return _write(data)
+    return data.write_manifest()

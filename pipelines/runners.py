@@ -3,13 +3,14 @@
 import contextlib
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
 from keystitch.errors import KeystitchError, UsageError, first_line
 from keystitch.pipelines.steps import Shard, Steps, Stripe, plan_all
 from keystitch.runtime import console, credentials, machine
+from keystitch.storage import fences
 
 #: Below this much input, starting worker processes costs more than they save.
 _IN_PROCESS_BYTES = 200_000
@@ -94,15 +95,25 @@ def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str]) -
 
     steps = [own for own, _ in parts]
     work = [(part, tuple(stripe)) for part, (_, stripes) in enumerate(parts) for stripe in stripes]
-    pipeline = _pipeline(arguments)
+    pipeline, held = _pipeline(arguments), fences.current()
+
+    def fenced(step: Callable[..., Any]) -> Callable[[Any], Any]:
+        """A worker that outlives this command's lease on the folder may write no more."""
+
+        def call(element: Any) -> Any:
+            with fences.enforcing(held):
+                return step(*element)
+
+        return call
+
     _ = (
         pipeline
         | "Stripes" >> beam.Create(work)
-        | "Read" >> beam.MapTuple(lambda part, stripe: (0, (part, steps[part].read(Stripe(*stripe)))))
+        | "Read" >> beam.Map(fenced(lambda part, stripe: (0, (part, steps[part].read(Stripe(*stripe))))))
         | "Gather" >> beam.GroupByKey()
-        | "Plan" >> beam.FlatMapTuple(lambda _, reads: [(part, tuple(one)) for part, one in plan_all(steps, reads)])
+        | "Plan" >> beam.FlatMap(fenced(lambda _, reads: [(part, tuple(one)) for part, one in plan_all(steps, reads)]))
         | "Spread" >> beam.Reshuffle()
-        | "Build" >> beam.MapTuple(lambda part, shard: steps[part].build(Shard(*shard)))
+        | "Build" >> beam.Map(fenced(lambda part, shard: steps[part].build(Shard(*shard))))
     )
     try:
         with _on_loopback() if _LOCAL in arguments else contextlib.nullcontext():

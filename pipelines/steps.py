@@ -54,6 +54,8 @@ class BuildReceipt(TypedDict):
     labels: NotRequired[list[str]]
     categories: NotRequired[list[str]]
     path: str
+    checksums: dict[str, str]
+    """Of the files that were written, by their paths in the data set's folder."""
 
 
 class Stripe(NamedTuple):
@@ -195,9 +197,14 @@ class Steps:
             with storage.writing(storage.join(self.out, path)) as file:
                 pq.write_table(to_table(rows), file, dataset.GROUP_PAIRS, compression="zstd")
 
+    def _checksums(self, names: Iterable[str]) -> dict[str, str]:
+        paths = {name: storage.join(self.out, name) for name in names}
+        return {name: storage.checksum(path) for name, path in paths.items() if storage.exists(path)}
+
     def build(self, shard: Shard) -> BuildReceipt:
         """Build a shard's pairs, and write them shuffled across sentences (IPS, section 3.4)."""
-        if receipt := self.receipt(shard.name, BuildReceipt):
+        receipt = self.receipt(shard.name, BuildReceipt)
+        if receipt and receipt["checksums"] == self._checksums(receipt["checksums"]):
             return receipt
         draws = random.Random(shard.low)
         examples = self._examples(shard, draws)
@@ -222,6 +229,7 @@ class Steps:
             "labels": sorted({arc.label for graph in graphs for arc in graph.arcs if arc.label}),
             "categories": sorted({request["category"] for request in requests if "category" in request}),
             "path": path,
+            "checksums": self._checksums([path, f"{dataset.GRAPHS}/{path}", f"{WORK}/requests/{shard.name}"]),
         }
         return self._finish(shard.name, receipt)
 

@@ -31,6 +31,7 @@ def export(first: System, second: System, sheet: str, count: int, seed: int, *, 
     """Write a sheet for raters and, beside it, the key that they must not see. Returns the number of items."""
     if not sheet.endswith(".csv"):
         raise UsageError(f"{sheet}: the sheet is a .csv file")
+    storage.protect_inputs(map(storage.absolute, [first.name, second.name]), [sheet, key_path(sheet)])
     for path in (sheet, key_path(sheet)):
         if storage.exists(path) and not overwrite:
             raise UsageError(f"{path}: exists. Add --overwrite to replace it.")

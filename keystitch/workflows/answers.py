@@ -4,7 +4,7 @@ import hashlib
 import heapq
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NotRequired
 
 import pyarrow.parquet as pq
 from typing_extensions import TypedDict
@@ -36,6 +36,7 @@ class Selection(TypedDict):
     has_references: bool
     """Whether the held-out requests came with any. Otherwise the teacher's texts stand in."""
     bytes: dict[str, int]
+    checksums: NotRequired[dict[str, str]]
 
 
 def _rows(folder: str, summary: summaries.Summary) -> Iterator[Row]:
@@ -102,8 +103,11 @@ def _is_current(folder: str, stamp: str) -> Selection | None:
     if not storage.exists(path := storage.join(folder, RECEIPT)):
         return None
     kept = storage.read_record(path, Selection, FORMAT_VERSION)
-    is_whole = not any(storage.damage(storage.join(folder, name), size) for name, size in kept["bytes"].items())
-    return kept if kept["fingerprint"] == stamp and is_whole else None
+    checksums = kept.get("checksums", {})
+    damage = (
+        storage.damage(storage.join(folder, name), size, checksums.get(name)) for name, size in kept["bytes"].items()
+    )
+    return kept if kept["fingerprint"] == stamp and not any(damage) else None
 
 
 def select(answers: str, summary: summaries.Summary, folder: str, held_out_rows: int, seed: int) -> Selection:
@@ -152,6 +156,7 @@ def select(answers: str, summary: summaries.Summary, folder: str, held_out_rows:
         held_out_rows=len(rows),
         has_references=has_references,
         bytes={name: storage.size(storage.join(folder, name)) for name in (CORPUS, REQUESTS, TEACHER)},
+        checksums={name: storage.checksum(storage.join(folder, name)) for name in (CORPUS, REQUESTS, TEACHER)},
     )
     storage.write_json(storage.join(folder, RECEIPT), selection)
     return selection

@@ -73,7 +73,7 @@ def _check(recipe: Recipe, requests: Sequence[str], out: str) -> None:
         raise UsageError(f"distil makes its own corpus for one method, with task: {REQUESTS_TASK}. Extend `distil`.")
     if recipe.decode.system is not None or recipe.decode.examples is not None:
         raise UsageError("system and examples are for the teacher. Put them under distil.decode.")
-    if inside := [path for path in find_requests(requests) if path.startswith(f"{out}/")]:
+    if inside := storage.inside(find_requests(requests), [out]):
         raise UsageError(f"{inside[0]}: lies in the output folder. Keep the two apart.")
     if recipe.tracking.enabled:
         registry.check_alias(recipe.tracking.alias)
@@ -109,7 +109,8 @@ def _compare(
     systems = [answer("student", student), replace(teacher, summary=prorated(taught, len(teacher.answers)))]
     if start:
         systems.append(answer("untrained", before_after.untrained(start.reference, student)))
-    evaluation = scoring.evaluate(systems, recipe.evaluate) | {"notes": losses.notes(data.manifest)}
+    evaluation = scoring.evaluate(systems, recipe.evaluate)
+    evaluation["notes"] = losses.notes(data.manifest)
     if not selection["has_references"]:
         needing = {key for key, one in scoring.metrics_of(recipe.task, recipe.evaluate).items() if one.needs_references}
         skipped = evaluation["systems"][1]["skipped"]

@@ -143,5 +143,5 @@ def log_evaluation(run: Run, recipe: Recipe, result: dict[str, Any], files: Sequ
 def check_corpus(recipe: Recipe, out: str) -> None:
     from keystitch.pipelines.corpus import find_files
 
-    if inside := [path for path in find_files(recipe.corpus) if path.startswith(f"{out}/")]:
+    if inside := storage.inside(find_files(recipe.corpus), [out]):
         raise UsageError(f"{inside[0]}: the corpus takes in the output folder. Keep the two apart.")
