@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,26 +119,31 @@ def _problem_with(path: str) -> str | None:
         return f"cannot use it ({first_line(error)})"
 
 
-def check_shared(address: str | None, folder: str) -> None:
-    """Inside a `session`: that every node of the user's cluster, if any, sees a folder that has been claimed."""
-    if (address or os.environ.get("RAY_ADDRESS")) in (None, "local") or is_embedded():
-        return
-    connect(address)
+def _ask_nodes(question: Callable[..., Any], *arguments: Any, having: str = "") -> Iterator[tuple[str, Any]]:
+    """Call `question` on every node, or on those `having` a resource. Yield each node's address and its answer."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
-    look, path = ray.remote(num_cpus=0, max_calls=1)(_problem_with), storage.join(folder, claims.FILE)
-    nodes = {
-        look.options(scheduling_strategy=OnNode(node["NodeID"], soft=False)).remote(path): node["NodeManagerAddress"]
+    task = ray.remote(num_cpus=0, max_calls=1)(question)
+    asked = {
+        task.options(scheduling_strategy=OnNode(node["NodeID"], soft=False)).remote(*arguments): node
         for node in ray.nodes()
-        if node["Alive"]
+        if node["Alive"] and (not having or node["Resources"].get(having))
     }
-    for answer in ray.wait(list(nodes), num_returns=len(nodes), timeout=_NODE_SECONDS)[0]:
-        with contextlib.suppress(
-            ray.exceptions.TaskUnschedulableError, ray.exceptions.WorkerCrashedError
-        ):  # it has left
-            if problem := ray.get(answer):
-                raise UsageError(f"{folder}: node {nodes[answer]} {problem}. Every node needs the same storage.")
+    for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_NODE_SECONDS)[0]:
+        # A node may leave before it answers.
+        with contextlib.suppress(ray.exceptions.TaskUnschedulableError, ray.exceptions.WorkerCrashedError):
+            yield asked[answer]["NodeManagerAddress"], ray.get(answer)
+
+
+def check_shared(address: str | None, folder: str) -> None:
+    """Check that every node of the user's cluster, if any, sees a claimed folder. Call it inside a `session`."""
+    if (address or os.environ.get("RAY_ADDRESS")) in (None, "local") or is_embedded():
+        return
+    connect(address)
+    for node, problem in _ask_nodes(_problem_with, storage.join(folder, claims.FILE)):
+        if problem:
+            raise UsageError(f"{folder}: node {node} {problem}. Every node needs the same storage.")
 
 
 def tracking_environment() -> dict[str, str]:
@@ -170,11 +175,21 @@ class Share(NamedTuple):
     threads: int
 
 
-def settled(device: str) -> str:
-    """What `auto` means now. A job that then loses its GPUs waits for others, and does not move to the cores."""
-    import ray
+def _torch_has_gpu() -> bool:
+    import torch
 
-    return device if device != "auto" else "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+    return torch.cuda.is_available()
+
+
+def settled(device: str) -> str:
+    """Return what `auto` means now. A job that then loses its GPUs waits for others, and does not move to the cores.
+
+    Ray also counts GPUs that PyTorch cannot use for CUDA, such as Apple's, so the nodes that have one are asked.
+    """
+    answers = [] if device == "cpu" else [answer for _, answer in _ask_nodes(_torch_has_gpu, having="GPU")]
+    if device == "cuda" and answers and not any(answers):
+        raise UsageError("device is cuda, but PyTorch finds no GPU that it can use on any node")
+    return device if device != "auto" else "cuda" if any(answers) else "cpu"
 
 
 def divide(
@@ -190,7 +205,7 @@ def divide(
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
-    on_gpus = bool(gpus_wanted) or device == "cuda" or (device == "auto" and gpus > 0)
+    on_gpus = bool(gpus_wanted) or device == "cuda" or (gpus > 0 and settled(device) == "cuda")
     workers = int(min(workers or gpus_wanted or max(gpus if on_gpus else cpus, 1), most))
     needed = gpus_wanted or (1 if may_share_gpus else workers)
     if on_gpus and gpus < needed:

@@ -57,3 +57,19 @@ def test_an_actor_that_cannot_use_its_gpu_says_so(ray_cluster, tmp_path, random_
 def test_rays_storage_never_creates_a_bucket(s3):
     ray_driver._ray_storage("s3://bucket/run")["storage_filesystem"].create_dir("other/run")
     assert not storage.exists("s3://other")
+
+
+def test_a_gpu_that_only_ray_counts_is_not_used(ray_cluster, monkeypatch):
+    """Ray reports Apple Silicon as one GPU."""
+    import ray
+    import torch
+
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    nodes = [node | {"Resources": node["Resources"] | {"GPU": 1}} for node in ray.nodes()]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    assert cluster.divide(1, "auto").gpus == 0
+    with pytest.raises(UsageError, match="no GPU that it can use"):
+        cluster.settled("cuda")
+    monkeypatch.setattr(cluster, "_torch_has_gpu", lambda: True)
+    assert cluster.divide(1, "auto").gpus == 1
