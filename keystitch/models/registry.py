@@ -29,14 +29,31 @@ def check_alias(alias: str) -> None:
         )
 
 
+def _registered(store: Any, name: str) -> Any:
+    """Return the registered model, or None. It is fetched by name, since Unity Catalog cannot filter a search."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return store.get_registered_model(name)
+    except MlflowException as error:
+        if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+            return None
+        raise
+
+
 def aliased(store: Any, name: str, alias: str) -> Any:
-    """The version that has the alias, if one does."""
-    found = store.search_registered_models(f"name = '{name}'")
-    return (
-        store.get_model_version_by_alias(name, alias)
-        if found and alias in store.get_registered_model(name).aliases
-        else None
-    )
+    """Return the version that has the alias, or None."""
+    model = _registered(store, name)
+    return store.get_model_version_by_alias(name, alias) if model and alias in model.aliases else None
+
+
+def _same_version(store: Any, name: str, fingerprint: str, decode: str) -> Any:
+    """Return the version with these weights and settings, or None. Unity Catalog's searches leave the tags out."""
+    for found in store.search_model_versions(f"name = '{name}'"):
+        tags = store.get_model_version(name, found.version).tags
+        if (tags.get("fingerprint"), tags.get("decode", decode)) == (fingerprint, decode):
+            return found
+    return None
 
 
 def _signature(*, with_inputs: bool) -> Any:
@@ -73,12 +90,10 @@ def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: st
     """
     import mlflow.pyfunc
 
-    if not store.search_registered_models(f"name = '{name}'"):
+    if not _registered(store, name):
         store.create_registered_model(name)
     decode = storage.fingerprint(model.description["decode"])
-    versions = store.search_model_versions(f"name = '{name}' and tags.fingerprint = '{model.fingerprint}'")
-    versions = [version for version in versions if version.tags.get("decode", decode) == decode]
-    if not versions:
+    if not (version := _same_version(store, name, model.fingerprint, decode)):
         with tempfile.TemporaryDirectory() as scratch:
             for part in model.names():
                 storage.copy(str(model.folder / part), f"{scratch}/{_DATA}/{part}")
@@ -98,9 +113,9 @@ def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: st
             "method": model.method,
         }
         source = f"{store.get_run(run_id).info.artifact_uri}/model"
-        versions = [store.create_model_version(name, source, run_id, tags | {"decode": decode})]
-    store.set_registered_model_alias(name, alias, versions[0].version)
-    return str(versions[0].version)
+        version = store.create_model_version(name, source, run_id, tags | {"decode": decode})
+    store.set_registered_model_alias(name, alias, version.version)
+    return str(version.version)
 
 
 def download_version(reference: str) -> tuple[str, Path]:
