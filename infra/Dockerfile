@@ -1,5 +1,6 @@
 # From the repository's root: docker build -f infra/Dockerfile --target cpu -t keystitch:cpu .
-# The targets are cpu, cuda (which needs only the host's NVIDIA driver) and beam (a worker for prepare).
+# The targets are cpu, cuda and beam (a worker for prepare). PyTorch brings CUDA 13, so cuda needs only the host's
+# NVIDIA driver, version 580 or later.
 
 # Debian or Ubuntu, with Python 3.11 or later as `python`, and a pip that may install into it.
 ARG BASE=python:3.11-slim
@@ -18,8 +19,12 @@ CMD ["keystitch", "--help"]
 
 FROM base AS cuda
 ARG EXTRAS=s3,gcs,judge
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN uv pip install "/src[$EXTRAS]"
+# GKE mounts the driver under /usr/local/nvidia.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+# PyTorch builds some kernels at run time with Triton, which calls a C compiler.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/* \
+    && uv pip install "/src[$EXTRAS]" psycopg2-binary boto3
 USER 1000
 
 FROM base AS cpu
