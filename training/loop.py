@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from keystitch.config.train import TrainSettings
 from keystitch.errors import KeystitchError, UsageError
+from keystitch.models import networks
 from keystitch.training import streams
 from keystitch.training.checkpoints import Checkpoints, State
 from keystitch.training.process_group import ProcessGroup
@@ -55,8 +56,8 @@ def learning_rate(state: State, settings: TrainSettings) -> float:
 def _mixed_type(settings: TrainSettings, device: torch.device) -> torch.dtype | None:
     if settings.precision == "float16" and device.type == "cpu":
         raise UsageError("train.precision: float16 needs a GPU")
-    if settings.precision == "auto" and device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if settings.precision == "auto":
+        return torch.bfloat16 if networks.has_bfloat16(device) else None
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(settings.precision)
 
 
@@ -126,10 +127,10 @@ class Trainer:
 
 def _check_finite(loss: float, state: State, settings: TrainSettings) -> None:
     if not math.isfinite(loss):
-        raise KeystitchError(
-            f"the loss is {loss} at step {state.step}, so training stopped. Lower train.learning_rate (now "
-            f"{settings.learning_rate:g}), raise train.warmup_steps, or set train.precision=float32."
-        )
+        advice = f"Lower train.learning_rate (now {settings.learning_rate:g}), or raise train.warmup_steps."
+        if settings.precision == "float16":
+            advice = "Models such as T5 and Gemma overflow in float16. Set train.precision=auto."
+        raise KeystitchError(f"the loss is {loss} at step {state.step}, so training stopped. {advice}")
 
 
 def _advance(state: State, sampled: Sequence[SampledBatch], seconds: float, cpu_seconds: float) -> None:

@@ -18,7 +18,7 @@ from keystitch.training.batches import IGNORED, Encoded, PairReader, Tensors
 
 #: Those that take a mask and positions as they are given.
 ARCHITECTURES = (
-    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"),
+    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "smollm3"),
     *("gpt2", "gpt_neox"),
 )
 #: With more texts to a prompt, a step would learn from too few prompts.

@@ -21,16 +21,22 @@ def _in_place(activation: Any) -> Transform:
 
 def _t5(model: Any, kernels: Kernels) -> Network:
     config = model.config
+    # T5's residual stream outgrows float16, so what writes to it runs in float32. Each norm narrows it again.
+    wide = Kernels("float32", kernels.device) if kernels.precision == "float16" else kernels
+
+    def output(linear: Any) -> Transform:
+        project = _fused(wide, linear)
+        return project if wide is kernels else lambda rows: project(rows.float())
 
     def layer(parts: Any) -> Layer:
         own, dense = parts[0].SelfAttention, parts[-1].DenseReluDense
         widening = (dense.wi_0, dense.wi_1) if config.is_gated_act else (dense.wi,)
-        attention = Block(parts[0].layer_norm, _fused(kernels, own.q, own.k, own.v), _fused(kernels, own.o))
-        feed_forward = Block(parts[-1].layer_norm, _fused(kernels, *widening), _fused(kernels, dense.wo))
+        attention = Block(parts[0].layer_norm, _fused(kernels, own.q, own.k, own.v), output(own.o))
+        feed_forward = Block(parts[-1].layer_norm, _fused(kernels, *widening), output(dense.wo))
         if len(parts) == 2:
             return Layer(attention, feed_forward)
         cross_attention = parts[1].EncDecAttention
-        cross = Block(parts[1].layer_norm, _fused(kernels, cross_attention.q), _fused(kernels, cross_attention.o))
+        cross = Block(parts[1].layer_norm, _fused(kernels, cross_attention.q), output(cross_attention.o))
         return Layer(attention, feed_forward, cross, _fused(kernels, cross_attention.k, cross_attention.v))
 
     def stack(side: Any) -> Stack:

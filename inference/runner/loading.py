@@ -28,9 +28,11 @@ class Loaded(NamedTuple):
 
 
 def _directly(folder: Path, kernels: Kernels) -> Loaded | None:
-    """None if anything is unusual or amiss. Transformers then loads the folder, or says what is wrong with it."""
+    """Return None if anything is unusual. Transformers then loads the folder, or finds what is wrong with it."""
     try:
         config = storage.read_json(str(folder / "config.json"))
+        if "text_config" in config:  # which leaves most of its values to Transformers' defaults
+            config = networks.read_config(folder).to_dict()
         if config.get("model_type") not in llamas.FAMILIES or not {"bos_token_id", "eos_token_id"} <= config.keys():
             return None
         network = llamas.read_llama(config, Weights(folder, mapped=kernels.keeps_stored_weights), kernels)
@@ -48,8 +50,10 @@ def load(bundle: Bundle, precision: str, device: torch.device) -> Loaded:
         return loaded
     model = networks.load_generator(bundle).requires_grad_(False)
     kernels = Kernels(precision, device, rotate=not model.config.is_encoder_decoder)
-    for weight in model.parameters():  # but not the buffers, where rotary frequencies need their precision
-        weight.data = weight.data.to(kernels.dtype)
+    overflowing = set(model._keep_in_fp32_modules or ()) if precision == "float16" else set()
+    for name, weight in model.named_parameters():  # but not the buffers, where rotary frequencies need their precision
+        if overflowing.isdisjoint(name.split(".")):
+            weight.data = weight.data.to(kernels.dtype)
     model.to(device)
     if (network := read_network(model, kernels)) is None and precision == "int8":  # only our own pass quantises
         kernels = Kernels("float32", device)

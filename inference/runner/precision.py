@@ -12,9 +12,8 @@ def resolve(decoding: Decoding, device: torch.device, *, one_text: bool) -> str:
     """The fastest precision that was not seen to lose quality. One text is written before weights are quantised."""
     if decoding.settings.precision != "auto":
         return decoding.settings.precision
-    if device.type == "cuda":  # a model that was trained in bfloat16 may overflow in float16
-        is_old = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
-        return "float32" if is_old else "bfloat16"
+    if device.type == "cuda":
+        return "bfloat16" if networks.has_bfloat16(device) else "float32"
     config = storage.read_json(str(networks.weights_folder(decoding.bundle) / "config.json"))
-    has_own_pass = config.get("model_type") in architectures.READERS
+    has_own_pass = (config.get("text_config") or config).get("model_type") in architectures.READERS
     return "int8" if has_own_pass and not one_text and kernels.is_x86() and kernels.has_int8() else "float32"

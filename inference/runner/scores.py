@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from keystitch.errors import UsageError
 from keystitch.inference.runner.attention import send
 from keystitch.inference.runner.kernels import Kernels, Transform
 from keystitch.inference.runner.stacks import Network, capped
@@ -118,6 +119,9 @@ class Head:
             total = torch.cat((total, picked.masked_fill(~unlisted, _LEAST)), 1).logsumexp(1, keepdim=True)
         # The step's one wait for the device. A float32 holds a column's number exactly.
         fetched = torch.cat((values - total, places.float(), picked - total), 1).cpu().numpy()
+        if np.isnan(fetched[:, 0]).any():
+            cause = "Its weights are damaged, or it overflows in float16 and needs bfloat16 or float32."
+            raise UsageError(f"the model's logits are not numbers. {cause}")
         tops, top_columns, extra = np.split(fetched, [values.shape[1], 2 * values.shape[1]], 1)
         top_tokens = self.tokens[top_columns.astype(np.int64)]
         return Scores(tops.tolist(), top_tokens.tolist(), extra.tolist(), logits, total, self.tokens)

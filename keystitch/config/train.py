@@ -69,8 +69,8 @@ class TrainSettings(Settings):
     device: Device = "auto"
     """`auto` takes GPUs where there are any."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is mixed precision on GPUs and float32 on CPUs. `bfloat16` is faster only on a CPU that has
-    AVX-512 BF16 or AMX."""
+    """`auto` is `bfloat16` on a GPU that has it, and otherwise `float32`. On a CPU, `bfloat16` is faster only with
+    AVX-512 BF16 or AMX. T5 and Gemma overflow in `float16`."""
     max_failures: NonNegativeInt = 2
     """Times that lost workers are restarted from the last checkpoint."""
     batch_tokens: PositiveInt = 1024

@@ -1,9 +1,9 @@
 """A model's chat template. It is filled with placeholders, so no text of a user's is read as a template or a token."""
 
+import datetime
 import functools
 import json
 import re
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from keystitch.text.prompts import Message
 _PLACEHOLDER = re.compile("\ue000(\\d+)\ue001")
 _GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
 _NO_REASONING = {"enable_thinking": False, "thinking": False}
+#: Some templates write today's date. A fixed one gives a resumed job, and every worker, the same prompt.
+_TODAY = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
 
 
 def _config(folder: Path, name: str) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def _compile(template: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    names = {"raise_exception": refuse, "strftime_now": time.strftime, "tools": None, "documents": None}
+    names = {"raise_exception": refuse, "strftime_now": _TODAY.strftime, "tools": None, "documents": None}
     return sandbox.from_string(_GENERATION_TAG.sub(r"\1\2with\3", template), names)
 
 

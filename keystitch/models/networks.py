@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 
 from keystitch.errors import UsageError, first_line
-from keystitch.models import loading
+from keystitch.models import loading, weights
 from keystitch.models.bundle import Bundle
 from keystitch.models.vocabulary import Vocabulary
 from keystitch.text.pairs import EOS, KEPT, KEYWORD, START, TEXT, Piece
 
 _HIDDEN_DROPOUTS = ("dropout", "dropout_rate", "resid_pdrop", "embd_pdrop", "attn_pdrop")
+#: Where Transformers, compressed-tensors and MLX record in `config.json` that the weights are quantised.
+QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 def choose_device(name: str) -> torch.device:
@@ -22,6 +26,11 @@ def choose_device(name: str) -> torch.device:
     if name == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Tell whether this is a GPU with bfloat16. `auto` never falls back to float16, in which many models overflow."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 @dataclass(frozen=True)
@@ -72,15 +81,22 @@ def weights_folder(bundle: Bundle) -> Path:
 
 
 def read_config(folder: Path) -> Any:
+    """Return the model's configuration. For a model that also reads images, it is that of the text model."""
     import transformers
 
     from keystitch.models import editor
 
     editor.register()
     try:
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UsageError(f"{folder}: not a model that Transformers knows ({first_line(error)})") from error
+    if config.is_encoder_decoder or (text := getattr(config, "text_config", None)) is None:
+        return config
+    for name in ("eos_token_id", *QUANTISATION_KEYS):
+        if (value := getattr(config, name, None)) is not None:
+            setattr(text, name, value)
+    return text
 
 
 def tokenizer_json(folder: Path) -> str:
@@ -103,24 +119,46 @@ def make_room(model: Any, tags: dict[str, int]) -> None:
         model.resize_token_embeddings(max(tags.values()) + 1, mean_resizing=False)
 
 
-def _check_none_missing(names: Collection[str]) -> None:
+def _check_tensors(problem: str, names: Collection[str]) -> None:
     if names:
-        raise ValueError(f"its weights lack {len(names)} of its tensors, such as {min(names)}")
+        raise ValueError(f"{len(names)} of its tensors {problem}, such as {min(names)}")
 
 
-def load_pretrained(kind: Any, folder: Path, *, optional: tuple[str, ...] = (), **options: Any) -> Any:
-    """Transformers gives random values to tensors that a file lacks. Here only those that start `optional` may lack."""
-    model, report = kind.from_pretrained(
-        folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
-    )
-    _check_none_missing([name for name in report["missing_keys"] if not name.startswith(optional)])
+def _dequantise_or_refuse(config: Any) -> None:
+    """Transformers can widen FP8 weights as it loads them. Other formats need kernels of their own."""
+    for stated in filter(None, (getattr(config, name, None) for name in QUANTISATION_KEYS)):
+        method = stated.get("quant_method", "an unnamed method") if isinstance(stated, dict) else stated
+        if method != "fp8":
+            advice = "Take the model that they were made from, or serve this one and give --server"
+            raise ValueError(f"its weights are quantised with {method}. {advice}")
+        stated["dequantize"] = True
+
+
+def load_pretrained(
+    kind: Any, folder: Path, *, optional: tuple[str, ...] = (), config: Any = None, **options: Any
+) -> Any:
+    """Load a model in float32, or raise a `ValueError` if it would not be the model that was saved.
+
+    Transformers itself fills missing tensors with random values and drops unexpected ones. Here a tensor may only be
+    missing if its name starts with one of `optional`.
+    """
+    _dequantise_or_refuse(config := config or read_config(folder))
+    options |= {"use_safetensors": True, "trust_remote_code": False, "ignore_mismatched_sizes": True}
+    try:
+        model, report = kind.from_pretrained(
+            folder, config=config, dtype=torch.float32, output_loading_info=True, **options
+        )
+    except (ImportError, RuntimeError, SafetensorError) as error:
+        raise ValueError(first_line(error)) from error
+    _check_tensors("are missing", [name for name in report["missing_keys"] if not name.startswith(optional)])
+    _check_tensors("do not have the shape in config.json", [name for name, *_ in report["mismatched_keys"]])
+    _check_tensors("have no place in the model that config.json describes", weights.needed(report["unexpected_keys"]))
     return model
 
 
 def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool = False) -> Any:
     """The Transformers model in float32. An adapter is merged in, unless it is to be trained further."""
     import transformers
-    from safetensors import SafetensorError, safe_open
 
     transformers.logging.disable_progress_bar()
     folder = weights_folder(bundle)
@@ -130,7 +168,8 @@ def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool =
     if not any(folder.glob("*.safetensors")):
         raise UsageError(f"{bundle.reference}: no safetensors weights. Pickled ones are never loaded; convert them.")
     try:
-        model = load_pretrained(kind, folder, config=config)
+        model = load_pretrained(kind, folder, config=config, key_mapping=weights.TEXT_MODEL_NAMES)
+        model._weight_conversions = None  # or it would be saved under the names that were just mapped away
         if adapter := bundle.part("adapter"):
             import peft
 
@@ -138,9 +177,9 @@ def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool =
             model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=keep_adapter, torch_device="cpu")
             expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
             with safe_open(adapter / "adapter_model.safetensors", "pt") as saved:
-                _check_none_missing(expected.keys() - set(saved.keys()))
+                _check_tensors("are missing", expected.keys() - set(saved.keys()))
             model = model if keep_adapter else model.merge_and_unload()
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise UsageError(f"{bundle.reference}: cannot be loaded as a generator ({first_line(error)})") from error
     return model.eval()
 
@@ -154,8 +193,6 @@ def end_token(config: Any) -> int:
 
 def new_tagger(model: Any, start: Bundle | None) -> torch.nn.Module:
     """From the encoder's state at an entity to whether the text keeps it. It has the weights of `start`, if any."""
-    from safetensors.torch import load_file
-
     tagger = torch.nn.Sequential(
         torch.nn.LayerNorm(width := model.config.hidden_size, elementwise_affine=False), torch.nn.Linear(width, 1)
     )

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -31,6 +31,15 @@ def _without_added_spaces(step: Any) -> Any:
     return {**step, "add_prefix_space": False} if step["type"] == "ByteLevel" else step
 
 
+def _is_control(token: Mapping[str, Any], ordinary: Collection[str]) -> bool:
+    """Tell whether an added token is a control. Some are only text, such as Gemma's line breaks and HTML tags.
+
+    Templates also use markers such as `<think>`, which are not flagged as special and have no ordinary token.
+    """
+    is_marker = re.fullmatch(r"<.+>|\[.+\]", token["content"]) and token["content"] not in ordinary
+    return bool(token["special"] or is_marker)
+
+
 class Vocabulary:
     """A tokenizer under which ` playing` and `playing` differ, and no text ever becomes a control token."""
 
@@ -39,16 +48,21 @@ class Vocabulary:
         self._byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
         if not self._byte_level and "▁" not in json.dumps(definition["decoder"], ensure_ascii=False):
             raise UsageError("the model's tokenizer is neither byte-level BPE nor SentencePiece, so it loses spaces")
-        self.added: dict[str, int] = {token["content"]: token["id"] for token in definition["added_tokens"]}
-        added = set(self.added.values())
-        definition |= {"added_tokens": [], "post_processor": None, "padding": None, "truncation": None}
+        added, ordinary = definition["added_tokens"], dict(definition["model"]["vocab"])
+        for token in added:
+            token |= {"special": _is_control(token, ordinary), "lstrip": False, "rstrip": False}
+        self.added: dict[str, int] = {token["content"]: token["id"] for token in added if token["special"]}
+        """The control tokens, by their names."""
+        self._added_text = {token["id"] for token in added if not token["special"]}
+        definition |= {"post_processor": None, "padding": None, "truncation": None}
         definition |= {step: _without_added_spaces(definition[step]) for step in ("normalizer", "pre_tokenizer")}
         self._tokenizer = Tokenizer.from_str(json.dumps(definition))
+        self._tokenizer.encode_special_tokens = True  # as the text that they are made of
         unknown = definition["model"].get(
             "unk_id", self._tokenizer.token_to_id(definition["model"].get("unk_token") or "")
         )
         self.tags = dict(tags)
-        self.controls = frozenset(added | set(tags.values()) | ({unknown} - {None}))
+        self.controls = frozenset({*self.added.values(), *tags.values(), unknown} - {None})
         self._never_from_text = self.controls - ({unknown} - set(tags.values()) if not self._byte_level else set())
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
@@ -70,12 +84,12 @@ class Vocabulary:
         """The bytes that each ordinary token writes. Some are only part of a character."""
         alphabet = defaultdict(int, {ord(character): byte for character, byte in _byte_alphabet().items()})
 
-        def spell(piece: str) -> bytes:
+        def spell(piece: str, token: int) -> bytes:
             if self._byte_level:
-                return piece.translate(alphabet).encode("latin-1")
+                return piece.encode() if token in self._added_text else piece.translate(alphabet).encode("latin-1")
             if re.fullmatch("<0x[0-9A-F]{2}>", piece):
                 return bytes.fromhex(piece[3:5])
             return piece.replace("▁", " ").encode()
 
         pieces = self._tokenizer.get_vocab()
-        return {token: spell(piece) for piece, token in pieces.items() if token not in self.controls}
+        return {token: spell(piece, token) for piece, token in pieces.items() if token not in self.controls}

@@ -1,6 +1,7 @@
-"""A folder's safetensors by name, each read when it is asked for."""
+"""A folder's safetensors by name, and what tells that a network would leave some of them out."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from safetensors import safe_open
@@ -9,29 +10,46 @@ from torch import Tensor
 from keystitch import storage
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+#: A model that also reads images keeps its text model under this name. Only the text model is loaded.
+TEXT_MODEL_NAMES = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
+_LAYER_OR_SCALE = re.compile(r"\.\d+\.|scale")
+#: Older checkpoints store these constants. The rest are the parts that read images and sound.
+_NOT_NEEDED = re.compile(r"(inv_freq|masked_bias|\.attn\.bias|\.attention\.bias)$|vision|visual|audio|projector")
+
+
+def needed(names: Iterable[str]) -> list[str]:
+    """Return the tensors without which the logits would change. A head for another task is not one of them."""
+    return [name for name in names if _LAYER_OR_SCALE.search(name) and not _NOT_NEEDED.search(name)]
+
+
+def _text_name(name: str) -> str:
+    for pattern, replacement in TEXT_MODEL_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 class Weights(Mapping[str, Tensor]):
-    """`mapped` tensors are views of their file, which all processes on a host share. Others leave no mapping behind."""
+    """Reads each tensor when it is asked for.
+
+    With `mapped`, tensors are views of their file, which all processes on a host share. Otherwise they are copies.
+    """
 
     def __init__(self, folder: Path, *, mapped: bool) -> None:
         is_sharded = not (folder / _SINGLE).exists()
         names = set(storage.read_json(str(folder / _INDEX))["weight_map"].values()) if is_sharded else {_SINGLE}
         files = {folder / name: safe_open(folder / name, "pt") for name in names}
-        self._paths = {key: path for path, file in files.items() for key in file.offset_keys()}
+        self._places = {_text_name(key): (path, key) for path, file in files.items() for key in file.offset_keys()}
         self._mapped = files if mapped else None
 
     def __getitem__(self, name: str) -> Tensor:
+        path, key = self._places[name]
         if self._mapped:
-            return self._mapped[self._paths[name]].get_tensor(name)
-        with safe_open(self._paths[name], "pt") as file:
-            return file.get_tensor(name).clone()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._paths
+            return self._mapped[path].get_tensor(key)
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(key).clone()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
+        return iter(self._places)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self._places)

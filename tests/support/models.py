@@ -1,12 +1,14 @@
 """Tiny models with random weights, saved as Transformers folders or as bundles."""
 
+import copy
 import functools
 import json
+import string
 
 import torch
 import transformers
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from keystitch.config.tasks import tag_names
 from support.corpora import sentences
@@ -108,3 +110,32 @@ def save_chat_model(folder, architecture="llama", template=CHAT_TEMPLATE, **size
     config = {"chat_template": template, "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+@functools.cache
+def gemma_tokenizer_json():
+    """Like Gemma 3's: line breaks, runs of spaces and HTML tags are added tokens, and are not special."""
+    specials, texts = ["<pad>", "</s>", "<unk>"], ["\n", "\n\n", "▁▁", "\t", "<b>"]
+    pieces = [*specials, *texts, "▁", *(f"<0x{byte:02X}>" for byte in range(256)), *string.ascii_letters, "re"]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "▁"), ("r", "e")], unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(specials)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in texts])
+    return tokenizer.to_str()
+
+
+def save_gemma3(folder, **options):
+    """As Gemma 3 is published from 4B up: with a vision tower, and a `text_config` that leaves the defaults out."""
+    text = {**_CAUSAL, "num_attention_heads": 8, "head_dim": 8, "sliding_window": 9, "vocab_size": 320}
+    text |= {"model_type": "gemma3_text", "initializer_range": 0.3}
+    vision = {**_CAUSAL, "model_type": "siglip_vision_model", "image_size": 8, "patch_size": 4}
+    config = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4, "eos_token_id": [EOS, 2]}
+    torch.manual_seed(0)
+    model = transformers.Gemma3ForConditionalGeneration(transformers.Gemma3Config(**copy.deepcopy(config)))
+    model.save_pretrained(folder, **options)
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", **config}))
+    (folder / "tokenizer.json").write_text(gemma_tokenizer_json(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE, "eos_token": "</s>"}))
+    return model.eval()

@@ -13,6 +13,7 @@ from keystitch.inference.runner import llamas, loading
 from keystitch.inference.runner.decoders import CachedDecoder, Feed
 from keystitch.inference.runner.kernels import Kernels
 from keystitch.inference.runner.scores import Head
+from keystitch.models import networks
 from keystitch.models.bundle import Bundle
 from support import models
 
@@ -33,8 +34,11 @@ CONFIGS = {
     "mistral, no window": {"sliding_window": None},
     "qwen2": {"sliding_window": 9, "use_sliding_window": False, "tie_word_embeddings": True},
     "qwen2, windowed": {**WINDOWED, "rope_scaling": {"type": "yarn", "factor": 4.0, **ORIGINAL}},
+    "mistral, a switch that only Qwen has": {"sliding_window": 9, "use_sliding_window": False},
+    "smollm3": {"no_rope_layers": [1, 0, 1], "rope_theta": 5e6, "rope_scaling": None, "sliding_window": None},
+    "smollm3, by interval": {"no_rope_layer_interval": 2},
     "qwen3": {**WINDOWED, "head_dim": 16},
-    "gemma": {"head_dim": 16, "num_key_value_heads": 1},
+    "gemma": {"hidden_act": "gelu", "head_dim": 16, "num_key_value_heads": 1},
     "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": {**GEMMA, "sliding_window_pattern": 3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "phi": {},
@@ -44,8 +48,8 @@ CONFIGS = {
 CPU = torch.device("cpu")
 
 
-def save(folder, name, dtype=torch.float32, **options):
-    config = {"model_type": name.split(",")[0], **SIZES, **CONFIGS[name]}
+def save(folder, name, dtype=torch.float32, changes=None, **options):
+    config = {"model_type": name.split(",")[0], **SIZES, **CONFIGS[name], **(changes or {})}
     (folder / "config.json").write_text(json.dumps(config))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
@@ -91,6 +95,31 @@ def test_each_family_has_transformers_logits(tmp_path, name):
     # An adapter's model comes from Transformers.
     network = llamas.read_llama(model.config.to_dict(), model.state_dict(), loaded.kernels)
     assert gap(loaded._replace(network=network), model, prompts(36)) < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"is_causal": False}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+        ("mistral", {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+    ],
+)
+def test_a_feature_that_our_pass_lacks_is_left_to_transformers(tmp_path, name, changes):
+    _, published = save(tmp_path, name, changes=changes)
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    assert loading.load(Bundle(name, tmp_path), "float32", CPU).network is None
+
+
+@pytest.mark.parametrize("save_original_format", [True, False])
+def test_gemma_3_with_a_vision_tower_gives_the_logits_of_its_text_model(tmp_path, save_original_format):
+    model = models.save_gemma3(tmp_path, save_original_format=save_original_format)
+    bundle = Bundle("gemma3", tmp_path)
+    loaded = loading.load(bundle, "float32", CPU)
+    assert (loaded.model, loaded.config.eos_token_id) == (None, [1, 2])
+    assert gap(loaded, model, prompts(36)) < 2e-4
+    assert gap(loaded, networks.load_generator(bundle), prompts(0)) < 2e-4
 
 
 def test_float32_is_exact_from_shards_of_16_bit_weights(tmp_path):
