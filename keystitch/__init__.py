@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
+    from keystitch.api import evaluate, prepare, retrain, run, train
     from keystitch.inference.generator import Generator
     from keystitch.inference.processor import KeywordLogitsProcessor
     from keystitch.text.checking import check
@@ -24,10 +25,16 @@ __all__ = [
     "UsageError",
     "__version__",
     "check",
+    "evaluate",
+    "prepare",
+    "retrain",
+    "run",
+    "train",
 ]
 
 #: Imported when they are first asked for, since some take seconds.
 _MODULES = {
+    **dict.fromkeys(("prepare", "train", "evaluate", "run", "retrain"), "api"),
     "Generator": "inference.generator",
     "KeywordLogitsProcessor": "inference.processor",
     "check": "text.checking",

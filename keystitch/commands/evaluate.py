@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from keystitch.commands.options import AsJson, Assignments, Overwrite, RecipeName, given, logged
-from keystitch.errors import UsageError
 
 
 def evaluate(
@@ -22,31 +21,15 @@ def evaluate(
     assignments: Assignments = None,
 ) -> None:
     """Score outputs: satisfaction, length, BLEU, NIST, METEOR, entropy and perplexity, or a relation task's metrics."""
-    if report and not report.lower().endswith((".html", ".htm")):
-        raise UsageError(f"--report {report}: the report is an .html file")
     with logged():
-        from keystitch import storage
+        from keystitch import api
         from keystitch.evaluation import scoring
-        from keystitch.evaluation.systems import read_system
         from keystitch.files.recipes import load_recipe
-        from keystitch.runtime import console, tracking
-        from keystitch.workflows import stages
+        from keystitch.runtime import console
 
         fluency = {"language_model": None} if language_model == "none" else given(language_model=language_model)
         settings = load_recipe(recipe, assignments or (), given(task=task, evaluate=fluency | given(judge=judge)))
-        systems = [read_system(output, decode=settings.decode.model_dump()) for output in outputs]
-        with tracking.parent_run(settings.tracking, settings.name, None) as parent:
-            evaluation = scoring.evaluate(
-                systems, settings.evaluate, settings.task if "task" in settings.model_fields_set else None
-            )
-            if report:
-                from keystitch.evaluation.report import write_report
-
-                write_report(report, systems, evaluation)
-            for system, result in zip(systems, evaluation["systems"], strict=True):
-                lineage = system.summary and system.summary["data_fingerprint"]
-                with parent.child(f"evaluate {storage.name(system.name)}") as run:
-                    stages.log_evaluation(run, settings, result, [storage.absolute(report)] if report else [], lineage)
+        evaluation = api.evaluate(outputs, recipe=settings, report=report)
         if as_json:
             print(json.dumps(evaluation), file=console.stdout())
         else:
@@ -65,14 +48,17 @@ def export(
     from keystitch import storage
     from keystitch.evaluation import ballots
     from keystitch.evaluation.systems import read_system
+    from keystitch.runtime import console
 
     count = ballots.export(
         read_system(first), read_system(second), storage.absolute(out), items, seed, overwrite=overwrite
     )
-    print(f"{out}: {count} pairs. Give each rater a copy, and keep {ballots.key_path(out)} from them.")
-    print("They answer A, B or neutral in three columns:")
-    for name, question in ballots.QUESTIONS.items():
-        print(f"  {name}: {question}")
+    lines = [
+        f"{out}: {count} pairs. Give each rater a copy, and keep {ballots.key_path(out)} from them.",
+        "They answer A, B or neutral in three columns:",
+        *(f"  {name}: {question}" for name, question in ballots.QUESTIONS.items()),
+    ]
+    print("\n".join(lines), file=console.stdout())
 
 
 def tally(
@@ -89,7 +75,7 @@ def tally(
 
     result = ballots.tally(key, sheets)
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(result), file=console.stdout())
         return
     first, second = result["systems"]
     table = Table(f"Raters: {result['raters']}", first, "Neutral", second, "Votes", "Fleiss' kappa", box=SIMPLE_HEAD)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keystitch.commands.options import AsJson, Assignments, MaxCalls, Server, check_no_server, given, logged
+from keystitch.commands.options import AsJson, Assignments, MaxCalls, Server, given, logged
 from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def submit(
         settings = load_recipe(recipe, assignments or (), changes)
         is_served = bool(settings.server.url) or any(one.partition("=")[0] == "--server" for one in context.obj)
         if stage != "generate":
-            check_no_server(settings, stage)
+            settings.check_no_server(stage)
         elif not is_served:
             settings = load_recipe(recipe, assignments or (), changes | {"generate": running | {"engine": "ray"}})
         settings = submission.portable(settings)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keystitch.commands.options import AsJson, Assignments, RecipeArgument, check_no_server, logged
+from keystitch.commands.options import AsJson, Assignments, RecipeArgument, logged
 
 Folder = Annotated[str | None, typer.Option("--out", help="Folder for all rounds. [default: retrain.folder]")]
 
@@ -23,18 +23,12 @@ def retrain(
     Safe to call at any time. Options after -- go to Beam.
     """
     with logged():
+        from keystitch import api
         from keystitch.files.recipes import load_recipe
         from keystitch.runtime import console
-        from keystitch.storage.lease import Busy
-        from keystitch.workflows import retraining
-        from keystitch.workflows.series import Series
 
         settings = load_recipe(recipe, assignments or ())
-        check_no_server(settings, "retrain")
-        try:
-            decision = retraining.retrain(Series.of(settings, out), context.obj, force=force)
-        except Busy as busy:
-            decision = {"outcome": "busy", "reason": str(busy)}
+        decision = api.retrain(settings, out, beam_options=context.obj, force=force)
         lines = {
             "busy": "busy: {reason}, so this call does nothing",
             "unchanged": "unchanged: the corpus and the recipe are those of round {round}",
@@ -80,7 +74,7 @@ def schedule(
         from keystitch.workflows.series import Series
 
         settings = load_recipe(recipe, assignments or ())
-        check_no_server(settings, "retrain")
+        settings.check_no_server("retrain")
         series = Series.of(settings, out)
         series.check()
         stage = ["submit", "--stage", "retrain", "--address", address] if address else ["retrain"]

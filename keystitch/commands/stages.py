@@ -11,7 +11,6 @@ from keystitch.commands.options import (
     Overwrite,
     RecipeArgument,
     RecipeName,
-    check_no_server,
     exit_on_errors,
     given,
     logged,
@@ -70,12 +69,11 @@ def run(
     to Beam.
     """
     with logged():
+        from keystitch import api
         from keystitch.files.recipes import load_recipe
-        from keystitch.workflows import run
 
         settings = load_recipe(recipe, assignments or ())
-        check_no_server(settings, "run")
-        outcome = run.run(settings, out, context.obj)
+        outcome = api.run(settings, out, beam_options=context.obj)
         _show(outcome, out, settings.task)
         for summary in outcome.summaries:
             exit_on_errors(summary, settings.generate.max_error_rate)
@@ -99,14 +97,14 @@ def prepare(
 ) -> None:
     """Turn a corpus into training pairs. Options after -- go to Beam."""
     with logged():
+        from keystitch import api
         from keystitch.files.recipes import load_recipe
-        from keystitch.runtime import console, tracking
-        from keystitch.workflows import stages
+        from keystitch.runtime import console
 
-        changes = given(corpus=inputs, task=task, method=method, prepare=given(encoding=encoding))
-        settings = load_recipe(recipe, assignments or (), changes)
-        with tracking.parent_run(settings.tracking, settings.name, None) as parent:
-            manifest = stages.prepare(parent, settings, out, beam_options=context.obj, overwrite=overwrite).manifest
+        settings = load_recipe(
+            recipe, assignments or (), given(task=task, method=method, prepare=given(encoding=encoding))
+        )
+        manifest = api.prepare(inputs, out, recipe=settings, beam_options=context.obj, overwrite=overwrite).manifest
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest["dropped"].items()) or "none"
         print(f"{out}: read {manifest['read']:,}, kept {manifest['kept']:,}, dropped {dropped}", file=console.stdout())
         for split, size in manifest["splits"].items():
@@ -125,30 +123,25 @@ def train(
     The same command resumes from the last checkpoint.
     """
     with logged():
-        from keystitch import storage
+        from keystitch import api, storage
         from keystitch.evaluation import comparison
-        from keystitch.files.dataset import Dataset
         from keystitch.files.recipes import load_recipe
-        from keystitch.runtime import console, tracking
-        from keystitch.workflows import before_after, stages
+        from keystitch.runtime import console
+        from keystitch.workflows import before_after
 
-        settings, dataset = load_recipe(recipe, assignments or ()), Dataset.open(data)
-        with tracking.parent_run(settings.tracking, settings.name, storage.absolute(out)) as parent:
-            start = stages.starting_model(settings)
-            description = stages.train(parent, settings, dataset, out, settings.name, overwrite=overwrite)
-            change = before_after.report(parent, settings, dataset, start, storage.absolute(out))
-        result = description["training"]
+        model = api.train(data, out, recipe=load_recipe(recipe, assignments or ()), overwrite=overwrite)
+        result = model.description["training"]
         loss = result["best_validation_loss"]
         best = "" if loss is None else f"; best validation loss {loss:.3f} at step {result['best_step']:,}"
         print(f"{out}: {result['steps']:,} steps over {result['pairs']:,} pairs{best}", file=console.stdout())
-        for name, own in description.get("companions", {}).items():
+        for name, own in model.description.get("companions", {}).items():
             scores = ", ".join(f"{metric} {value:.1f}" for metric, value in own.get("test", {}).items())
             print(f"  {name}: {scores + ' on the test split' if scores else 'not tested'}", file=console.stdout())
-        if change:
-            comparison.show(change, before_after.TITLE)
+        if model.before_after:
+            comparison.show(model.before_after, before_after.TITLE)
             print(f"Report: {storage.join(out, before_after.FOLDER, before_after.REPORT)}", file=console.stdout())
-        if parent.tracker.uri:
-            print(f"MLflow: {parent.tracker.viewer_command()}", file=console.stdout())
+        if model.viewer:
+            print(f"MLflow: {model.viewer}", file=console.stdout())
 
 
 def recipes(
@@ -159,9 +152,14 @@ def recipes(
     import yaml
 
     from keystitch.files.recipes import SHIPPED, load_recipe
+    from keystitch.runtime import console
 
     if name or assignments:
-        print(yaml.safe_dump(load_recipe(name, assignments or ()).model_dump(mode="json"), sort_keys=False), end="")
+        print(
+            yaml.safe_dump(load_recipe(name, assignments or ()).model_dump(mode="json"), sort_keys=False),
+            end="",
+            file=console.stdout(),
+        )
         return
     for path in sorted(SHIPPED.glob("*.yaml")):
-        print(f"{path.stem:<24}{path.read_text().splitlines()[0].removeprefix('# ')}")
+        print(f"{path.stem:<24}{path.read_text().splitlines()[0].removeprefix('# ')}", file=console.stdout())

@@ -16,6 +16,7 @@ from keystitch.config.server import ServerSettings
 from keystitch.config.tasks import DEFAULT_TASK, TASKS, Task
 from keystitch.config.train import EncoderSettings, IdentifierSettings, ModelSettings, TrainSettings
 from keystitch.config.workflow import DistilSettings, EvaluateSettings, RetrainSettings, TrackingSettings
+from keystitch.errors import UsageError
 
 
 class MethodChanges(Settings):
@@ -80,6 +81,10 @@ class Recipe(Settings):
         if self.model.datastore_sentences and not retrieves:
             raise ValueError("model.datastore_sentences: only single-pass has a use for a datastore")
         return self
+
+    def check_no_server(self, stage: str) -> None:
+        if self.server.url:
+            raise UsageError(f"{stage} trains a model of its own. The recipe's server is for `keystitch generate`.")
 
     def decode_changes(self, method: Method) -> dict[str, Any]:
         """The decode settings that this recipe states. The others are the model's."""
