@@ -14,6 +14,7 @@ from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
 from keystitch.files.lines import has_byte_order_mark
 from keystitch.files.requests import Columns, read_rows, standard_input_file
+from keystitch.files.tables import Renamed
 from keystitch.text.request import FIELDS
 
 MAX_PASSED_COLUMNS = 1000
@@ -84,6 +85,8 @@ def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: I
     if not count:
         raise UsageError(f"{', '.join(paths)}: no requests in it")
     notes = {name: {outputs.NUMBER_FORMAT: one} for name, one in formats.items() if one not in ("", "General")}
+    if out.lower().endswith((".csv", ".tsv", ".xlsx")):
+        notes |= {one: notes.get(one, {}) | {outputs.HEADER: one.header} for one in types if isinstance(one, Renamed)}
     types |= _declared_types(paths, columns)
     passed = pa.schema([pa.field(name, kind, metadata=notes.get(name)) for name, kind in types.items()])
     used = [name for name in FIELDS if name in fields]

@@ -3,22 +3,20 @@
 import codecs
 import contextlib
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from keystitch import storage
 from keystitch.errors import UsageError
-from keystitch.files import notices
+from keystitch.files.encodings import NAME_IT, find_encoding, is_utf8
 
 MAX_LINE_BYTES = 1_000_000
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst")
 
-#: One code page of single bytes. Offered more, chardet reads `café` as `cafй` and `crème` as `crčme` in short lists.
-_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp932 cp949 gb18030 big5"
-_SAMPLE_BYTES, _SAMPLES = 1 << 14, 1024
+_SAMPLE_BYTES, _SAMPLED_PARTS, _SEARCHED_PARTS = 1 << 14, 8, 1024
 _UNDECODED = re.compile("[\udc80-\udcff]")  # bytes that `surrogateescape` let through
-_NAME_IT = "name the encoding with --encoding (in a recipe, prepare.encoding)"
 
 
 class Line(NamedTuple):
@@ -48,27 +46,19 @@ def has_byte_order_mark(path: str) -> bool:
         return file.read(4).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
-def find_encoding(path: str) -> str:
-    """By the first part of the file that is more than ASCII. Any but Unicode is a guess, so its result is shown."""
-    import chardet
-
+def _sample(path: str) -> bytes:
+    """Return the first parts of the file that are more than ASCII."""
     with decompressed(path) as file:
         stream = io.BufferedReader(file)  # type: ignore[type-var]  # fsspec's own `readline` takes no limit
-        parts = (stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES) for _ in range(_SAMPLES))
-        sample = next((part for part in parts if not part.isascii() or 100 * part.count(0) > len(part)), b"")
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS.split())["encoding"]
-    if encoding is None:
-        raise UsageError(f"{path}: not a text file. Unpack it, or save it as text, CSV, xlsx, JSON Lines or Parquet.")
-    if not encoding.lower().startswith("utf"):
-        words = [word[:20] for word in re.split(r'[\s,;|"]', sample.decode(encoding, "replace")) if not word.isascii()]
-        shown = ", ".join(list(dict.fromkeys(words))[:5])
-        notices.warn(f"{path}: read as {encoding} ({shown}). If that is wrong, {_NAME_IT}.")
-    return encoding
+        parts = (stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES) for _ in range(_SEARCHED_PARTS))
+        telling = (part for part in parts if not part.isascii() or 100 * part.count(0) > len(part))
+        return b"".join(itertools.islice(telling, _SAMPLED_PARTS))
 
 
 def read_lines(path: str, encoding: str | None = None, max_bytes: int = MAX_LINE_BYTES) -> Iterator[Line]:
     """Every line. One that cannot be read comes with its problem, so that none is lost in silence."""
-    encoding, number = encoding or find_encoding(path), 0
+    is_guessed, encoding, number = not encoding, encoding or find_encoding(path, _sample(path)), 0
+    may_hide_utf8 = is_guessed and not encoding.lower().startswith("utf")  # in a file that was joined from two
     with decompressed(path) as file:
         try:
             stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
@@ -78,8 +68,10 @@ def read_lines(path: str, encoding: str | None = None, max_bytes: int = MAX_LINE
                     while text and not text.endswith("\n"):
                         text = stream.readline(max_bytes)
                     yield Line(number, "", f"the line is longer than {max_bytes:,} bytes")
-                elif not text.isascii() and _UNDECODED.search(text):
-                    yield Line(number, "", f"the line is not valid {encoding}. If the file is in another, {_NAME_IT}.")
+                elif not text.isascii() and (
+                    _UNDECODED.search(text) or (may_hide_utf8 and is_utf8(text.encode(encoding)))
+                ):
+                    yield Line(number, "", f"the line is not valid {encoding}. If the file is in another, {NAME_IT}.")
                 else:  # joined files have byte-order marks in the middle
                     yield Line(number, text.removesuffix("\n").lstrip("\ufeff"))
         except (LookupError, UnicodeError) as error:

@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 
 from keystitch.errors import RowError, UsageError
 from keystitch.files import sheets, spool
-from keystitch.files.cells import join_cell
+from keystitch.files.cells import join_cell, split_bans, split_keywords
 from keystitch.text.request import FIELDS, is_blank, read_field
 
 FORMAT_VERSION = 1
 SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
-#: In the metadata of a passed column that comes from a workbook.
-NUMBER_FORMAT = b"number_format"
+#: In a passed column's metadata: its format in a workbook, and its header where that was blank or repeated.
+NUMBER_FORMAT, HEADER = b"number_format", b"header"
 
 _TEXTS = pa.list_(pa.string())
 _SPANS = pa.list_(pa.list_(pa.int32()))
@@ -116,7 +116,7 @@ def _sheet_text(name: str, value: Any) -> str:
     """Lists are written as people type them."""
     if name in ("keywords", "avoid", "reference") and (entries := _regular({name: value}, name)) is not None:
         if name != "reference":
-            return join_cell(entries)
+            return join_cell(entries, split_bans if name == "avoid" else split_keywords)
         value = entries[0] if len(entries) == 1 else entries
     return "" if is_blank(value) and not isinstance(value, str) else _as_string(value) or ""
 
@@ -146,9 +146,14 @@ def write_rows(
 
     Excel needs the `byte_order_mark` to read CSV and TSV as UTF-8.
     """
+    notes = {field.name: field.metadata or {} for field in passed}
+    headers = {name: notes.get(name, {}).get(HEADER, name.encode()).decode() for name in names}
     if suffix == ".xlsx":
-        formats = {field.name: (field.metadata or {}).get(NUMBER_FORMAT, b"").decode() for field in passed}
-        sheets.write_sheet(file, rows, [name for name in names if name != "spans"], formats, _sheet_text)
+        formats = {name: note.get(NUMBER_FORMAT, b"").decode() for name, note in notes.items()}
+        headers.pop("spans", None)
+        sheets.write_sheet(
+            file, rows, headers, formats, lambda name, value: _sheet_text("" if name in notes else name, value)
+        )
         return
     if suffix == ".parquet":
         remaining = iter(rows)
@@ -165,6 +170,6 @@ def write_rows(
         stream.writelines(as_json(row) + "\n" for row in ordered)
     else:
         table = csv.writer(stream, delimiter="\t" if suffix == ".tsv" else ",")
-        table.writerow(map(_cell, names))
+        table.writerow(map(_cell, headers.values()))
         table.writerows([_cell(row.get(name)) for name in names] for row in rows)
     stream.detach()

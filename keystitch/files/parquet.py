@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
-from keystitch.files.tables import Header, Record
+from keystitch.files.tables import Header
 
 #: A file may expand to this many times its size, and in any case to so many bytes.
 MAX_EXPANSION, FREE_BYTES = 10_000, 128_000_000
@@ -57,14 +57,14 @@ def _batch_rows(path: str, file: IO[bytes]) -> int:
     return safe
 
 
-def read_parquet(path: str, header: Header) -> Iterator[Record]:
+def parquet_rows(path: str, header: Header | None = None) -> Iterator[dict[str, Any]]:
     try:
         with storage.reading(path) as file:
             table = pq.ParquetFile(file)
-            header.check_header(table.schema_arrow.names, path)
-            rows = (row for batch in table.iter_batches(_batch_rows(path, file)) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Record(f"row {number}", row)
+            if header:
+                header.check_header(table.schema_arrow.names, path)
+            for batch in table.iter_batches(_batch_rows(path, file)):
+                yield from batch.to_pylist()
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # the store has failed, not the file
             raise

@@ -4,13 +4,14 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
-from keystitch.files import notices
+from keystitch.files import lakes, notices
 from keystitch.files.lines import COMPRESSED_SUFFIXES, decompressed, read_lines
-from keystitch.files.tables import Header, Record, find_delimiter, is_table, read_delimited
+from keystitch.files.tables import Header, Record, find_delimiter, is_output, is_table, read_delimited
 from keystitch.files.workbooks import read_workbook
 from keystitch.text.sentences import ends_sentence
 
@@ -52,10 +53,10 @@ _JSON = json.JSONDecoder(parse_float=_Number, strict=False)
 
 
 def data_files(patterns: Iterable[str]) -> list[str]:
-    """The files that paths, folders and globs name, less the clutter in those folders."""
+    """The files that paths, folders and globs name, less the clutter in those folders. A Delta table is one file."""
     found: list[str] = []
     for pattern in patterns:
-        paths = storage.expand([pattern])
+        paths = lakes.with_snapshots(pattern, storage.expand([pattern]))
         clutter = [one for one in paths if one != storage.absolute(pattern) and _CLUTTER.fullmatch(storage.name(one))]
         if names := ", ".join(map(storage.name, clutter)):
             if clutter == paths:
@@ -79,7 +80,7 @@ def detect_format(
     """
     with decompressed(path) as file:
         start = file.read(4)
-    if start == b"PAR1":
+    if start == b"PAR1" or lakes.table_folder(path):
         return "parquet"
     if start == b"\xd0\xcf\x11\xe0":
         raise UsageError(f"{path}: an old or password-protected Office file. Save it as xlsx or CSV.")
@@ -152,12 +153,38 @@ def _read_json(path: str, encoding: str | None) -> Iterator[Record]:
         yield Record(f"line {number}", problem=problem) if problem else _json_line(f"line {number}", text)
 
 
-def read_records(path: str, kind: Format, header: Header, encoding: str | None = None) -> Iterator[Record]:
-    """The records of a file in any format but plain text, whose lines mean something else to each reader."""
+@dataclass(frozen=True)
+class _PartitionHeader:
+    """Counts the columns in the names of a file's folders as the file's own."""
+
+    header: Header
+    columns: Iterable[str]
+
+    def marks_header(self, name: str) -> bool:
+        return self.header.marks_header(name)
+
+    def check_header(self, names: list[str], place: str) -> None:
+        self.header.check_header([*names, *(name for name in self.columns if name not in names)], place)
+
+
+def _read_file(path: str, kind: Format, header: Header, encoding: str | None) -> Iterator[Record]:
     if kind == "json":
         return _read_json(path, encoding)
     if kind == "parquet":
-        from keystitch.files.parquet import read_parquet  # pyarrow is slow to import
+        from keystitch.files.parquet import parquet_rows  # pyarrow is slow to import
 
-        return read_parquet(path, header)
+        return (Record(f"row {number}", row) for number, row in enumerate(parquet_rows(path, header), 1))
     return read_workbook(path, header) if kind == "xlsx" else read_delimited(path, header, encoding)
+
+
+def read_records(path: str, kind: Format, header: Header, encoding: str | None = None) -> Iterator[Record]:
+    """The records of a file in any format but plain text, whose lines mean something else to each reader."""
+    if lakes.table_folder(path):
+        return lakes.read_delta(path, header)
+    may_be_partition = kind == "parquet" or re.match(r"(part|data)[-_.]?\d", storage.name(path))
+    if not (partition := lakes.partition_columns(path) if may_be_partition else {}):
+        return _read_file(path, kind, header, encoding)
+    return (
+        record if is_output(record.values) else replace(record, values=record.values | partition | record.values)
+        for record in _read_file(path, kind, _PartitionHeader(header, partition), encoding)
+    )

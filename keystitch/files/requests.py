@@ -16,20 +16,28 @@ from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK, TASKS
 from keystitch.errors import RowError, UsageError, suggestion
 from keystitch.files import notices, templates
-from keystitch.files.cells import alternatives, printed_list, split_cell, split_line, split_triples
+from keystitch.files.cells import split_line
+from keystitch.files.fields import (
+    NUMBERED_KEYWORD,
+    field_value,
+    is_from_ads,
+    is_total,
+    keywords_of,
+    may_hold_list,
+    numbers_as_text,
+)
+from keystitch.files.lakes import table_folder
 from keystitch.files.lines import read_lines
 from keystitch.files.number_formats import Shown
 from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.records import TOO_DEEP, data_files, detect_format, read_records, too_deep
-from keystitch.files.tables import Record, column_key, listed
-from keystitch.files.values import FORMULA_ERRORS, MISSING, doubt, whole
+from keystitch.files.tables import Record, column_key, is_output, listed
+from keystitch.files.values import MAYBE_MISSING, problem_with
 from keystitch.text.request import BOUNDS, FIELDS, SENTENCE_BOUNDS, Request, is_blank, misspelt_field, parse_request
 
 #: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
 WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row", *RELATION_FIELDS)
 
-#: A table that has these columns is an output of `generate`, even without its summary.
-OUTPUT_COLUMNS = {"keywords", "text", "error_code", "method", "model"}
 #: In a stored output, a column with the name of any other field is a field only if the summary says so.
 FIRST_RELEASE_FIELDS = (
     "id",
@@ -46,10 +54,6 @@ FIRST_RELEASE_FIELDS = (
 
 #: `--column pass=NAME` says that a column is the user's own.
 _PASS = "pass"
-_NUMBERED_KEYWORD = re.compile(r"(keywords?|kw)_?(\d{1,9})")
-#: Among several columns of keywords, those that hold one each, and those that hold lists.
-_NAME_COLUMN = re.compile(rf"(.*_)?(name|title|headline|brand|vendor)|product|{_NUMBERED_KEYWORD.pattern}")
-_LIST_COLUMN = re.compile(r".*(keywords|phrases|tags|terms|labels|topics|categories|features|attributes|list)")
 _NEVER_TEXT = ("order", *BOUNDS, *SENTENCE_BOUNDS)
 
 
@@ -67,6 +71,20 @@ class Row:
     names: list[str] = field(default_factory=list)
     """What the output calls each of the record's columns, in the record's order."""
 
+    def fail(self, problem: str | None) -> None:
+        """Keep the first problem that is found."""
+        self.problem = self.problem or problem
+
+    def set_field(self, name: str, value: Any) -> None:
+        """Bans add up over several columns. Any other field may be given once."""
+        if value is None:
+            return
+        if name == "avoid":
+            value = [*self.fields.get(name, ()), *value]
+        elif name in self.fields:
+            self.fail(f"{name} is given twice")
+        self.fields[name] = value
+
     def request(self, *, source_suffices: bool = False) -> Request:
         try:
             if self.problem:
@@ -76,19 +94,9 @@ class Row:
             raise RowError(error.code, f"{self.place}: {error}" if self.place else str(error)) from None
 
 
-def _numbers_as_text(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_numbers_as_text(entry) for entry in value]
-    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
-
-
-def _entries_of(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 def _rank(column: str) -> int:
     """`keyword2` comes after `keyword1`, wherever its column stands."""
-    return int(numbered[2]) if (numbered := _NUMBERED_KEYWORD.fullmatch(column)) else 0
+    return int(numbered[2]) if (numbered := NUMBERED_KEYWORD.fullmatch(column)) else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +173,7 @@ class Columns:
             return self._fields_by_column[key], None
         if key in (*FIELDS, *self._in_template, *map(column_key, self.own)):
             return None, None
-        if not self.keywords and _NUMBERED_KEYWORD.fullmatch(key):
+        if not self.keywords and NUMBERED_KEYWORD.fullmatch(key):
             return "keywords", None
         meant = misspelt_field(key)
         is_settled = self.mapping.get(meant or "") == () or (meant == "keywords" and self.keywords)
@@ -174,7 +182,7 @@ class Columns:
     @functools.lru_cache(maxsize=64)  # noqa: B019
     def _for_table(self, names: tuple[str, ...]) -> "Columns":
         """A keyword planner's column is `Keyword`. Beside another column of keywords, it is taken for a slip."""
-        if not self.keywords and OUTPUT_COLUMNS.issubset(names):  # it also has the columns that `keywords` came from
+        if not self.keywords and is_output(names):  # it also has the columns that `keywords` came from
             return replace(self, keywords=("keywords",))
         if self.keywords or "keyword" not in set(map(column_key, names)) - set(map(column_key, self.own)):
             return self
@@ -183,8 +191,14 @@ class Columns:
 
     @functools.lru_cache(maxsize=64)  # noqa: B019
     def _misspelling(self, names: tuple[str, ...]) -> str | None:
+        columns, keys = self._for_table(names), set[str]()
         for column in names:
-            if meant := self._for_table(names)._meaning(column)[1]:
+            first = re.sub(r"\.\d+$", "", column)  # the second of two columns is called `avoid.1`
+            is_repeated = column_key(first) in keys and not is_output(names)
+            if is_repeated and (columns._meaning(first)[0] or columns._is_used(first)):
+                return f"two columns are called {first!r}. Rename one."
+            keys.add(column_key(column))
+            if meant := columns._meaning(column)[1]:
                 others = [name for name in names if self._meaning(name)[0] == meant]
                 read = " ".join(f"--column {shlex.quote(f'{meant}={name}')}" for name in (*others, column))
                 can_read = not others or meant in ("keywords", "avoid")
@@ -224,41 +238,77 @@ class Columns:
             option = "--keywords-column" if self.main_field == "keywords" else f"--column {self.main_field}=NAME"
             raise UsageError(f"{place}: no {self.main_field} column {listed(names)}. Name one with {option}.")
 
-    def row(self, values: Mapping[str, Any], position: int, place: str = "", problem: str | None = None) -> Row:
+    def row(
+        self,
+        values: Mapping[str, Any],
+        position: int,
+        place: str = "",
+        problem: str | None = None,
+        *,
+        has_header: bool = False,
+    ) -> Row:
+        """Sort a record's columns. A cell that cannot be read becomes the row's `problem`."""
         if (columns := self._for_table(tuple(values))) is not self:
-            return columns.row(values, position, place, problem)
-        row, keyword_cells = Row(position, {}, {}, place), {}
-        fields: dict[str, Any] = {}
+            return columns.row(values, position, place, problem, has_header=has_header)
+        row, keyword_cells = Row(position, {}, {}, place, problem), {}
         for column, value in values.items():
             name = self._meaning(column)[0]
+            value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and scalars
             if too_deep(value):
-                value, problem = None, problem or f"{column} is {TOO_DEEP}"
-            elif isinstance(value, str) and value in FORMULA_ERRORS and self._is_used(column):
-                problem = problem or f"{column} holds {value}, a formula's error"
+                value = None
+                row.fail(f"{column} is {TOO_DEEP}")
             if name is None or (not self.as_first_stored and column_key(column) not in (name, "references")):
                 self._pass_on(row, column, value)
             else:
                 row.names.append(name)
+            if name in _NEVER_TEXT and isinstance(value, Shown):
+                value = value.value
+            if self._is_used(column):
+                row.fail(problem_with(column, value))
+            if name in ("starts_with", "ends_with") and has_header and value in MAYBE_MISSING:
+                row.fail(f"{column} holds {value!r}. Leave the cell empty for a missing value.")
             if name == "keywords":
                 keyword_cells[column_key(column)] = value
-            elif name is None or is_blank(value := self._field(name, value)):
-                continue
-            elif name == "avoid" and name in fields:
-                fields[name] = [*_entries_of(fields[name]), *_entries_of(value)]
-            elif name in fields:
-                problem = problem or f"{name} is given twice"
-            else:
-                fields[name] = value
-        fields = {"id": position, "keywords": self._keywords(keyword_cells), **self.defaults, **fields}
+            elif name:
+                row.set_field(name, field_value(name, value, self.separator))
+        self._complete(row, keyword_cells, values)
+        row.fail(self._misspelling(tuple(values)))
+        return row
+
+    def _complete(self, row: Row, keyword_cells: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        """Give a row its keywords, the job's defaults and its instruction."""
+        order = [key for key in map(column_key, self.keywords) if key in keyword_cells] or sorted(
+            keyword_cells, key=_rank
+        )
+        try:
+            keywords = keywords_of(
+                {key: keyword_cells[key] for key in order}, self.separator, from_ads=is_from_ads(values)
+            )
+        except RowError as error:
+            keywords = []
+            row.fail(f"keywords: {error}")
+        has_subject = (
+            keywords != [] or "source" in self.defaults or row.fields.keys() & {"relations", "source", "instruction"}
+        )
+        fields = row.fields = {"id": row.position, "keywords": keywords, **self.defaults, **row.fields}
         for name in ("keywords", "avoid", "relations", "reference"):
             if too_deep(fields.get(name)):
-                fields[name], problem = None, problem or f"{name} is {TOO_DEEP}"
-        fields |= {name: _numbers_as_text(fields[name]) for name in ("id", "keywords")}
+                fields[name] = None
+                row.fail(f"{name} is {TOO_DEEP}")
+        fields |= {name: numbers_as_text(fields[name]) for name in ("id", "keywords")}
         if self.template:
-            problem = problem or templates.problem_with(self.template, values)
+            row.fail(templates.problem_with(self.template, values))
             fields["instruction"] = templates.fill(self.template, values)
-        row.fields, row.problem = fields, problem or self._misspelling(tuple(values))
-        return row
+        if "instruction" in fields and not has_subject:
+            row.fail(self._nothing_to_say(values))
+
+    def _nothing_to_say(self, values: Mapping[str, Any]) -> str | None:
+        """A shop's row for a variant or an image leaves blank all that the job's instruction could be about."""
+        in_template = templates.blank_columns(self.template or "", values)
+        blank = [name for name in values if self._meaning(name)[0] == "keywords" and is_blank(values[name])]
+        if (self._in_template and not in_template) or not (blank or in_template):
+            return None
+        return f"there is nothing to write about: the row leaves {', '.join(dict.fromkeys(blank + in_template))} blank"
 
     def _pass_on(self, row: Row, column: str, value: Any) -> None:
         while column in self._taken or column in row.extra:
@@ -272,51 +322,6 @@ class Columns:
         """Whether the column has a say in the text."""
         return column_key(column) in self._in_template or self._meaning(column)[0] not in (None, "id", "reference")
 
-    def _field(self, name: str, value: Any) -> Any:
-        if name in _NEVER_TEXT and isinstance(value, str):
-            return value.value if isinstance(value, Shown) else None if value in MISSING else value
-        if not isinstance(value, str) or is_blank(value):
-            return whole(value) if name == "id" else value
-        if name == "avoid":
-            return split_cell(value, self.separator)
-        if name == "reference" and value.startswith("["):
-            return printed_list(value) or value
-        return split_triples(value) if name == "relations" else value
-
-    def _entries(self, column: str, cell: Any) -> list[Any]:
-        """The keywords in one of several columns. Only in a column of lists does a comma part them."""
-        if isinstance(cell, Shown):
-            return [str(cell)]
-        if _NAME_COLUMN.fullmatch(column) or not isinstance(cell, str | list):
-            return [printed_list(cell) or alternatives(cell) if isinstance(cell, str) else cell]
-        if isinstance(cell, list):
-            return cell
-        if self.separator or _LIST_COLUMN.fullmatch(column) or re.search(r"[|｜;；、\n\t]|^[\[{(].*[]})]$", cell):
-            return split_cell(cell, self.separator)
-        return [alternatives(cell)]
-
-    def _keywords(self, cells: dict[str, Any]) -> Any:
-        columns = [column for column in map(column_key, self.keywords) if column in cells] or sorted(cells, key=_rank)
-        filled = {column: whole(cells[column]) for column in columns if not is_blank(cells[column])}
-        if len(columns) > 1:
-            return [entry for column, cell in filled.items() for entry in self._entries(column, cell)]
-        cell: Any = next(iter(filled.values()), [])
-        if isinstance(cell, Shown):  # the comma in 1 May, 2026 parts nothing
-            return [str(cell)]
-        return split_cell(cell, self.separator) if isinstance(cell, str) else cell
-
-    def doubts(self, values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-        """The columns whose cells may have been misread, each with the advice."""
-        columns = self._for_table(tuple(values))
-        for column, value in values.items():
-            name, key = columns._meaning(column)[0], column_key(column)
-            if name == "keywords" and len(self.keywords) > 1 and isinstance(value, str) and ", " in value:
-                is_known = self.separator or _NAME_COLUMN.fullmatch(key) or isinstance(value, Shown)
-                if not is_known and self._entries(key, value) == [value]:
-                    yield column, "If the column holds lists, add --separator ','."
-            if (advice := doubt(value)) and name not in _NEVER_TEXT and (name or columns._is_used(column)):
-                yield column, advice
-
 
 def _records(path: str, columns: Columns) -> Iterator[Record]:
     kind = detect_format(path, columns.encoding, columns)
@@ -327,7 +332,10 @@ def _records(path: str, columns: Columns) -> Iterator[Record]:
         raise UsageError(f"{path}: read as plain text, which has no columns. Name a table .csv or .tsv.")
     for number, text, problem in read_lines(path, columns.encoding):
         if text.strip() or problem:
-            value = split_line(text, columns.separator) if columns.main_field == "keywords" else text
+            try:
+                value = split_line(text, columns.separator) if columns.main_field == "keywords" else text
+            except RowError as error:
+                value, problem = [], problem or str(error)
             yield Record(f"line {number}", {columns.main_field: value}, problem)
 
 
@@ -355,17 +363,22 @@ def read_rows(paths: Iterable[str], columns: Columns, stdin_copy: IO[bytes] | No
     """The rows of files and of `-` (standard input), numbered from 0. With `stdin_copy` they can be read again."""
     position = 0
     for path in paths:
-        name = "standard input" if path == "-" else storage.name(path)
-        warned, seen = set[tuple[str, str]](), dict[str, None]()
+        name = "standard input" if path == "-" else storage.name(table_folder(path) or path)
+        warned, seen = set[str](), dict[str, None]()
         for record in _standard_input(columns, stdin_copy) if path == "-" else _records(path, columns):
             place = f"{name}, {record.place}"
             columns.check_spelling(record.values, place)
             seen |= dict.fromkeys(record.values)
-            for column, advice in columns.doubts(record.values):
-                if (column, advice) not in warned:
-                    warned.add((column, advice))
-                    notices.warn(f"{place}: {column} is read as {str(record.values[column])[:60]!r}. {advice}")
-            yield columns.row(record.values, position, place, record.problem)
+            if is_total(record.values):
+                notices.warn(f"{place}: skipped a row of totals")
+                continue
+            for column in columns.keywords if len(columns.keywords) > 1 else ():
+                cell = next((one for key, one in record.values.items() if column_key(key) == column_key(column)), None)
+                if column not in warned and may_hold_list(column_key(column), cell, columns.separator):
+                    warned.add(column)
+                    advice = "If the column holds lists, add --separator ','."
+                    notices.warn(f"{place}: {column} is read as one keyword, {str(cell)[:60]!r}. {advice}")
+            yield columns.row(record.values, position, place, record.problem, has_header=record.has_header)
             position += 1
         if seen:  # JSON has no header, so only its end shows that a column is missing
             columns.check_named(seen, name)

@@ -50,11 +50,11 @@ def _runs(text: str, spans: Iterable[Sequence[int] | None], bold: Any) -> list[A
 def write_sheet(
     file: IO[bytes],
     rows: Iterable[Mapping[str, Any]],
-    names: Sequence[str],
+    names: Mapping[str, str],
     formats: Mapping[str, str],
     as_text: Callable[[str, Any], str],
 ) -> None:
-    """`formats` has the number formats of the user's columns. Text is only ever written as a string."""
+    """`names` has each column's header, and `formats` its number format. Text is only ever written as a string."""
     import xlsxwriter
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,7 +68,7 @@ def write_sheet(
 
         for column, name in enumerate(names):
             sheet.set_column(column, column, _WIDTHS.get(name, _USUAL_WIDTH))
-            sheet.write_string(0, column, name, style("@", bold=True))
+            sheet.write_string(0, column, names[name], style("@", bold=True))
         for number, row in enumerate(rows, 1):
             check_rows(number, f"row {number}")
             failed = bool(row["error"])

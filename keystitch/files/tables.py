@@ -4,13 +4,14 @@ import csv
 import functools
 import itertools
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from keystitch.errors import UsageError
 from keystitch.files.lines import MAX_LINE_BYTES, Line, read_lines
+from keystitch.files.values import Formula, problem_with
 from keystitch.text.request import is_blank
 from keystitch.text.scripts import visible
 
@@ -24,6 +25,14 @@ class Record:
     """Where it stands in its file, such as `line 3`."""
     values: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    has_header: bool = False
+    """Whether it comes from CSV, TSV or a workbook, which cannot tell a word for a missing value from text."""
+
+
+class Renamed(str):
+    """The name that is made up for a column whose `header` is blank or repeats an earlier one."""
+
+    header: str
 
 
 class Header(Protocol):
@@ -40,6 +49,8 @@ class Cells(NamedTuple):
     number: int
     cells: list[Any]
     problem: str | None = None
+    text: str = ""
+    """The line before it was split."""
 
     def filled(self) -> int:
         return sum(cell is not None and not is_blank(cell) for cell in self.cells)
@@ -49,6 +60,11 @@ class Cells(NamedTuple):
 def column_key(name: str) -> str:
     """`Max Words` and `max_words` are the same column."""
     return re.sub(r"[\s_-]+", "_", visible(name).strip().casefold())
+
+
+def is_output(names: Iterable[str]) -> bool:
+    """Whether a table with these columns is an output of `generate`."""
+    return {"keywords", "text", "error_code", "method", "model"}.issubset(names)
 
 
 def listed(names: Iterable[str]) -> str:
@@ -69,32 +85,46 @@ def find_header(rows: Iterable[Cells], header: Header) -> Cells | None:
     return wide if is_apart or (is_even and max(map(Cells.filled, above)) == 1) else named[0]
 
 
+def _distinct(headers: Iterable[str]) -> Iterator[str]:
+    """Name a blank column `column_3`, and the second of two `image.1`, as pandas does."""
+    counts = Counter[str]()
+    for number, header in enumerate(headers, 1):
+        name = header
+        if not header or counts[header]:
+            name = Renamed(f"{header}.{counts[header]}" if header else f"column_{number}")
+            name.header = header
+        counts[header] += 1
+        yield name
+
+
 def table_records(path: str, rows: Iterator[Cells], header: Header, delimiter: str) -> Iterator[Record]:
     rows = (row for row in rows if row.filled() or row.problem)
     top = list(itertools.islice(rows, _HEADER_WITHIN_ROWS))
     if not top:
         return
     first = find_header(top, header) or max(top, key=Cells.filled)
-    names = ["" if is_blank(cell) else str(cell).strip() for cell in first.cells]
-    header.check_header([name for name in names if name], f"{path}, line {first.number}")
-    keys = [column_key(name) for name in names]
-    for index, key in enumerate(keys):
-        if key and key in keys[:index]:
-            raise UsageError(f"{path}, line {first.number}: two columns are called {names[index]!r}. Rename one.")
-    for number, cells, problem in itertools.chain(top[top.index(first) + 1 :], rows):
+    headers = ["" if is_blank(cell) else str(cell).strip() for cell in first.cells]
+    if top[0].problem and not find_header(top, header):
+        raise UsageError(f"{path}, line {top[0].number}: {top[0].problem}")
+    header.check_header([name for name in headers if name], f"{path}, line {first.number}")
+    needed = [] if is_output(headers) else [name for name in headers if name and header.marks_header(name)]
+    for index, name in enumerate(needed):
+        if column_key(name) in map(column_key, needed[:index]):
+            raise UsageError(f"{path}, line {first.number}: two columns are called {name!r}. Rename one.")
+    names = list(_distinct(headers))
+    for number, cells, problem, text in itertools.chain(top[top.index(first) + 1 :], rows):
         if len(names) == 1 and len(cells) > 1 and delimiter:  # one column, typed without quotes
-            cells = [delimiter.join(cells)]
+            cells = [delimiter.join(cells) if '""' in text else text]
         cells = [None if is_blank(cell) else cell.strip() if type(cell) is str else cell for cell in cells]
-        if cells == [name or None for name in names]:  # the header again, from joined files
+        if cells == [name or None for name in headers]:  # the header again, from joined files
             continue
         if delimiter and any(cell is not None for cell in cells[len(names) :]):
             problem = f"{len(cells)} cells under {len(names)} columns. Quote a cell that holds {delimiter!r}."
-        values = {
-            name or f"column_{index + 1}": cell
-            for index, (name, cell) in enumerate(itertools.zip_longest(names, cells))
-            if name or cell is not None
-        }
-        yield Record(f"line {number}", values, problem)
+        columns = names if len(cells) <= len(names) else _distinct(headers + [""] * (len(cells) - len(names)))
+        named = itertools.zip_longest(columns, cells)
+        values = {name: cell for name, cell in named if cell is not None or getattr(name, "header", None) != ""}
+        formulas = (problem_with(name, values[name]) for name in needed if isinstance(values[name], Formula))
+        yield Record(f"line {number}", values, problem or next(formulas, None), has_header=True)
 
 
 def _split_lines(path: str, lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:
@@ -134,7 +164,8 @@ def _split_lines(path: str, lines: Iterator[Line], delimiter: str) -> Iterator[C
         elif quotes_text and "NA" in cells and not any('"NA"' in line.text for line in taken):
             cells = ["" if cell == "NA" else cell for cell in cells]  # R quotes all text, so a bare NA is none
         width = max(width, len(cells))
-        yield Cells(first.number, cells, next((line.problem for line in taken if line.problem), None))
+        unreadable = next((line.problem for line in taken if line.problem), None)
+        yield Cells(first.number, cells, unreadable, "\n".join(line.text for line in taken))
 
 
 def _line_by_line(lines: list[Line], delimiter: str) -> list[Cells]:

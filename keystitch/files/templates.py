@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keystitch.files.tables import column_key
+from keystitch.files.values import MISSING, WHOLE_FLOAT
 from keystitch.text.request import is_blank
 
 _PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -25,7 +26,15 @@ def _shown(value: Any) -> str:
         return ", ".join(map(_shown, value))
     if isinstance(value, Mapping):
         return "; ".join(f"{key}: {_shown(entry)}" for key, entry in value.items())
-    return "" if is_blank(value) else str(value)
+    if is_blank(value) or (text := str(value)) in (*MISSING, "nan"):
+        return ""
+    return text[:-2] if WHOLE_FLOAT.fullmatch(text) and len(text) > len("99.0") else text  # but a version 2.0 stays
+
+
+def blank_columns(template: str, values: Mapping[str, Any]) -> list[str]:
+    """Return the template's columns if the row leaves all of them blank."""
+    columns = columns_of(template)
+    return [] if any(fill(f"{{{name}}}", values) for name in columns) else list(dict.fromkeys(columns))
 
 
 def fill(template: str, values: Mapping[str, Any]) -> str:

@@ -7,10 +7,13 @@ from typing import Any
 from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files import outputs, summaries
+from keystitch.files.fields import is_total
+from keystitch.files.lakes import table_folder
 from keystitch.files.lines import read_lines
 from keystitch.files.records import detect_format, read_records
-from keystitch.files.requests import FIRST_RELEASE_FIELDS, OUTPUT_COLUMNS, WRITTEN, Columns, Row
-from keystitch.files.tables import Record, column_key, listed
+from keystitch.files.requests import FIRST_RELEASE_FIELDS, WRITTEN, Columns, Row
+from keystitch.files.tables import Record, column_key, is_output, listed
+from keystitch.files.values import problem_with
 from keystitch.storage import claims
 from keystitch.text.request import FIELDS
 
@@ -37,7 +40,7 @@ def _records(path: str, header: _Header, encoding: str | None) -> Iterator[Recor
         cells = record.values
         if kind == "delimited":
             cells = {name: outputs.unescape_cell(one) if isinstance(one, str) else one for name, one in cells.items()}
-        yield Record(record.place, cells, record.problem)
+        yield replace(record, values=cells)
 
 
 def finished_summary(output: str) -> summaries.Summary | None:
@@ -60,7 +63,7 @@ def without_own_columns(
     """Drop the columns that `generate` only passed on, whatever they are called, unless an option names them now."""
     if summary and "own_columns" in summary:
         own = set(summary["own_columns"])
-    elif summary or values.keys() >= OUTPUT_COLUMNS:
+    elif summary or is_output(values):
         fields = (*FIRST_RELEASE_FIELDS, *summary.get("fields", ())) if summary else FIELDS
         own = values.keys() - {*fields, *WRITTEN}
     else:
@@ -79,7 +82,7 @@ def read_texts(
     for path in paths:
         seen: dict[str, None] = {}
         for record in _records(path, header, columns.encoding):
-            place, values = f"{path}, {record.place}", record.values
+            place, values = f"{table_folder(path) or path}, {record.place}", record.values
             if not seen and not record.problem:
                 header.check_header(list(values), place)
             seen |= dict.fromkeys(values)
@@ -87,7 +90,10 @@ def read_texts(
             others = without_own_columns(values, summary, columns)
             others.pop(column, None)
             columns.check_spelling(others, place)
-            row = columns.row(others, position, place, record.problem)
+            if is_total(values):
+                continue
+            problem = record.problem or problem_with(column, values.get(column))
+            row = columns.row(others, position, place, problem, has_header=record.has_header)
             row.fields["keywords"] = row.fields["keywords"] or shared or []
             yield row, values.get(column)
             position += 1

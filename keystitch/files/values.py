@@ -5,9 +5,18 @@ from typing import Any
 
 from keystitch.files.number_formats import Shown
 
-MISSING = frozenset({"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "None", "NULL", "null", r"\N"})
-FORMULA_ERRORS = frozenset({"#N/A", "#NAME?", "#DIV/0!", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"})
-_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+#: Programs write these for a missing value, and people do not mean them as words.
+MISSING = frozenset({"<NA>", "NaN", "NaT", r"\N"})
+#: These stand for a missing value too, but may be meant as words.
+MAYBE_MISSING = frozenset({"NA", "N/A", "n/a", "nan", "None", "NULL", "null", "--"})
+WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+_FORMULA_ERRORS = frozenset({"#N/A", "#NAME?", "#DIV/0!", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"})
+
+
+class Formula(str):
+    """The text of a formula that was saved without its result."""
+
+    cell: str
 
 
 def whole(value: Any) -> Any:
@@ -15,14 +24,11 @@ def whole(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-def doubt(value: Any) -> str | None:
-    """Why a cell may not say what was meant, and what to do."""
-    if isinstance(value, Shown):
-        return None if value.is_exact else f"Its format {value.number_format!r} is not followed. Save the cell as text."
-    if not isinstance(value, str | float):
-        return None
-    if value in MISSING:
-        return 'If that stands for a missing value, leave the cell empty (in R, na = "").'
-    if _WHOLE_FLOAT.fullmatch(str(value)) and type(value) is not float:
-        return "If a data frame has made a float of an integer, save it after convert_dtypes()."
-    return None
+def problem_with(column: str, value: Any) -> str | None:
+    """Say why the text that a spreadsheet's cell stands for is not known."""
+    if isinstance(value, Formula):
+        advice = "Open the file in a spreadsheet and save it."
+        return f"{column} (cell {value.cell}) holds a formula that was saved without its result. {advice}"
+    if isinstance(value, Shown) and not value.is_exact:
+        return f"{column} has the number format {value.number_format!r}, which cannot be read. Save the cell as text."
+    return f"{column} holds {value}, a formula's error" if isinstance(value, str) and value in _FORMULA_ERRORS else None

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keystitch.files.cells import join_cell, split_cell
+from keystitch.files.cells import join_cell, split_bans, split_cell, split_keywords
 from keystitch.files.number_formats import Shown
 
 
@@ -26,7 +26,14 @@ from keystitch.files.number_formats import Shown
         ("嵐、フェリー", ["嵐", "フェリー"]),
         ('"Paris, Texas", film', ["Paris, Texas", "film"]),
         ("{name}, {city}", ["{name}", "{city}"]),
-        ("R&amp;D, labs", ["R&amp;D", "labs"]),
+        ("R&amp;D, labs", ["R&D", "labs"]),
+        (r"red\, white, cotton", ["red, white", "cotton"]),
+        ("Trinkflasche 0,75 l", ["Trinkflasche 0,75 l"]),
+        ("Kabel, 1,5 m, 1.299,00 €", ["Kabel", "1,5 m", "1.299,00 €"]),
+        ("2023,2024", ["2023", "2024"]),
+        ("10,20,30", ["10", "20", "30"]),
+        ("storm, ferry,\nrain", ["storm", "ferry", "rain"]),
+        ("Paris, Texas\nfilm", ["Paris, Texas", "film"]),
         ("[sic]", ["[sic]"]),
         ("[]", []),
     ],
@@ -35,9 +42,27 @@ def test_lists_in_a_cell(cell, entries):
     assert split_cell(cell) == entries
 
 
-@given(st.lists(st.text("ab1 ,|;/[]\"'", min_size=1).map(str.strip).filter(bool), max_size=3))
-def test_a_list_that_is_written_reads_back(entries):
-    assert split_cell(join_cell(entries)) == entries
+@pytest.mark.parametrize(
+    ("cell", "bans"),
+    [
+        ("best, cheap,\nfree", ["best", "cheap", "free"]),
+        ("best, cheap; free|No. 1", ["best", "cheap", "free", "No. 1"]),
+        ("cheap / cheaper", ["cheap", "cheaper"]),
+        ('[["cheap", "cheaper"], "best"]', ["cheap", "cheaper", "best"]),
+        ('"no, thanks", 1,000 | -20%', ["no, thanks", "1,000", "-20%"]),
+        ('[cheap sofa], "second hand"', ["cheap sofa", "second hand"]),
+        ('-[cheap sofa] -"second hand" -free', ["cheap sofa", "second hand", "free"]),
+        ("- best\n- money back", ["best", "money back"]),
+    ],
+)
+def test_every_ban_in_a_cell_holds(cell, bans):
+    assert split_bans(cell) == bans
+
+
+@pytest.mark.parametrize("split", [split_keywords, split_bans])
+@given(st.lists(st.text("ab1 ,|;/[]\"'+-\\", min_size=1).map(str.strip).filter(bool), max_size=3))
+def test_a_list_that_is_written_reads_back(split, entries):
+    assert split(join_cell(entries, split)) == entries
 
 
 @pytest.mark.parametrize(

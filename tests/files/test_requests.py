@@ -12,6 +12,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 
 from keystitch import UsageError, storage
 from keystitch.errors import RowError
@@ -219,22 +220,32 @@ def test_a_row_with_too_many_cells_is_not_guessed_at(rows):
         ("cp1252", ["à", "café"]),
         ("big5", ["今天的天氣很好", "我們的學校"]),
         ("cp932", ["台風の影響", "フェリー"]),
+        ("cp1252", ["L’Oréal", "shampoo"]),
+        ("cp1252", ["don’t", "£5"]),
+        ("cp1250", ["żółta łódź", "ciepły płaszcz"]),
+        ("cp1251", ["зима", "пальто"]),
+        ("cp1254", ["kış", "yağmur"]),
+        ("mac_roman", ["crème brûlée", "Zürich"]),
         ("cp949", ["폭풍", "여객선"]),
         ("gbk", ["暴风雨", "渡轮"]),
     ],
 )
-def test_a_code_page_is_told_and_the_guess_is_shown(rows, warnings, encoding, keywords):
+def test_a_code_page_is_told(rows, encoding, keywords):
     assert words(rows("a.csv", f"id,keywords\n1,{'|'.join(keywords)}\n".encode(encoding))) == [keywords]
-    [warning] = warnings
-    assert keywords[1] in warning and "--encoding" in warning
 
 
-@pytest.mark.parametrize(("encoding", "word"), [("cp1250", "łódź"), ("cp1251", "шторм")])
-def test_an_encoding_that_is_not_told_can_be_named(rows, warnings, encoding, word):
-    [[misread]] = words(rows("a.csv", f"keywords\n{word}\n".encode(encoding)))
-    assert words(rows("a.csv", encoding=encoding)) == [[word]]
-    [warning] = warnings
-    assert f"({misread})" in warning and "--encoding" in warning
+def test_ambiguous_bytes_are_refused_with_their_readings(rows):
+    with pytest.raises(UsageError, match=r"could be .*Windows-1250 \(mąka\).*--encoding"):
+        rows("a.csv", "keywords\nmąka|chleb\n".encode("cp1250"))
+    assert words(rows("a.csv", encoding="cp1250")) == [["mąka", "chleb"]]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "other", "count"), [("utf-8", "cp1252", 1), ("utf-8", "cp1252", 300), ("cp1252", "utf-8", 9)]
+)
+def test_a_damaged_line_garbles_no_other(rows, encoding, other, count):
+    bad, *good = rows("a.csv", "keywords\nnaïve\n".encode(other) + "café|crème\n".encode(encoding) * count)
+    assert words(good) == [["café", "crème"]] * count and "the line is not valid" in bad.problem
 
 
 def test_an_accent_far_into_a_file_decides_its_encoding(rows):
@@ -258,19 +269,69 @@ def test_floats_for_integers(rows, warnings, tmp_path):
     pq.write_table(table, tmp_path / "a.parquet")
     assert parsed(rows("a.parquet")) == [("101", (("sale",), ("2024",))), ("1", (("rain",),))]
     assert words(rows("a.jsonl", '{"keywords": ["Web", 2.0]}')) == [["Web", "2.0"]] and not warnings
-    assert words(rows("a.csv", "id,keyword1,keyword2,max_words\n1.0,Web,2.0,9.0\n2.0,sale,,\n"))[0] == ["Web", "2.0"]
-    assert [warning.partition(". If a data frame")[0] for warning in warnings] == [
-        "a.csv, line 2: id is read as '1.0'",
-        "a.csv, line 2: keyword2 is read as '2.0'",
-    ]
+    unclear, meant = rows("a.csv", "keyword1,keyword2,max_words\nsale,2024.0,9.0\nWeb,['2.0'],9.0\n")
+    assert "'2024.0' may be 2024" in unclear.problem and words([meant]) == [["Web", "2.0"]]
+    [row] = rows("a.csv", "year,stars,note\n2024.0,5.0,NaN\n", template="{year}, {stars}{note}")
+    assert row.request().instruction == "2024, 5.0"
 
 
-def test_missing_values_as_r_writes_them(rows, warnings):
-    quoted = rows("a.csv", '"","keyword1","keyword2","max_words"\n"1","storm",NA,12\n"2","rain","NA",NA\n')
-    assert words(quoted) == [["storm"], ["rain", "NA"]] and [row.request().max_words for row in quoted] == [12, None]
-    [bare] = rows("b.csv", "keyword1,keyword2,max_words,note\nstorm,NA,NA,NA\n")
-    assert (bare.request().max_words, bare.extra) == (None, {"keyword1": "storm", "keyword2": "NA", "note": "NA"})
-    assert "b.csv, line 2: keyword2 is read as 'NA'. If that stands for a missing value" in warnings[-1]
+def test_a_missing_value_is_never_a_keyword(rows):
+    [quoted] = rows("a.csv", '"","keyword1","keyword2","max_words"\n"1","storm",NA,NA\n')
+    assert words([quoted]) == [["storm"]] and quoted.request().max_words is None
+    content = "keyword1,keyword2,source,starts_with\nstorm,NaN,N/A,NaN\nNaN,,,\nstorm,NA,,\nstorm,,,None\n"
+    good, *unclear = rows("a.csv", content, defaults={"instruction": "Write."})
+    assert (words([good]), good.request().source, good.request().starts_with) == ([["storm"]], None, None)
+    assert ["missing value" in row.problem for row in unclear] == [True] * 3
+
+
+def test_decimal_commas(rows):
+    *found, unclear = rows("a.csv", "keywords\nFlasche 0,75 l\nKabel, 1,5 m\nKabel,1,5 m\n")
+    assert words(found) == [["Flasche 0,75 l"], ["Kabel", "1,5 m"]] and "one number or two" in unclear.problem
+
+
+def test_an_ad_platforms_report(rows):
+    content = '''Keyword,Match type\n[trail shoes],Exact\n"""hiking socks""",Phrase\n+rain +poncho,Broad\n'''
+    content += "Total: Account, --\n"
+    assert words(rows("a.csv", content)) == [["trail shoes"], ["hiking socks"], ["rain poncho"]]
+    placeholder, unclear = rows("a.csv", "keywords\n[NAME]|C++\n[trail shoes]\n")
+    assert words([placeholder]) == [["[NAME]", "C++"]] and "exact match" in unclear.problem
+
+
+@pytest.mark.parametrize("options", [{"template": "Describe {Title}."}, {"defaults": {"instruction": "Write an ad."}}])
+def test_a_row_with_nothing_to_write_about_fails(rows, options):
+    product, variant = rows(
+        "a.csv", "Title,Tags,Colour\nHat,Bath &amp; Body,Grey\n,,Navy\n", keywords=["Tags"], **options
+    )
+    assert words([product]) == [["Bath & Body"]] and "nothing to write about: the row leaves Tags" in variant.problem
+
+
+def test_columns_of_one_name_come_through_unless_they_are_used(rows):
+    [row] = rows("a.csv", "keywords,image,image\nmat,a.jpg,b.jpg\n")
+    assert row.extra == {"image": "a.jpg", "image.1": "b.jpg"}
+    with pytest.raises(UsageError, match="two columns are called 'avoid'"):
+        rows("a.csv", "keywords,avoid,avoid\nmat,best,cheap\n")
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(rows, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["keywords", "avoid"], ["sofa", "cheap"], ["desk"], ["lamp"]):
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "a.xlsx")
+    assert [row.request().avoid for row in rows("a.xlsx")] == [("cheap",), ("cheap",), ()]
+
+
+@pytest.mark.parametrize("placeholder", [0, ""])
+def test_a_formula_without_a_result_fails_its_row(rows, tmp_path, placeholder):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["keywords", "max_chars", "note"])
+        sheet.write_column(1, 0, ["sofa", "desk"])
+        for cell, result in {"B2": placeholder, "B3": 60, "C3": placeholder}.items():
+            sheet.write_formula(cell, "=30*2", value=result)
+    unknown, known = rows("a.xlsx")
+    assert "max_chars (cell B2) holds a formula" in unknown.problem
+    assert (known.request().max_chars, known.extra) == (60, {"note": "=30*2"})
 
 
 def test_a_line_of_text_is_split_as_a_cell_is(rows):
@@ -288,7 +349,7 @@ def test_quotes_in_tsv(rows):
     assert words(found) == [['"Jaws', "shark"], ["storm"], ["pizza", '12"'], ["rain", "boots"]]
 
 
-def test_cells_are_read_as_they_show(rows, warnings, tmp_path):
+def test_cells_are_read_as_they_show(rows, tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["keywords", "share", "max_chars"])
     cells = [(0.2, "0%"), (19.9, '"$"0.00'), (datetime.date(2026, 5, 1), "mmmm d, yyyy"), (0.5, "# ?/?"), ("#N/A", "@")]
@@ -297,12 +358,11 @@ def test_cells_are_read_as_they_show(rows, warnings, tmp_path):
         for cell, own in zip(book.active[number], (number_format, number_format, "#,##0"), strict=True):
             cell.number_format = own
     book.save(tmp_path / "a.xlsx")
-    *found, failed = rows("a.xlsx")
-    assert words(found) == [["20%"], ["$19.90"], ["May 1, 2026"], ["0.5"]]
+    *found, fraction, failed = rows("a.xlsx")
+    assert words(found) == [["20%"], ["$19.90"], ["May 1, 2026"]]
     assert (found[0].extra, found[0].request().max_chars) == ({"share": 0.2}, 1200)
     assert failed.problem == "keywords holds #N/A, a formula's error"
-    [warning] = warnings
-    assert "line 5: keywords is read as '0.5'. Its format '# ?/?' is not followed" in warning
+    assert "the number format '# ?/?', which cannot be read" in fraction.problem
 
 
 @pytest.mark.parametrize(
