@@ -264,6 +264,7 @@ def export(generator: TrainableGenerator, recipe: Recipe, data: Dataset, result:
             "trained_with": _trained_with(generator.layout, data),
             "decode": recipe.decode_changes(recipe.method),
             "training": result,
+            "checksums": bundle.checksums(scratch, parts.values()),
         }
         if generator.base:
             description["base"] = generator.base

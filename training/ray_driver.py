@@ -10,6 +10,7 @@ from keystitch import storage
 from keystitch.errors import KeystitchError, UsageError, first_line
 from keystitch.models import networks
 from keystitch.runtime import cluster, console
+from keystitch.storage import fences
 from keystitch.training.checkpoints import FOLDER
 from keystitch.training.process_group import ProcessGroup
 from keystitch.training.worker import WorkerJob
@@ -24,14 +25,17 @@ def _worker(config: dict[str, Any]) -> None:
     cluster.become_worker(config["environment"])
     if storage.exists(config["failure"]):  # restarted after an error that would only come again
         return
-    try:
-        networks.choose_device(config["device"])
-        node = ray.get_runtime_context().get_node_id()
-        job.work(ProcessGroup(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), node))
-    except KeystitchError as error:
-        storage.write_json(config["failure"], {"usage": isinstance(error, UsageError), "message": str(error)})
-        if context.get_world_size() > 1:  # the others wait for this one in a collective, until Ray ends them
-            raise
+    with fences.enforcing(config["fences"]):
+        try:
+            networks.choose_device(config["device"])
+            node = ray.get_runtime_context().get_node_id()
+            job.work(
+                ProcessGroup(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), node)
+            )
+        except KeystitchError as error:
+            storage.write_json(config["failure"], {"usage": isinstance(error, UsageError), "message": str(error)})
+            if context.get_world_size() > 1:  # the others wait for this one in a collective, until Ray ends them
+                raise
 
 
 def _ray_storage(folder: str) -> dict[str, Any]:
@@ -60,7 +64,7 @@ def _fit(job: WorkerJob, device: str, ray_folder: str, failure_path: str, scratc
     share = cluster.divide(settings.workers, device)
     resources = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
     config = {"job": job, "threads": share.threads, "environment": cluster.tracking_environment()}
-    config |= {"device": "cuda" if share.gpus else "cpu", "failure": failure_path}
+    config |= {"device": "cuda" if share.gpus else "cpu", "failure": failure_path, "fences": fences.current()}
     backend = "nccl" if share.gpus else "gloo"
     failures = FailureConfig(settings.max_failures, controller_failure_limit=0)
     trainer = TorchTrainer(

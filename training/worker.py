@@ -7,7 +7,6 @@ from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.files.dataset import Dataset
 from keystitch.models import bundle
-from keystitch.storage import claims
 from keystitch.training import auxiliary, loop, models, parts
 from keystitch.training.checkpoints import FOLDER, Checkpoints, State
 from keystitch.training.process_group import ProcessGroup
@@ -45,12 +44,13 @@ class WorkerJob:
         network = auxiliary.build(self.part.kind, recipe, data, tokenizer, process_group.device)
         if result := self._fit(network.train_spec(), process_group):
             result |= network.export(storage.join(self.out, parts.WEIGHTS))
-            content = {"format_version": bundle.FORMAT_VERSION, "training": result}
+            checksums = bundle.checksums(self.out, [parts.WEIGHTS])
+            content = {"format_version": bundle.FORMAT_VERSION, "training": result, "checksums": checksums}
             storage.write_json(storage.join(self.out, parts.RESULT), content)
 
     def _fit(self, train_spec: loop.TrainSpec, process_group: ProcessGroup) -> dict[str, Any] | None:
         """The result, on the leading worker."""
-        checkpoints = Checkpoints(self.out, claims.recorded(self.out))
+        checkpoints = Checkpoints(self.out)
         state = loop.fit(train_spec, self.recipe.train, self.recipe.seed, checkpoints, process_group, self._report)
         nodes = set(process_group.gather(process_group.node))
         if not process_group.is_leader:

@@ -81,9 +81,9 @@ def resolve(reference: storage.Location) -> Bundle:
     else:
         folder = download_from_hub(name)
     if (folder / FILE).exists():
-        return Bundle(name, folder, bundle.read_description(str(folder)))
+        return Bundle(name, folder, bundle.read_description(str(folder))).checked()
     if (folder / "config.json").exists():
-        return Bundle(name, folder)
+        return Bundle(name, folder).checked()
     if (folder / "model" / FILE).exists():  # the output of `keystitch run`
         return resolve(folder / "model")
     raise UsageError(f"{name}: no {FILE} or config.json, so it is not a model, or its training has not finished")

@@ -77,7 +77,7 @@ def weights_folder(bundle: Bundle) -> Path:
     if folder := bundle.part("generator"):
         return folder
     base = bundle.description["base"]
-    return loading.download_from_hub(base["name"], base["revision"])
+    return Bundle(base["name"], loading.download_from_hub(base["name"], base["revision"])).checked().folder
 
 
 def read_config(folder: Path) -> Any:
