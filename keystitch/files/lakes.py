@@ -92,6 +92,14 @@ def with_snapshots(pattern: str, paths: Sequence[str]) -> list[str]:
     return list(found)
 
 
+def data_bytes(path: str) -> int:
+    """Return the size of a file, or of the current files of the Delta table that it stands for."""
+    if not (commit := _COMMIT.fullmatch(path)):
+        return storage.size(path)
+    with _opened(commit[1], int(commit[2])) as table:
+        return sum(table.get_add_actions().column("size_bytes").to_pylist())
+
+
 def read_delta(commit: str, header: Header) -> Iterator[Record]:
     """Yield the rows of a snapshot, oldest file first. The library's own scan keeps no order, and a job needs one."""
     import pyarrow as pa

@@ -119,7 +119,6 @@ class Columns:
     """Columns that are the user's own, although they have or resemble a field's name."""
     as_first_stored: bool = False
     """Leave out the columns that fields are read from, and reserve the first fields' names, as stored jobs do."""
-    passed: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def main_field(self) -> str:

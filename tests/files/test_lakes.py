@@ -7,6 +7,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from keystitch import UsageError, storage
+from keystitch.files.lakes import data_bytes
 from keystitch.files.records import data_files
 from keystitch.files.requests import Columns, find_requests, read_rows
 
@@ -42,6 +43,7 @@ def test_a_delta_table_is_its_current_rows(tmp_path, partition_by, mapping):
 def test_appended_rows_come_last_and_may_have_more_columns(tmp_path):
     write_deltalake(tmp_path, ROWS.drop_columns("market"))
     write_deltalake(tmp_path, ROWS.slice(0, 1), mode="append", schema_mode="merge")
+    assert data_bytes(*data_files([str(tmp_path)])) == sum(file.stat().st_size for file in tmp_path.glob("*.parquet"))
     assert read(tmp_path) == [("storm", None, 20), ("secret", None, 20), ("ferry", None, 90), ("storm", "u k/%", 20)]
 
 
