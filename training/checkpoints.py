@@ -1,6 +1,8 @@
 """Checkpoints: weights, the optimiser and the run's state. `state.json` is written last, and marks one as whole."""
 
+import contextlib
 import dataclasses
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,22 +56,37 @@ class Checkpoints:
 
     def save(self, state: State, weights: Weights, optimizer: torch.optim.Optimizer) -> None:
         """Write the last checkpoint, then drop the earlier ones but the best."""
-        claims.check_owner(self.out, self.job)
         moments = {f"{name}/{key}": value for name in weights for key, value in optimizer.state[weights[name]].items()}
+        checksums = {_STATE: storage.fingerprint(vars(state))}
         for name, tensors in ((_WEIGHTS, weights), (_OPTIMIZER, moments)):
             content = save({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()})
             storage.write_bytes(self._path(state.step, name), content)
-        storage.write_json(self._path(state.step, _STATE), {"format_version": FORMAT_VERSION, **vars(state)})
+            checksums[name] = hashlib.sha256(content).hexdigest()
+        record = {"format_version": FORMAT_VERSION, **vars(state), "checksums": checksums}
+        storage.write_json(self._path(state.step, _STATE), record)
         # Never a later one: a worker that was cut off may wake up after its successor has gone further.
         for step in (step for step in self._steps() if step < state.step and step != state.best_step):
             storage.remove(self._path(step, _STATE))
             storage.remove(self._path(step))
 
+    def _damaged(self, step: int, name: str) -> UsageError:
+        return UsageError(f"{self._path(step, name)}: is damaged. Remove its folder to go on without it.")
+
+    def _state(self, step: int) -> tuple[State, dict[str, str]]:
+        """Return a checkpoint's state and its checksums, which earlier releases did not record."""
+        saved = storage.read_versioned(self._path(step, _STATE), FORMAT_VERSION)
+        del saved["format_version"]
+        checksums = saved.pop("checksums", {})
+        if checksums.get(_STATE) not in (None, storage.fingerprint(saved)):
+            raise self._damaged(step, _STATE)
+        return State(**{item.name: saved[item.name] for item in dataclasses.fields(State)}), checksums
+
     def _tensors(self, step: int, name: str) -> dict[str, torch.Tensor]:
-        try:
-            return load(storage.read_bytes(self._path(step, name)))
-        except SafetensorError as error:
-            raise UsageError(f"{self._path(step, name)}: is damaged. Remove its folder to go on without it.") from error
+        content = storage.read_bytes(self._path(step, name))
+        if self._state(step)[1].get(name) in (None, hashlib.sha256(content).hexdigest()):
+            with contextlib.suppress(SafetensorError):
+                return load(content)
+        raise self._damaged(step, name)
 
     @torch.no_grad()
     def load_weights(self, step: int, weights: Weights) -> None:
@@ -90,5 +107,4 @@ class Checkpoints:
             if name in indices:  # the first release also trained Marian's fixed positions
                 content["state"].setdefault(indices[name], {})[moment] = value.clone()
         optimizer.load_state_dict(content)
-        saved = storage.read_versioned(self._path(step, _STATE), FORMAT_VERSION)
-        return State(**{item.name: saved[item.name] for item in dataclasses.fields(State)})
+        return self._state(step)[0]

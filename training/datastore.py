@@ -36,6 +36,7 @@ def _remove(out: str, description: bundle.ModelDescription) -> None:
     if former := description.pop("datastore", None):
         description["fingerprint"] = former["network_fingerprint"]
         del description["parts"][datastore.PART]
+        description.get("checksums", {}).pop(datastore.FILE, None)
         storage.write_json(storage.join(out, bundle.FILE), description)
         storage.remove(storage.join(out, datastore.FILE))
 
@@ -43,8 +44,8 @@ def _remove(out: str, description: bundle.ModelDescription) -> None:
 def update(out: str, data: Dataset, sentences: int) -> None:
     """`keystitch.json` never names a file that is missing or stale, wherever this is cut off."""
     description, path = bundle.read_description(out), storage.join(out, datastore.FILE)
-    kept = description.get("datastore")
-    if kept and kept["sentences"] == sentences and not storage.damage(path, kept["bytes"]):
+    kept, checksum = description.get("datastore"), description.get("checksums", {}).get(datastore.FILE)
+    if kept and kept["sentences"] == sentences and not storage.damage(path, kept["bytes"], checksum):
         return
     _remove(out, description)
     if not sentences:
@@ -56,6 +57,7 @@ def update(out: str, data: Dataset, sentences: int) -> None:
     content = datastore.serialise(_encoded(data, vocabulary, sentences), tags[EOS.kind])
     storage.write_bytes(path, content)
     description["parts"][datastore.PART] = datastore.FILE
+    description["checksums"] = description.get("checksums", {}) | bundle.checksums(out, [datastore.FILE])
     description["datastore"] = {"sentences": sentences, "bytes": len(content), "network_fingerprint": network}
     description["fingerprint"] = storage.fingerprint([network, storage.file_digest(path)])
     storage.write_json(storage.join(out, bundle.FILE), description)

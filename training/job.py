@@ -92,12 +92,23 @@ class _Follower:
             self.take(**storage.read_json(path))
 
 
-def _claim(
-    out: str, identity: dict[str, Any], owned: Sequence[str], start: bundle.Bundle | None, overwrite: bool
-) -> None:
-    if start and start.reference == out:
-        raise UsageError(f"{out}: training cannot replace the model that it starts from. Choose another folder.")
-    claims.claim(out, identity, overwrite=overwrite, owned=owned, defaults={"train": {"pack": False}})
+def _claim(out: str, identity: dict[str, Any], owned: Sequence[str], inputs: Sequence[str], *, overwrite: bool) -> None:
+    claims.claim(out, identity, overwrite=overwrite, owned=owned, inputs=inputs, defaults={"train": {"pack": False}})
+    _reopen_damaged(out, bundle.FILE, overwrite=overwrite)
+
+
+def _reopen_damaged(out: str, marker: str, *, overwrite: bool) -> None:
+    """Make a finished network an unfinished one if its files have changed, so that it is saved from its checkpoint."""
+    path = storage.join(out, marker)
+    checksums = storage.read_json(path).get("checksums", {}) if storage.exists(path) else {}
+    checksums.pop(DATASTORE, None)  # it is built again without training
+    for name, checksum in checksums.items():
+        if problem := storage.damage(storage.join(out, name), None, checksum):
+            if not overwrite:
+                raise UsageError(f"{out}: is damaged: {problem}. Add --overwrite to make it again.")
+            console.warn(f"{problem}, so it is made again")
+            storage.remove(path)
+            return
 
 
 def _as_begun(recipe: Recipe, out: str) -> Recipe:
@@ -203,8 +214,13 @@ def _train(recipe: Recipe, data: Dataset, out: str, overwrite: bool, on_point: C
     start, others = _as_recorded(recipe, data, out, start), parts.auxiliary_parts(recipe, data)
     identities = {part: _identity(recipe, data, part, start, identifier_model) for part in (*others, GENERATOR)}
     recipe = _resolved(recipe, start, identifier_model)
+    sources = [one for one in (start, identifier_model) if one]
+    inputs = [str(one.folder) if storage.is_local(one.reference) else one.reference for one in sources]
+    if any(storage.is_same(folder, out) for folder in inputs):
+        raise UsageError(f"{out}: training cannot replace the model that it starts from. Choose another folder.")
+    inputs.append(data.folder)
     if not TASKS[recipe.task].has_relations and not others:
-        _claim(out, identities[GENERATOR], _OWNED, start, overwrite)
+        _claim(out, identities[GENERATOR], _OWNED, inputs, overwrite=overwrite)
         _run(_as_begun(recipe, out), data, out, GENERATOR, on_point)
         return
     # Each network has a folder of its own, so that a change to one leaves the others as they are.
@@ -213,19 +229,14 @@ def _train(recipe: Recipe, data: Dataset, out: str, overwrite: bool, on_point: C
         "companions": [part.name for part in others],
         "borrowed": identifier_model and identifier_model.fingerprint,
     }
-    _claim(
-        out,
-        whole,
-        _OWNED_WITH_AUXILIARY,
-        identifier_model if identifier_model and identifier_model.reference == out else start,
-        overwrite,
-    )
+    _claim(out, whole, _OWNED_WITH_AUXILIARY, inputs, overwrite=overwrite)
     if storage.exists(storage.join(out, bundle.FILE)) and not storage.exists(storage.join(out, parts.FOLDER)):
         identities = {}  # the user has cleared the checkpoints away
     with cluster.session():
         for part, identity in identities.items():
             folder = storage.join(out, parts.FOLDER, part.name)
             claims.claim(folder, identity, overwrite=True, owned=(parts.RESULT, *_OWNED_WITH_AUXILIARY, parts.WEIGHTS))
+            _reopen_damaged(folder, part.marker, overwrite=True)
             _run(recipe, data, folder, part, on_point if part == GENERATOR else _named(part.name, on_point))
     if not storage.exists(storage.join(out, bundle.FILE)):
         parts.assemble(out, others, identifier_model)

@@ -93,5 +93,6 @@ def assemble(out: str, trained: list[Part], identifier_model: bundle.Bundle | No
         storage.copy(source, storage.join(out, name))
     digests = [storage.file_digest(file) for file in storage.expand(storage.join(out, name) for name in sources)]
     description["parts"] |= {name: name for name in sources}
+    description["checksums"] = description.get("checksums", {}) | bundle.checksums(out, sources)
     description |= {"companions": results, "fingerprint": storage.fingerprint([description["fingerprint"], digests])}
     storage.write_json(storage.join(out, bundle.FILE), description)

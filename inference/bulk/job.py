@@ -4,9 +4,9 @@ import itertools
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 
@@ -18,7 +18,6 @@ from keystitch.files.requests import Columns, find_requests
 from keystitch.inference.bulk import repair, retries
 from keystitch.inference.bulk.scan import RequestScan, scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
-from keystitch.models.bundle import STARTER
 from keystitch.models.decoding import Decoding
 from keystitch.models.served import ServedDecoding
 from keystitch.runtime import console, credentials
@@ -27,7 +26,13 @@ from keystitch.storage import claims
 #: From here on, `--engine auto` finds Ray's start-up worth its time.
 RAY_FROM_ROWS = 5000
 _SHARDS_WANTED, _SMALLEST_SHARD, _LARGEST_SHARD = 32, 250, 5000
-_OWNED = (summaries.SUMMARY, WORK, "part-*.parquet")
+_OWNED = (summaries.SUMMARY, WORK, summaries.PARTS)
+
+
+def protect_inputs(out: str, inputs: Iterable[str]) -> None:
+    """Refuse an output that would replace a file which the job reads, whatever name that has."""
+    folder = summaries.job_folder(out := storage.absolute(out))
+    storage.protect_inputs(inputs, [*claims.owned_paths(folder, _OWNED), *[out] * (folder != out)])
 
 
 def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
@@ -51,45 +56,25 @@ def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
 
 
 def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, decoding: Decoding) -> int:
-    """Write the requests as shards, and count those. A resumed job keeps the cut that it has."""
-    plan = shards.plan_path
-    if not storage.exists(plan):
+    """Write the requests as shards, and return how many those are.
+
+    A resumed job keeps its shard size. Its requests are written again, as they may be damaged or in an earlier form.
+    """
+    if storage.exists(shards.plan_path):
+        plan = storage.read_json(shards.plan_path)
+    else:
         shard_rows = storage.read_json(shards.size_path) if storage.exists(shards.size_path) else shard_rows
         size = shard_rows or min(max(math.ceil(rows / _SHARDS_WANTED), _SMALLEST_SHARD), _LARGEST_SHARD)
-        lines.seek(0)
-        for shard in range(math.ceil(rows / size)):
-            storage.write_bytes(shards.requests_path(shard), b"".join(itertools.islice(lines, size)))
-        storage.write_json(
-            plan,
-            {
-                "shards": math.ceil(rows / size),
-                "size": size,
-                "rows": rows,
-                "columns": str(shards.passed),
-                "model": decoding.bundle.reference,
-            },
-        )
-    return int(storage.read_json(plan)["shards"])
+        plan = {"shards": math.ceil(rows / size), "size": size, "rows": rows}
+        plan |= {"columns": str(shards.passed), "model": decoding.bundle.reference}
+    lines.seek(0)
+    for shard in range(plan["shards"]) if "size" in plan else ():  # the first release recorded no size
+        storage.write_bytes(shards.requests_path(shard), b"".join(itertools.islice(lines, plan["size"])))
+    storage.write_json(shards.plan_path, plan)
+    return int(plan["shards"])
 
 
-def pinned(model: str | None, method: str | None, out: str) -> tuple[str | None, str | None]:
-    """The model and method of a job that is given again, where an alias has moved or a default has changed since."""
-    folder = summaries.job_folder(storage.absolute(out))
-    earlier = claims.recorded(folder) or {}
-    if (
-        "decode" in earlier and "draft_first" not in earlier["decode"]
-    ):  # from when `starter` and `dba` were the defaults
-        plan = Shards(folder, False, pa.schema([])).plan_path
-        record: Mapping[str, Any] = summaries.read_summary(storage.absolute(out)) or (
-            storage.read_json(plan) if storage.exists(plan) else {}
-        )
-        used = str(record.get("model", STARTER))
-        if used in (model or STARTER, storage.absolute(model or STARTER)):
-            return used, method or earlier["method"]
-    return _pinned_version(model, out), method
-
-
-def _pinned_version(model: str | None, out: str) -> str | None:
+def pinned_version(model: str | None, out: str) -> str | None:
     """An alias is resolved once: an unfinished job goes on with its version, although the alias may have moved."""
     out = storage.absolute(out)
     plan = Shards(summaries.job_folder(out), False, pa.schema([])).plan_path
@@ -181,7 +166,8 @@ def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: De
     rows = (row for shard in range(count) for row in spool.read(shards.rows_path(shard)))
     with storage.writing(out) as file:
         suffix = "." + out.lower().rpartition(".")[2]
-        outputs.write_rows(file, suffix, rows, [*found.fields, *found.passed.names, *written], found.passed)
+        names = [*found.columns, *written]
+        outputs.write_rows(file, suffix, rows, names, found.passed, byte_order_mark=found.has_byte_order_mark)
 
 
 def _totals(receipts: Sequence[summaries.Receipt]) -> summaries.Totals:
@@ -202,6 +188,8 @@ def _totals(receipts: Sequence[summaries.Receipt]) -> summaries.Totals:
 def _finish(
     shards: Shards, count: int, out: str, found: RequestScan, decoding: Decoding, job: claims.JobIdentity
 ) -> summaries.Summary:
+    if problem := next(filter(None, map(shards.damage, range(count))), None):
+        raise KeystitchError(f"{problem}. The same command makes it again.")
     is_file, receipts = not shards.as_parquet, list(map(shards.receipt, range(count)))
     if is_file:
         _join(shards, count, out, found, decoding)
@@ -214,6 +202,7 @@ def _finish(
         "job": job,
         "rows": found.rows,
         "fields": found.fields,
+        "own_columns": found.passed.names,
         **_totals(receipts),
         "digest": storage.file_digest(out) if is_file else None,
     }
@@ -243,27 +232,28 @@ def generate(
 ) -> summaries.Summary:
     """Answer every request in `inputs`, going on from the shards that are finished. Returns the job's summary."""
     out, paths = storage.absolute(out), find_requests(inputs)
-    if inside := [path for path in paths if path == out or path.startswith(f"{out}/part-")]:
-        raise UsageError(f"{inside[0]}: is an input, and the output would replace it")
-    is_file = outputs.is_single_file(out)
+    is_file, folder = outputs.is_single_file(out), summaries.job_folder(out)
+    protect_inputs(out, paths)
     with tempfile.TemporaryFile() as lines:
-        found = scan_requests(paths, decoding.columns(columns or Columns()), lines, out)
+        resumed = None if overwrite else (claims.recorded(folder) or {}).get("requests")
+        found = scan_requests(paths, decoding.columns(columns or Columns()), lines, out, resumed)
         job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
-        shards, open_rows = Shards(summaries.job_folder(out), not is_file, found.passed), found.rows
-        with claims.exclusively(shards.folder, console.say, out):
-            if retry_failed:
-                precision = _precision_so_far(shards, out)
-                open_rows = retries.reopen(shards, lines, found, job, out) or open_rows
-                shards.forget_failures()
-            else:
+        with claims.exclusively(folder, console.say, out):
+            if not retry_failed:
                 _claim(out, job, overwrite=overwrite)
-                precision = _precision_so_far(shards, out)
+            shards, open_rows = Shards(folder, not is_file, found.passed, claims.names(folder)), found.rows
+            precision = _precision_so_far(shards, out)
+            if retry_failed:
+                open_rows = retries.reopen(shards, lines, found, job, out) or open_rows
+                shards = replace(shards, job_names=claims.names(folder))
+                shards.forget_failures()
             if (finished := summaries.read_summary(out)) and not repair.reopen_damaged(shards, finished):
                 console.skipped("generate")
                 return finished
             count = _cut(shards, lines, found.rows, settings.shard_rows, decoding)
             repair.drop_damaged(shards)
-            job = claims.recorded(shards.folder) or job  # after a retry, it names the earlier settings too
+            repair.add_new_columns(shards)
+            job = claims.recorded(folder) or job  # after a retry, it names the earlier settings too
             try:
                 _run(shards, count, open_rows, *_keeping(precision, decoding, settings), ray_address)
             except UsageError:  # the user must change something, and should not need --overwrite for that

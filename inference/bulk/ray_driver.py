@@ -8,19 +8,22 @@ from keystitch.errors import KeystitchError, UsageError, message
 from keystitch.inference.bulk.shards import Shards
 from keystitch.models.decoding import Decoding
 from keystitch.runtime import cluster
+from keystitch.storage import fences
 
 
 class _Actor:
-    def __init__(self, shards: Shards, model: dict[str, Any], settings: GenerateSettings, threads: int) -> None:
+    def __init__(
+        self, shards: Shards, held: fences.Fences, model: dict[str, Any], settings: GenerateSettings, threads: int
+    ) -> None:
         import torch
 
         from keystitch.inference.generator import Generator
 
         torch.set_num_threads(threads)
-        self.shards, self.problem = shards, ""
+        self.shards, self.fences, self.problem = shards, held, ""
         cluster.become_worker(model["environment"])
         try:
-            decoding = Decoding.choose(model["reference"], model["method"], model["settings"])
+            decoding = Decoding.choose(model["reference"], model["method"], model["settings"], inherit=False)
             if decoding.bundle.fingerprint != model["fingerprint"]:
                 raise UsageError(f"{model['reference']}: is another model on a worker than on the driver")
             self.generator = Generator(decoding, settings.device, settings.batch_size)
@@ -30,8 +33,9 @@ class _Actor:
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
         failure = ""
         try:
-            for shard in [] if self.problem else batch["shard"]:
-                self.shards.generate(int(shard), self.generator)
+            with fences.enforcing(self.fences):  # an actor that has lost its cluster lives on for a while
+                for shard in [] if self.problem else batch["shard"]:
+                    self.shards.generate(int(shard), self.generator)
         except (KeystitchError, OSError) as error:
             failure = message(error)
         return {"problem": [self.problem] * len(batch["shard"]), "failure": [failure] * len(batch["shard"])}
@@ -63,7 +67,7 @@ def run_on_ray(
         context.op_resource_reservation_enabled = False  # there is one operator, and it may have everything
         work = ray.data.from_items([{"shard": shard} for shard in todo], override_num_blocks=len(todo)).map_batches(
             _Actor,
-            fn_constructor_args=(shards, model, settings, share.threads),
+            fn_constructor_args=(shards, fences.current(), model, settings, share.threads),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=share.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=share.cpus,

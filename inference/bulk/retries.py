@@ -7,18 +7,23 @@ from typing import IO, Any
 from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files import summaries
+from keystitch.inference.bulk import repair
 from keystitch.inference.bulk.scan import RequestScan
 from keystitch.inference.bulk.shards import Shards
 from keystitch.storage import claims
 
 
-def _request(line: bytes) -> Any:
-    return {key: value for key, value in json.loads(line).items() if key != "place"}
+def _request(line: bytes) -> list[Any]:
+    row = json.loads(line)
+    return [row["fields"], row["extra"], row["problem"]]
 
 
 def _check_kept_rows(shards: Shards, shard: int, lines: list[bytes], out: str) -> None:
-    before = storage.read_bytes(shards.requests_path(shard)).splitlines()
-    changed = [json.loads(new) for old, new in zip(before, lines, strict=True) if _request(old) != _request(new)]
+    before = storage.read_bytes(path := shards.requests_path(shard)).splitlines()
+    try:
+        changed = [json.loads(new) for old, new in zip(before, lines, strict=True) if _request(old) != _request(new)]
+    except (ValueError, KeyError):
+        raise UsageError(f"{path}: is damaged, and a retry needs it. --overwrite redoes all.") from None
     answered = shards.answered(shard) if changed else {}
     if row := next((row for row in changed if row["position"] in answered), None):
         raise UsageError(f"{row['place']}: has changed, but its row in {out} had not failed. --overwrite redoes all.")
@@ -42,20 +47,15 @@ def reopen(shards: Shards, lines: IO[bytes], found: RequestScan, job: claims.Job
         raise UsageError(
             f"{out}: a retry needs the same rows and columns ({plan['rows']} rows). --overwrite redoes all."
         )
+    repair.drop_damaged(shards)
     lines.seek(0)
     for shard in range(plan["shards"]):
         _check_kept_rows(shards, shard, list(itertools.islice(lines, plan["size"])), out)
 
     storage.remove(storage.join(shards.folder, summaries.SUMMARY))
-    lines.seek(0)
-    failed, finished = 0, shards.finished()
-    for shard in range(plan["shards"]):
-        content = b"".join(itertools.islice(lines, plan["size"]))
-        errors = sum(shards.receipt(shard)["errors"].values()) if shard in finished else 0
-        if errors or shard not in finished:
-            storage.write_bytes(shards.requests_path(shard), content)
-            storage.remove(shards.receipt_path(shard))
-        failed += errors
     history = [*earlier.get("earlier", []), {key: earlier[key] for key in earlier if key != "earlier"}]
     claims.record(shards.folder, job | {"earlier": history})
-    return failed
+    failures = {shard: sum(shards.receipt(shard)["errors"].values()) for shard in shards.finished()}
+    for shard in filter(failures.get, failures):
+        storage.remove(shards.receipt_path(shard))
+    return sum(failures.values())

@@ -3,6 +3,9 @@
 Until then, the rows that a server has written are saved as they come, since each has been paid for.
 """
 
+import contextlib
+import hashlib
+import io
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +20,6 @@ from keystitch.errors import UsageError
 from keystitch.files import outputs, spool, summaries
 from keystitch.files.requests import Row
 from keystitch.files.summaries import Receipt
-from keystitch.storage import claims
 
 if TYPE_CHECKING:
     from keystitch.inference.generator import Generator
@@ -34,6 +36,8 @@ class Shards:
     as_parquet: bool
     """Whether the shards are the output itself, or parts to be joined into one file."""
     passed: pa.Schema
+    job_names: tuple[str, ...] = ()
+    """Saved rows bear the first of these, and rows that bear none of them are another job's."""
 
     @property
     def plan_path(self) -> str:
@@ -56,23 +60,33 @@ class Shards:
         return storage.join(self.folder, WORK, "receipts", f"{shard:06}.json")
 
     def progress_path(self, shard: int) -> str:
-        """A line with the version and the calls that have been made, and then the finished rows."""
+        """The first line has the version, the job, the calls made so far and the checksum of the rows that follow."""
         return storage.join(self.folder, WORK, "progress", f"{shard:06}.jsonl")
+
+    def _is_ours(self, record: Mapping[str, Any]) -> bool:
+        """Earlier releases did not name the job."""
+        return record.get("job") in (None, *self.job_names)
 
     def progress(self, shard: int) -> tuple[Counter[str], dict[int, dict[str, Any]]]:
         if not storage.exists(path := self.progress_path(shard)):
             return Counter(), {}
-        try:
-            head, *rows = spool.read(path)
-            if head["format_version"] > PROGRESS_VERSION:
+        first, _, lines = storage.read_bytes(path).partition(b"\n")
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if (head := spool.parse(first))["format_version"] > PROGRESS_VERSION:
                 raise UsageError(f"{path}: was written by a newer release. Upgrade keystitch.")
-            return Counter(head["usage"]), {row["row"]: row for row in rows}
-        except (ValueError, KeyError, TypeError):
-            raise UsageError(f"{path}: is damaged. Delete it, and its rows are made again.") from None
+            if not self._is_ours(head):
+                return Counter(), {}
+            if head.get("checksum") in (None, hashlib.sha256(lines).hexdigest()):
+                return Counter(head["usage"]), {row["row"]: row for row in map(spool.parse, lines.splitlines())}
+        raise UsageError(f"{path}: is damaged. Delete it, and its rows are made again.")
+
+    def _marks(self, content: bytes) -> dict[str, Any]:
+        return {"job": self.job_names[0], "bytes": len(content), "checksum": hashlib.sha256(content).hexdigest()}
 
     def save_progress(self, shard: int, usage: Mapping[str, int], rows: Iterable[dict[str, Any]]) -> None:
-        head = {"format_version": PROGRESS_VERSION, "usage": usage}
-        storage.write_bytes(self.progress_path(shard), b"".join(map(spool.line, [head, *rows])))
+        lines = b"".join(map(spool.line, rows))
+        head = {"format_version": PROGRESS_VERSION, "usage": usage, **self._marks(lines)}
+        storage.write_bytes(self.progress_path(shard), spool.line(head) + lines)
 
     def begun(self) -> set[int]:
         """The shards that have progress."""
@@ -91,12 +105,32 @@ class Shards:
         names = storage.children(storage.join(self.folder, WORK, "receipts"))
         return {int(name.removesuffix(".json")) for name in names if name.endswith(".json")}
 
+    def damage(self, shard: int) -> str | None:
+        """Say why a shard that has a receipt cannot be used."""
+        path, receipt = self.rows_path(shard), self.receipt(shard)
+        if not self._is_ours(receipt):
+            return f"{path} was written by another job"
+        return storage.damage(path, receipt.get("bytes"), receipt.get("checksum"))
+
+    def rows(self, shard: int) -> list[dict[str, Any]]:
+        with storage.reading(self.rows_path(shard)) as file:
+            return pq.ParquetFile(file).read().to_pylist() if self.as_parquet else list(map(spool.parse, file))
+
+    def commit(self, shard: int, rows: list[dict[str, Any]], receipt: Mapping[str, Any]) -> None:
+        content = io.BytesIO()
+        if self.as_parquet:
+            outputs.write_rows(content, ".parquet", rows, (), self.passed)
+        else:
+            content.writelines(map(spool.line, rows))
+        storage.write_bytes(self.rows_path(shard), content.getvalue())
+        storage.write_json(self.receipt_path(shard), {**receipt, **self._marks(content.getvalue())})
+
     def answered(self, shard: int) -> dict[int, dict[str, Any]]:
-        """The rows that an earlier try at a shard has a text for, by position."""
+        """Return the rows that have a text already, by position. Only a retry leaves rows that have no receipt."""
         rows = list(self.progress(shard)[1].values())
-        if storage.exists(path := self.rows_path(shard)):
-            with storage.reading(path) as file:
-                rows += pq.ParquetFile(file).read().to_pylist() if self.as_parquet else map(spool.parse, file)
+        is_retried = len(self.job_names) > 1
+        if (is_retried or storage.exists(self.receipt_path(shard))) and storage.exists(self.rows_path(shard)):
+            rows += self.rows(shard)
         return {row["row"]: row for row in rows if not row["error"]}
 
     def _answer(
@@ -127,14 +161,7 @@ class Shards:
             return
         started, cpu_started = time.time(), time.process_time()
         requests = [Row(**content) for content in spool.read(self.requests_path(shard))]
-        job = claims.recorded(self.folder)
         usage, rows = self._answer(shard, requests, generator, on_row)
-        claims.check_owner(self.folder, job)  # a worker that has lost its cluster lives on for a while
-        with storage.writing(self.rows_path(shard)) as file:
-            if self.as_parquet:
-                outputs.write_rows(file, ".parquet", rows, (), self.passed)
-            else:
-                file.writelines(map(spool.line, rows))
         failed = [row for row in rows if row["error"]]
         receipt: Receipt = {
             "errors": Counter(row["error_code"] for row in failed),
@@ -143,8 +170,7 @@ class Shards:
             "started": started,
             "seconds": time.time() - started,
             "cpu_seconds": time.process_time() - cpu_started,
-            "bytes": storage.size(self.rows_path(shard)),
         }
         if generator._precision:
             receipt["precision"] = generator._precision
-        storage.write_json(self.receipt_path(shard), receipt | ({"usage": usage} if usage else {}))
+        self.commit(shard, rows, receipt | ({"usage": usage} if usage else {}))

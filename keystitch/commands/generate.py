@@ -253,7 +253,7 @@ def generate(
         from keystitch.config.tasks import TASKS
         from keystitch.files.cells import alternatives, split_triple
         from keystitch.files.recipes import load_recipe
-        from keystitch.files.requests import Columns
+        from keystitch.files.requests import Columns, find_requests
         from keystitch.models.decoding import Decoding
         from keystitch.models.served import ServedDecoding
         from keystitch.runtime import mlflow_client
@@ -276,10 +276,13 @@ def generate(
         columns = Columns.from_options(
             column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
         )
-        if out and not (overwrite or sample or show_prompt or is_served):
-            from keystitch.inference.bulk.job import pinned
+        if out and not (sample or show_prompt):
+            from keystitch.inference.bulk import job as bulk
 
-            model, method = pinned(model, method, out)
+            stated = [settings.decode, *(changes.decode for changes in settings.by_method.values())]
+            files = [entry for one in stated for entry in one.examples or () if isinstance(entry, str)]
+            bulk.protect_inputs(out, find_requests(files))
+            model = model if overwrite or is_served else bulk.pinned_version(model, out)
         with mlflow_client.using(settings.tracking.uri):
             decoding = (ServedDecoding if is_served else Decoding).for_recipe(model, method, settings, decode, columns)
             if not requests:

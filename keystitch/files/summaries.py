@@ -11,11 +11,11 @@ from keystitch import storage
 from keystitch.files.outputs import FORMAT_VERSION, SUFFIXES
 from keystitch.storage.claims import JobIdentity
 
-SUMMARY = "_summary.json"
+SUMMARY, PARTS = "_summary.json", "part-*.parquet"
 
 
 class Receipt(TypedDict):
-    """Of one shard."""
+    """What is recorded of a finished shard."""
 
     errors: dict[str, int]
     first_error: str | None
@@ -24,6 +24,9 @@ class Receipt(TypedDict):
     seconds: float
     cpu_seconds: float
     bytes: NotRequired[int]
+    checksum: NotRequired[str]
+    job: NotRequired[str]
+    """Names the job that wrote the shard."""
     precision: NotRequired[str]
     usage: NotRequired[dict[str, int]]
 
@@ -50,6 +53,8 @@ class Summary(Totals):
     rows: int
     fields: NotRequired[list[str]]
     """The request fields that any row has. A column with the name of another is the user's own."""
+    own_columns: NotRequired[list[str]]
+    """The user's own columns, which are no fields whatever they are called."""
     digest: str | None
     """Of the output, if it is one file."""
     usage: NotRequired[dict[str, int]]
@@ -89,10 +94,10 @@ def damaged_shards(folder: str, summary: Summary) -> dict[int, str]:
     """What is wrong with each. The first release kept no receipts, so of its outputs only the rows are counted."""
     if "receipts" in summary:
         found = {
-            shard: storage.damage(part_path(folder, shard), one.get("bytes"))
+            shard: storage.damage(part_path(folder, shard), one.get("bytes"), one.get("checksum"))
             for shard, one in enumerate(summary["receipts"])
         }
         return {shard: problem for shard, problem in found.items() if problem}
-    parts = fnmatch.filter(storage.children(folder), "part-*.parquet")
+    parts = fnmatch.filter(storage.children(folder), PARTS)
     rows = sum(_rows_in(storage.join(folder, name)) for name in parts)
     return {} if rows == summary["rows"] else {0: f"{folder} has {rows:,} readable rows, not {summary['rows']:,}"}

@@ -52,6 +52,13 @@ def check_owner(folder: str, job: JobIdentity | None) -> None:
         raise KeystitchError(f"{folder}: another job has taken it over")
 
 
+def names(folder: str) -> tuple[str, ...]:
+    """Return the names that the owning job's saved work may bear: its own first, then those from before each retry."""
+    job = recorded(folder) or {}
+    earlier = job.pop("earlier", [])
+    return tuple(map(storage.fingerprint, [job, *earlier]))
+
+
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         # A key on one side only is a setting that another release has, at its default.

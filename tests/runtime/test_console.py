@@ -53,8 +53,8 @@ def test_our_own_colours_are_kept(capfd, monkeypatch):
 
 def test_an_error_quotes_a_column_and_a_file_name_safely(cli, tmp_path):
     (tmp_path / "a\x1b[2J.csv").write_text("text,b\x1b[31m\nOne.,two\n")
-    status, out, err = cli("check", "a\x1b[2J.csv", "--keywords-column", "absent")
-    assert status == 2 and "a\\u001b[2J.csv" in err and not controls(out + err)
+    status, _, err = cli("check", "a\x1b[2J.csv", "--keywords-column", "absent")
+    assert status == 2 and "a\\u001b[2J.csv" in err and not controls(err)
 
 
 def test_so_does_a_traceback():

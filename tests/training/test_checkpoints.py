@@ -1,10 +1,9 @@
-"""A worker that was cut off, and wakes up after the work has gone on without it."""
-
 import pytest
 import torch
 
-from keystitch import KeystitchError
-from keystitch.storage import claims
+from keystitch import UsageError
+from keystitch.storage import fences
+from keystitch.storage.lease import Lease, Lost
 from keystitch.training.checkpoints import Checkpoints, State
 
 
@@ -14,15 +13,28 @@ def model():
     return weights, torch.optim.AdamW(weights.values())
 
 
-def test_it_deletes_no_later_checkpoint(tmp_path, model):
+def test_a_worker_that_wakes_late_deletes_no_later_checkpoint(tmp_path, model):
     checkpoints = Checkpoints(str(tmp_path))
     for step in (10, 30, 20):
         checkpoints.save(State(step=step), *model)
     assert checkpoints.restore(*model).step == 30 and not (tmp_path / "checkpoints/step-000000010").exists()
 
 
-def test_it_saves_nothing_into_another_job(tmp_path, model):
-    claims.record(str(tmp_path), {"stage": "train", "seed": 2})
-    with pytest.raises(KeystitchError, match="another job has taken it over"):
-        Checkpoints(str(tmp_path), {"stage": "train", "seed": 1}).save(State(step=10), *model)
+def test_a_former_owner_saves_nothing(tmp_path, model):
+    (former := Lease(str(tmp_path / "_lease"), 600)).take()
+    former.release()
+    with pytest.raises(Lost), fences.enforcing((former.fence,)):
+        Checkpoints(str(tmp_path)).save(State(step=10), *model)
     assert not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "optimizer.safetensors", "state.json"])
+def test_a_changed_byte_is_refused(tmp_path, model, name):
+    model[0]["weight"].sum().backward()
+    model[1].step()
+    Checkpoints(str(tmp_path)).save(State(step=10, pairs=777), *model)
+    path = tmp_path / "checkpoints/step-000000010" / name
+    content = path.read_bytes()
+    path.write_bytes(content.replace(b": 777", b": 778") if name == "state.json" else content[:-1] + b"\x01")
+    with pytest.raises(UsageError, match=f"{name}: is damaged"):
+        Checkpoints(str(tmp_path)).restore(*model)

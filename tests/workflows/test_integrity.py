@@ -1,7 +1,9 @@
 """Nothing is lost, mixed or stale: one owner for a folder, and finished means whole."""
 
 import errno
+import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -60,7 +62,13 @@ def cut_off(path):
     path.write_bytes(path.read_bytes()[:-20])
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, cut_off])
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-20 if path.suffix == ".safetensors" else 40] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, cut_off, flip_a_bit])
 def test_a_damaged_shard_of_an_output_is_named_and_alone_made_again(cli, commands, tmp_path, harm):
     cli(*commands["generate"], "--out", "out")
     rows, before = pq.read_table(tmp_path / "out").drop_columns("score"), contents(tmp_path / "out")
@@ -86,9 +94,9 @@ def test_an_output_without_receipts_is_counted_and_made_again_whole(cli, command
 
 
 @pytest.mark.parametrize(
-    ("name", "harm"), [("train/train-00001.parquet", cut_off), ("test.requests.jsonl", Path.unlink)]
+    ("name", "harm"), [("train/train-00001.parquet", flip_a_bit), ("test.requests.jsonl", Path.unlink)]
 )
-def test_a_damaged_data_set_is_refused_and_mended(cli, commands, tmp_path, name, harm):
+def test_a_damaged_data_set_is_refused_and_repaired(cli, commands, tmp_path, name, harm):
     cli(*commands["prepare"], "--out", "data")
     before = contents(tmp_path / "data")
     harm(tmp_path / "data" / name)
@@ -138,6 +146,7 @@ def test_weights_that_lack_a_tensor_are_refused(tmp_path, random_model):
 @pytest.mark.hub
 def test_so_is_such_an_adapter(tmp_path):
     model = shutil.copytree(bundle.STARTER_FOLDER, tmp_path / "model")
+    storage.write_json(str(model / bundle.FILE), bundle.read_description(str(model)) | {"checksums": {}})
     with pytest.raises(UsageError, match=without_a_tensor(model / "adapter/adapter_model.safetensors")):
         Generator.load(model)
 
@@ -145,6 +154,74 @@ def test_so_is_such_an_adapter(tmp_path):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return tiny_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, flip_a_bit])
+@pytest.mark.parametrize("name", ["generator/model.safetensors", "generator/tokenizer.json", "datastore.safetensors"])
+def test_a_damaged_model_is_refused_and_saved_again_from_its_checkpoint(data, tmp_path, name, harm):
+    recipe = tiny_recipe(model={"datastore_sentences": 5})
+    first, checkpoints = train(recipe, data, str(tmp_path)), contents(tmp_path / "checkpoints/step-000000006")
+    harm(tmp_path / name)
+    with pytest.raises(UsageError, match=f"is damaged: .*{name}"):
+        Generator.load(tmp_path)
+    if name.startswith("generator"):
+        with pytest.raises(UsageError, match=f"{name}.*--overwrite"):
+            train(recipe, data, str(tmp_path))
+    assert train(recipe, data, str(tmp_path), overwrite=True) == first
+    assert contents(tmp_path / "checkpoints/step-000000006") == checkpoints
+    assert Generator.load(tmp_path).generate([["storm"]])[0]["text"]
+
+
+@pytest.mark.parametrize("name", [bundle.STARTER, bundle.CHAT_STARTER])
+def test_the_shipped_models_have_checksums(name):
+    description = bundle.read_description(folder := str(bundle.shipped_folder(name)))
+    assert description["checksums"] == bundle.checksums(folder, description["parts"].values())
+
+
+def test_a_large_file_from_the_hub_is_checked_once_and_again_after_it_changes(tmp_path, monkeypatch):
+    content = bytes(1 << 24)
+    storage.write_bytes(str(blob := tmp_path / "blobs" / hashlib.sha256(content).hexdigest()), content)
+    (tmp_path / "model.safetensors").symlink_to(blob)
+    model, before = bundle.Bundle("example/model", tmp_path).checked(), blob.stat()
+    with monkeypatch.context() as patch:
+        patch.delattr(storage, "checksum")
+        model.checked()
+    flip_a_bit(blob)
+    os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(UsageError, match=r"does not match its checksum\. Delete that file"):
+        model.checked()
+
+
+@pytest.mark.parametrize("out", ["here/s.csv", "soft.csv", "hard.csv", "./in/../in/s.csv"])
+@pytest.mark.parametrize("role", ["requests", "examples"])
+def test_an_output_that_reaches_an_input_is_refused(cli, tmp_path, chat_model, out, role):
+    write_lines(tmp_path / "other.txt", ["ferry"])
+    write_lines(path := tmp_path / "in/s.csv", ["keywords,text", "storm,A storm."])
+    os.symlink("in", "here")
+    os.symlink("in/s.csv", "soft.csv")
+    os.link("in/s.csv", "hard.csv")
+    inputs, before = [path] if role == "requests" else ["other.txt", "--examples", path], contents(tmp_path)
+    status, _, err = cli("generate", *inputs, "--model", chat_model, "--out", out, "--overwrite")
+    assert status == 2 and "in/s.csv: is an input" in err and contents(tmp_path) == before
+
+
+def test_so_is_a_folder_whose_shards_are_the_input(cli, commands, tmp_path):
+    cli(*commands["generate"], "--out", "out")
+    os.symlink("out", "link")
+    before = contents(tmp_path / "out")
+    for source, out in (("link", "out"), ("out", "link")):
+        status, _, err = cli("generate", source, *commands["generate"][2:], "--out", out, "--overwrite")
+        assert status == 2 and "is an input" in err and contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("start", ["link", "link/generator"])
+def test_training_never_replaces_the_model_that_it_starts_from(data, tmp_path, start):
+    train(tiny_recipe(), data, str(tmp_path / "model"))
+    (tmp_path / "link").symlink_to("model")
+    before = contents(tmp_path / "model")
+    with pytest.raises(UsageError, match="replace"):
+        train(tiny_recipe(model={"pretrained": str(tmp_path / start)}), data, str(tmp_path / "model"), overwrite=True)
+    assert contents(tmp_path / "model") == before
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

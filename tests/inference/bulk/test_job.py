@@ -120,6 +120,19 @@ def test_overwriting_leaves_no_old_shard(run, tmp_path):
     assert [name for name in os.listdir(tmp_path / "out") if name.startswith("part")] == ["part-000000.parquet"]
 
 
+def test_a_job_resumes_under_a_release_with_another_column(run, tmp_path, monkeypatch):
+    generate = Shards.generate
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(outputs, "SCHEMA", outputs.SCHEMA.remove(outputs.SCHEMA.get_field_index("model")))
+        patch.setattr(Shards, "generate", lambda self, shard, *rest: 1 / 0 if shard else generate(self, shard, *rest))
+        run("out")
+    kept = pq.read_table(tmp_path / "out")
+    run("out")
+    table = pq.read_table(tmp_path / "out")
+    assert table.slice(0, 7).drop_columns("model").equals(kept)
+    assert table["model"].null_count == 7 < len(table) == len(REQUESTS)
+
+
 def test_a_bad_line_gets_an_error_row_and_duplicate_ids_stay_apart(run, tmp_path):
     lines = ['{"id": "a", "keywords": ["storm"]}', '{"keywords": ["x"', "", '{"id": "a", "keywords": ["ferry"]}']
     run("out.jsonl", write_lines(tmp_path / "requests.jsonl", lines))
