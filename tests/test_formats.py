@@ -166,7 +166,9 @@ def test_a_failed_row_is_retried_alone(released, server, cli):
 @pytest.mark.parametrize("out", ["served", "served.csv"])
 def test_a_finished_output_with_the_users_own_min_sentences_is_up_to_date(released, server, cli, out):
     before = outputs_in(released)
-    status, _, err = cli("generate", "requests.csv", *server.options, "--out", out)
+    command = ["generate", "requests.csv", *server.options, "--out", out]
+    assert cli(*command).status == 2  # a column with a field's name is now that field, unless it is passed on
+    status, _, err = cli(*command, "--column", "pass=min_sentences")
     assert status == 0 and "up to date" in err and not server.rows_asked(), err
     assert outputs_in(released) == before
     assert [answer.problem for answer in read_system(out).answers] == [None] * 12

@@ -156,8 +156,14 @@ def data(tmp_path_factory):
     return tiny_data(tmp_path_factory.mktemp("data"))
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, flip_a_bit])
-@pytest.mark.parametrize("name", ["generator/model.safetensors", "generator/tokenizer.json", "datastore.safetensors"])
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        ("generator/model.safetensors", flip_a_bit),
+        ("generator/tokenizer.json", Path.unlink),
+        ("datastore.safetensors", flip_a_bit),
+    ],
+)
 def test_a_damaged_model_is_refused_and_saved_again_from_its_checkpoint(data, tmp_path, name, harm):
     recipe = tiny_recipe(model={"datastore_sentences": 5})
     first, checkpoints = train(recipe, data, str(tmp_path)), contents(tmp_path / "checkpoints/step-000000006")

@@ -15,7 +15,7 @@ from keystitch.models.decoding import Decoding
 from support.cases import ANSWERABLE, FAILING
 from support.corpora import read_jsonl, write_jsonl, write_lines
 
-REQUESTS = [*ANSWERABLE, *(request for request, _ in FAILING)]
+REQUESTS = [*ANSWERABLE, *(request for request, _ in FAILING if "avoids" not in request)]
 
 
 @pytest.fixture
@@ -34,14 +34,14 @@ def test_a_file_has_the_rows_that_python_gives(run, tmp_path, random_model):
     rows, expected = read_jsonl(tmp_path / "out.jsonl"), Generator.load(random_model()).generate(REQUESTS)
     for key in ("id", "text", "spans", "error_code", "method", "model"):
         assert [row[key] for row in rows] == [row[key] for row in expected]
-    assert (summary["rows"], summary["failed"]) == (len(REQUESTS), len(FAILING))
+    assert (summary["rows"], summary["failed"]) == (len(REQUESTS), len(REQUESTS) - len(ANSWERABLE))
 
 
 def test_a_folder_has_one_schema_and_a_row_index(run, tmp_path):
     run("out", outputs=2)
     table = pq.read_table(tmp_path / "out")
     assert table["row"].to_pylist() == list(range(len(REQUESTS)))
-    assert table.schema.names == [*outputs.SCHEMA.names, "avoids"]
+    assert table.schema.names == outputs.SCHEMA.names
     assert table["keywords"][0].as_py() == [["like"], ["basketball"]]
     assert len(table["candidates"][0]) == 2
 

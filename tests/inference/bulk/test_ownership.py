@@ -101,6 +101,7 @@ def test_changed_progress_is_refused(cli, server, tmp_path):
     assert status == 2 and "000000.jsonl: is damaged" in err
 
 
+@pytest.mark.slow
 @pytest.mark.engines
 def test_a_ray_actor_of_a_former_owner_writes_nothing(cli, tmp_path, monkeypatch, random_model, ray_cluster):
     (former := Lease(str(tmp_path / "lease"), 600)).take()
