@@ -11,7 +11,7 @@ from keystitch import storage
 from keystitch.config.server import Repair, ServerSettings
 from keystitch.evaluation import scoring
 from keystitch.files.requests import Columns
-from keystitch.inference.remote.endpoint import Draw
+from keystitch.inference.remote.dialect import SamplingParams
 from keystitch.inference.remote.model import RemoteModel
 from keystitch.models.served import ServedDecoding
 from keystitch.text import prompts
@@ -55,9 +55,11 @@ class Runner:
             request = parse_request(self.rows[index], 0)
             messages = prompts.conversation(request, None, None)
             if not first:
-                return model.endpoint.chat(messages, Draw(SETS[self.name], 0.0)).text
-            draws = (Draw(SETS[self.name], TEMPERATURE, seed=seed) for seed in range(RETRIES))
-            texts = itertools.chain([first["texts"][index]], (model.endpoint.chat(messages, one).text for one in draws))
+                return model.endpoint.write(messages, SamplingParams(SETS[self.name], 0.0)).text
+            draws = (SamplingParams(SETS[self.name], TEMPERATURE, seed=seed) for seed in range(RETRIES))
+            texts = itertools.chain(
+                [first["texts"][index]], (model.endpoint.write(messages, one).text for one in draws)
+            )
             return str(next((text for text in texts if is_satisfied(request, text)), first["texts"][index]))
 
         with ThreadPoolExecutor(self.server.concurrency) as pool:

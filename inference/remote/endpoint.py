@@ -2,24 +2,19 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from keystitch.config.server import Repair, ServerSettings
-from keystitch.errors import KeystitchError, UsageError
-from keystitch.inference.remote import replies
-from keystitch.inference.remote.client import Client, Rejected, is_about_content
-from keystitch.inference.remote.replies import Reply, escaped
+from keystitch.config.server import Repair
+from keystitch.errors import UsageError
+from keystitch.inference.remote.client import CallFailed, Client
+from keystitch.inference.remote.dialect import Dialect, Prompt, SamplingParams
+from keystitch.inference.remote.replies import Reply, read_reply
+from keystitch.models.served import ServedDecoding
 from keystitch.text.prompts import Message
+from keystitch.text.request import parse_request
 
-_CHAT, _COMPLETIONS = "/chat/completions", "/completions"
-_TOP_TOKENS = 20
-#: Fields that some servers reject, in the order in which they are given up.
-_OPTIONAL: tuple[dict[str, Any], ...] = (
-    {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
-    {"logprobs": True, "top_logprobs": _TOP_TOKENS},
-    {"seed": 0},
-)
 #: vLLM and SGLang continue a last message only when told to. Others do so unasked, and may reject these.
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 #: Where llama.cpp, vLLM and SGLang take a grammar. Each passes over the others' fields in silence.
@@ -28,18 +23,15 @@ _GRAMMAR_FIELDS: tuple[Callable[[str], dict[str, Any]], ...] = (
     lambda grammar: {"structured_outputs": {"grammar": grammar}},
     lambda grammar: {"ebnf": grammar},
 )
+_HELLO = Message("user", "Say hello.")
 _RECITAL = Message("user", "Repeat exactly: one two three four five six seven eight")
-_RECITED, _PASSWORD = "one two three fo", "Quartz 47"
+#: A text that stops in mid-word, one that no model writes by itself, and one that is one token in any vocabulary.
+_RECITED, _PASSWORD, _ONE_TOKEN = "one two three fo", "Quartz 47", "A"
+#: The lengths of contexts are multiples of this.
+_CONTEXT_STEP = 256
 
 
-class Draw(NamedTuple):
-    max_tokens: int
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
-
-
-class Continuing(NamedTuple):
+class Continuation(NamedTuple):
     """How a server goes on from an assistant's unfinished message."""
 
     fields: Mapping[str, Any]
@@ -47,121 +39,102 @@ class Continuing(NamedTuple):
 
 
 class Endpoint:
-    def __init__(self, settings: ServerSettings, system: str | None) -> None:
-        self.client, self.url = Client(settings), settings.url
-        self._greeting = [*([Message("system", system)] if system else []), Message("user", "Say hello.")]
-        self._optional, self._limit_field = list(_OPTIONAL), "max_tokens"
-        self._probing = threading.Lock()
-        self.has_chat = settings.repair != "completions"
+    def __init__(self, decoding: ServedDecoding) -> None:
+        server, settings = decoding.server, decoding.settings
+        self.client, self._probing = Client(server), threading.Lock()
         self.client.check_model()
-        self.has_logprobs = self._greet()
-        if settings.repair != "auto" and not self.can(settings.repair):
-            raise UsageError(f"{self.url}: did not pass the probe for {settings.repair}. Set server.repair to auto.")
-
-    def _greet(self) -> bool:
-        """Find the fields that the server takes, and whether it gives log-probabilities."""
-        while True:
-            try:
-                return bool(self._hello().get("logprobs"))
-            except Rejected as rejection:
-                if rejection.status in (404, 405):
-                    raise UsageError(
-                        f"{self.url}: has no such route or model ({rejection}). An address usually ends in /v1."
-                    ) from None
-                if not is_about_content(rejection):
-                    raise KeystitchError(f"{self.url}: is not answering ({rejection})") from None
-                named = [fields for fields in self._optional if any(name in str(rejection) for name in fields)]
-                if "max_completion_tokens" in str(rejection) and self._limit_field == "max_tokens":
-                    self._limit_field = "max_completion_tokens"
-                elif self._optional:
-                    self._optional.remove((named or self._optional)[0])
-                else:
-                    raise UsageError(f"{self.url}: rejects a plain call ({rejection})") from None
-
-    def _hello(self, retries: int | None = None) -> Mapping[str, Any]:
+        self.has_chat = server.repair != "completions"
+        params = SamplingParams(settings.max_tokens, settings.temperature, settings.top_p)
+        typical = decoding.conversation(parse_request({"keywords": ["hello"]}, 0))
+        greeting = [*(message for message in typical if message.role == "system"), _HELLO]
         if self.has_chat:
-            return self.client.post(_CHAT, self._chat_body(self._greeting, Draw(16)), retries=retries)
-        return self.client.post(_COMPLETIONS, self._completion_body("Hello,", Draw(16)), retries=retries)
+            self.dialect = Dialect(self.client, greeting, typical, params)
+        else:
+            self.dialect = Dialect(self.client, "Hello,", "Hello,", params._replace(max_tokens=16))
+        if server.repair != "auto" and not self.can(server.repair):
+            raise UsageError(f"{server.url}: did not pass the probe for {server.repair}. Set server.repair to auto.")
 
-    def _sampling(self, draw: Draw) -> dict[str, Any]:
-        seed = {"seed": draw.seed} if any("seed" in fields for fields in self._optional) else {}
-        return {"temperature": draw.temperature, "top_p": draw.top_p if draw.top_p < 1 else None, **seed}
+    def _probe_text(self, prompt: Prompt, max_tokens: int, fields: Mapping[str, Any] | None = None) -> str:
+        completion = self.dialect.probe(prompt, max_tokens, fields)
+        return completion.text if completion else ""
 
-    def _chat_body(self, messages: Sequence[Message], draw: Draw) -> dict[str, Any]:
-        optional = {name: value for fields in self._optional for name, value in fields.items()}
-        turns = [{"role": role, "content": escaped(content)} for role, content in messages]
-        return {"messages": turns, self._limit_field: draw.max_tokens, **optional, **self._sampling(draw)}
+    def _prompt_tokens(self, prompt: Prompt, fields: Mapping[str, Any] | None = None) -> int:
+        completion = self.dialect.probe(prompt, 1, fields)
+        return (completion and completion.prompt_tokens) or 0
 
-    def _completion_body(self, document: str, draw: Draw) -> dict[str, Any]:
-        logprobs = 5 if any("logprobs" in fields for fields in self._optional) else None  # the route's own limit
-        limits = {"max_tokens": draw.max_tokens, "stop": ["\nTask:", "\nWords:"]}
-        return {"prompt": escaped(document), "logprobs": logprobs, **limits, **self._sampling(draw)}
-
-    def _try(self, route: str, body: Mapping[str, Any]) -> str | None:
-        """A probe's text, or None if the server does not take it."""
-        try:
-            return replies.written(self._post(route, body))
-        except Rejected:
-            return None
+    def _leaves_turn_open(self, fields: Mapping[str, Any]) -> bool:
+        """Tell by the prompt's length, whatever the model writes: a turn that is closed adds its template's tokens."""
+        begun = [_HELLO, Message("assistant", _ONE_TOKEN)]
+        length = self._prompt_tokens(begun, fields)
+        if not length or length != self._prompt_tokens([_HELLO]) + 1:
+            return False
+        # A server that only estimates its counts from the characters would pass so far.
+        return self._prompt_tokens([*begun, Message("user", _ONE_TOKEN)]) > length + 2
 
     @functools.cached_property
-    def _continuing(self) -> Continuing | None:
-        """The prefix stops in mid-word, where only a true continuation goes on."""
-        body = self._chat_body([_RECITAL, Message("assistant", _RECITED)], Draw(8))
+    def _continuation(self) -> Continuation | None:
         for fields in (_CONTINUE, {}):
-            if (text := self._try(_CHAT, body | fields)) is None:
+            if not (completion := self.dialect.probe([_HELLO, Message("assistant", _PASSWORD)], 1, fields)):
                 continue
-            if text.startswith("ur"):
-                return Continuing(fields, echoes=False)
-            if not text.startswith(_RECITED):
+            if completion.text.startswith(_PASSWORD):
+                return Continuation(fields, echoes=True)
+            if completion.has_reasoned:  # the server would take a continuation for reasoning
                 return None
-            # An echo, or a new reply that starts alike. A prefix that the model would not write tells them apart.
-            odd = self._chat_body([Message("user", "Say hello."), Message("assistant", _PASSWORD)], Draw(1))
-            return Continuing(fields, True) if (self._try(_CHAT, odd | fields) or "").startswith(_PASSWORD) else None
+            recital = [_RECITAL, Message("assistant", _RECITED)]  # for a server whose counts say nothing
+            if self._leaves_turn_open(fields) or self._probe_text(recital, 4, fields).startswith("ur"):
+                return Continuation(fields, echoes=False)
+            return None
         return None
 
     @functools.cached_property
     def _completes(self) -> bool:
-        return not self.has_chat or bool(self._try(_COMPLETIONS, self._completion_body(_RECITED, Draw(2))))
+        """Ollama puts the prompt into a chat template, which shows as more tokens than a BOS and a space."""
+        return 0 < self._prompt_tokens(_ONE_TOKEN) <= 3 or self._probe_text(_RECITED, 2).startswith("ur")
 
     @functools.cached_property
     def _grammar_field(self) -> Callable[[str], dict[str, Any]] | None:
-        body, grammar = self._chat_body(self._greeting, Draw(16)), f'root ::= "{_PASSWORD}"'
-        return next((one for one in _GRAMMAR_FIELDS if self._try(_CHAT, body | one(grammar)) == _PASSWORD), None)
+        grammar = f'root ::= "{_PASSWORD}"'
+        return next((one for one in _GRAMMAR_FIELDS if self._probe_text([_HELLO], 16, one(grammar)) == _PASSWORD), None)
 
     def can(self, repair: Repair) -> bool:
         if self.client.settings.repair not in ("auto", repair):
             return False
-        probe = {"prefix": "_continuing", "completions": "_completes", "grammar": "_grammar_field"}.get(repair)
+        probe = {"prefix": "_continuation", "completions": "_completes", "grammar": "_grammar_field"}.get(repair)
         with self._probing:
             return not probe or bool(getattr(self, probe))
 
-    def _post(self, route: str, body: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A 500 or a 404 is laid to the call only if it recurs between two calls that the server does answer."""
-        for retries in (None, 0):
-            try:
-                return self.client.post(route, body, retries=retries)
-            except Rejected as error:
-                if is_about_content(rejection := error):
-                    raise
-            try:
-                self._hello(retries=0)
-            except Rejected:
-                raise KeystitchError(f"{self.url}: is not answering ({rejection})") from None
-        raise rejection
+    def _is_truncated(self, messages: Sequence[Message], length: int, fields: Mapping[str, Any]) -> bool:
+        """Ollama silently cuts a prompt to its context, or drops the request before a prefix. Then it cannot grow."""
+        last = max(at for at, message in enumerate(messages) if message.role == "user")
+        is_dropped = last < len(messages) - 1 and len(messages[last].content.split()) > max(length, _CONTEXT_STEP)
+        if not length or (length % _CONTEXT_STEP and not is_dropped):
+            return False
+        longer = [*messages[:last], Message("user", f"{messages[last].content} {_RECITED}"), *messages[last + 1 :]]
+        return self._prompt_tokens(longer, fields) == length
 
-    def chat(self, messages: Sequence[Message], draw: Draw) -> Reply:
-        return replies.read_reply(self._post(_CHAT, self._chat_body(messages, draw)))
-
-    def chat_from(self, messages: Sequence[Message], prefix: str, draw: Draw) -> Reply:
-        assert self._continuing
-        body = self._chat_body([*messages, Message("assistant", prefix)], draw) | dict(self._continuing.fields)
-        return replies.read_reply(self._post(_CHAT, body), prefix, echoes=self._continuing.echoes)
-
-    def chat_under(self, messages: Sequence[Message], grammar: str, draw: Draw) -> Reply:
-        assert self._grammar_field
-        return replies.read_reply(self._post(_CHAT, self._chat_body(messages, draw) | self._grammar_field(grammar)))
-
-    def complete(self, document: str, prefix: str, draw: Draw) -> Reply:
-        body = self._completion_body(f"{document} {prefix}".rstrip(), draw)
-        return replies.read_reply(self._post(_COMPLETIONS, body), prefix)
+    def write(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        protected: Collection[str] = (),
+        prefix: str = "",
+        grammar: str = "",
+    ) -> Reply:
+        """Have the model answer `prompt`. A `prefix` to continue, or a `grammar`, is only for a server that `can`."""
+        fields: Mapping[str, Any] = {}
+        echo = ""
+        if isinstance(prompt, str):
+            prompt = f"{prompt} {prefix}".rstrip()
+        elif prefix:
+            assert self._continuation
+            prompt, fields = [*prompt, Message("assistant", prefix)], self._continuation.fields
+            echo = prefix if self._continuation.echoes else ""
+        elif grammar:
+            assert self._grammar_field
+            fields = self._grammar_field(grammar)
+        completion = self.dialect.complete(prompt, params, fields)
+        if not isinstance(prompt, str) and self._is_truncated(prompt, completion.prompt_tokens or 0, fields):
+            raise CallFailed(413, "it has cut the prompt short, since its context is too small")
+        reply = read_reply(completion, protected, prefix, echo)
+        # Reasoning whose opening tag is in the template looks like an answer until it ends.
+        return replace(reply, text="", steps={}) if completion.is_cut_off and self.dialect.reasons else reply

@@ -13,7 +13,7 @@ from keystitch.inference.constraints.drafts import Constraints, usable_keywords
 from keystitch.inference.remote.endpoint import Endpoint
 from keystitch.inference.remote.repair import Repairer, Text
 from keystitch.models.served import ServedDecoding
-from keystitch.text import forms, prompts
+from keystitch.text import forms
 from keystitch.text.request import Request
 
 Result = list[Text] | RowError
@@ -22,8 +22,7 @@ Result = list[Text] | RowError
 class RemoteModel:
     def __init__(self, decoding: ServedDecoding) -> None:
         self.settings, self.server = decoding.settings, decoding.server
-        self.examples, system = decoding.examples, self.settings.system
-        self.endpoint = Endpoint(self.server, prompts.SYSTEM if system is None else system)
+        self.examples, self.endpoint = decoding.examples, Endpoint(decoding)
 
     @property
     def usage(self) -> Counter[str]:

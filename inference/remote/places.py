@@ -70,7 +70,7 @@ def _is_near_miss(addition: str, following: str) -> bool:
     return replaced[:3] == wanted[:3] and difflib.SequenceMatcher(None, replaced, wanted).ratio() >= 0.8
 
 
-class Draft:
+class RepairPlanner:
     """A reply, and the ways to go on from its good beginning."""
 
     def __init__(

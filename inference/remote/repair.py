@@ -1,6 +1,7 @@
-"""One text for one request: ask, check, and mend what falls short by whatever the server can do."""
+"""One text for one request: ask, check, and repair what falls short by whatever the server can do."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,10 +9,11 @@ from typing import NamedTuple
 from keystitch.config.generate import DecodeSettings
 from keystitch.config.server import Repair
 from keystitch.errors import ErrorCode, RowError
-from keystitch.inference.remote.client import Rejected, is_about_content
-from keystitch.inference.remote.endpoint import Draw, Endpoint
+from keystitch.inference.remote.client import CallFailed
+from keystitch.inference.remote.dialect import SamplingParams
+from keystitch.inference.remote.endpoint import Endpoint
 from keystitch.inference.remote.grammar import keyword_grammar
-from keystitch.inference.remote.places import Draft, Move
+from keystitch.inference.remote.places import Move, RepairPlanner
 from keystitch.inference.remote.replies import Reply, Step
 from keystitch.text import checking, guarantee, prompts, sentences
 from keystitch.text.prompts import Message
@@ -20,7 +22,7 @@ from keystitch.text.request import Request
 _TOKENS_PER_WORD = 3
 _RETRY_TEMPERATURE = 0.7
 #: In nats, for each keyword that a prefix leaves to fewer calls than there are such keywords.
-_HASTE = 10.0
+_TOO_FEW_CALLS = 10.0
 _MAX_FAULTS = 3
 
 
@@ -45,6 +47,8 @@ class Repairer:
         self.endpoint, self.request, self.settings, self.earlier = endpoint, request, settings, earlier
         self.messages = prompts.conversation(request, settings.system, examples)
         self.document = prompts.few_shot(request, settings.system, examples)
+        edges = filter(None, [request.starts_with, request.ends_with])
+        self.protected = [*itertools.chain(*request.keywords), *edges]
         self.calls, self.most_calls = 0, endpoint.client.settings.calls_per_row
         self.moves: list[Move] = []
         self.tried: set[str] = set()
@@ -53,12 +57,12 @@ class Repairer:
         self.unfinished: Text | None = None
         """A text that meets the request, but stops in mid-sentence where the first draft did not."""
 
-    def _draw(self, *, sampled: bool = False) -> Draw:
+    def _params(self, *, sampled: bool = False) -> SamplingParams:
         settings, request = self.settings, self.request
         key = repr((settings.seed, request.id, len(self.earlier), self.calls)).encode()
         least = max(request.min_words or 0, 10 * (request.min_sentences or 0))
         self.calls += 1
-        return Draw(
+        return SamplingParams(
             max(settings.max_tokens, _TOKENS_PER_WORD * least),
             settings.temperature or (_RETRY_TEMPERATURE if sampled or self.earlier else 0.0),
             settings.top_p,
@@ -70,14 +74,13 @@ class Repairer:
 
     def _go_on(self, prefix: str, *, sampled: bool = False) -> Reply:
         way = self._continuation() if prefix or not self.endpoint.has_chat else None
-        draw = self._draw(sampled=sampled)
-        if way == "prefix":
-            return self.endpoint.chat_from(self.messages, prefix, draw)
-        if way == "completions":
-            return self.endpoint.complete(self.document, prefix, draw)
+        params = self._params(sampled=sampled)
+        if way:
+            prompt = self.messages if way == "prefix" else self.document
+            return self.endpoint.write(prompt, params, self.protected, prefix)
         *before, last = self.messages
         opening = f"\nStart with: {prefix}" if prefix else ""
-        return self.endpoint.chat([*before, Message(last.role, last.content + opening)], draw)
+        return self.endpoint.write([*before, Message(last.role, last.content + opening)], params, self.protected)
 
     def _ask_again(self) -> Reply:
         """Every other time from the start, since a small model that is shown its text tends to repeat it."""
@@ -86,7 +89,7 @@ class Repairer:
         text, violations = self.nearest
         correction = prompts.correction(self.request, text, violations)
         turns = [*self.messages, Message("assistant", text), Message("user", correction)]
-        return self.endpoint.chat(turns, self._draw(sampled=self.calls > 1))
+        return self.endpoint.write(turns, self._params(sampled=self.calls > 1), self.protected)
 
     def _problems(self, text: str) -> list[guarantee.Violation]:
         repeated = [guarantee.Violation("outputs", "the text was written before")] * (text in self.earlier)
@@ -99,8 +102,8 @@ class Repairer:
         urgency = max(1, self.calls / 2)  # a model that has missed keywords so often will go on missing them
 
         def cost(move: Move) -> float:
-            haste = 0 if move.is_final else _HASTE * max(0, move.unplaced + 1 - left)
-            return move.cost + urgency * move.outlook + haste
+            shortfall = 0 if move.is_final else _TOO_FEW_CALLS * max(0, move.unplaced + 1 - left)
+            return move.cost + urgency * move.outlook + shortfall
 
         for move in sorted(self.moves, key=cost):
             if move.prefix in self.tried or not (move.is_final or (left and self._continuation())):
@@ -116,13 +119,13 @@ class Repairer:
         while True:
             left, request = self.most_calls - self.calls, self.request
             # Places that no log-probability has ranked are guesses, so the model is asked first.
-            asks_first = not self.endpoint.has_logprobs and self.calls < self.most_calls // 3
+            asks_first = not self.endpoint.dialect.has_logprobs and self.calls < self.most_calls // 3
             is_last_chance = left == 1 < self.calls or not self._continuation()
             if left and request.keywords and is_last_chance and self._has_grammar():
                 grammar = keyword_grammar(request, self.nearest[0] if self.nearest else "")
-                draw = self._draw(sampled=grammar in self.tried)
+                params = self._params(sampled=grammar in self.tried)
                 self.tried.add(grammar)
-                yield opening, self.endpoint.chat_under(self.messages, grammar, draw)
+                yield opening, self.endpoint.write(self.messages, params, self.protected, grammar=grammar)
             elif not (asks_first and self.endpoint.can("feedback")) and (move := self._best_move()):
                 yield move, Reply(move.prefix, {}) if move.is_final else self._go_on(move.prefix)
             elif left:
@@ -144,7 +147,8 @@ class Repairer:
         for move, reply in self._attempts():
             if reply.is_refusal:
                 raise RowError("search_failed", str(reply.fault))
-            steps = {at: step for at, step in move.steps.items() if at < move.cut} | dict(reply.steps)
+            kept = move.cut if reply.text.startswith(move.prefix) else 0
+            steps = {at: step for at, step in move.steps.items() if at < kept} | dict(reply.steps)
             violations = self._problems(reply.text)
             if self.calls == 1:
                 wants_stop = sentences.ends_sentence(reply.text) and not self.request.ends_with
@@ -160,19 +164,19 @@ class Repairer:
             else:
                 self.unfinished = self.unfinished or self._text(reply.text, steps)
             if reply.text:
-                draft = Draft(self.request, reply.text, steps, violations, replace(move, steps={}))
-                self.moves += draft.moves(may_end=not reply.fault)
+                planner = RepairPlanner(self.request, reply.text, steps, violations, replace(move, steps={}))
+                self.moves += planner.moves(may_end=not reply.fault)
         return None
 
     def run(self) -> Text:
         """Raises a `RowError` rather than give a near miss."""
         try:
             found = self._search() or self.unfinished
-        except Rejected as rejection:
+        except CallFailed as failure:
             if self.unfinished:
                 return self.unfinished
-            code: ErrorCode = "unsupported" if is_about_content(rejection) else "search_failed"
-            raise RowError(code, f"the server rejects this request ({rejection})") from None
+            code: ErrorCode = "unsupported" if failure.is_about_content else "search_failed"
+            raise RowError(code, f"the server answers other requests, but not this one ({failure})") from None
         if found:
             return found
         cause = self.nearest[1][0].message if self.nearest and len(self.faults) < _MAX_FAULTS else self.faults[-1]

@@ -5,14 +5,11 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from keystitch.errors import KeystitchError, UsageError
-
-if TYPE_CHECKING:
-    from keystitch.config.recipe import Recipe
 
 RecipeArgument = Annotated[str, typer.Argument(help="A shipped recipe's name, or a YAML file.")]
 RecipeName = Annotated[str | None, typer.Option("--recipe", help="A shipped recipe's name, or a YAML file.")]
@@ -22,7 +19,7 @@ Assignments = Annotated[
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output that has other inputs or settings.")]
 Server = Annotated[
     str | None,
-    typer.Option(metavar="URL", help="An OpenAI-compatible server that has --model. Its key is in OPENAI_API_KEY."),
+    typer.Option(metavar="URL", help="An OpenAI-compatible server that has --model."),
 ]
 MaxCalls = Annotated[int | None, typer.Option(help="Stop after this many calls to it. The same command goes on.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -77,11 +74,6 @@ def logged() -> Iterator[None]:
         with contextlib.suppress(OSError):
             for old in [log] if not log.stat().st_size else sorted(folder.glob("*.log"))[:-_KEPT_LOGS]:
                 old.unlink()
-
-
-def check_no_server(recipe: "Recipe", command: str) -> None:
-    if recipe.server.url:
-        raise UsageError(f"{command} trains a model of its own. The recipe's server is for `keystitch generate`.")
 
 
 def exit_on_errors(summary: Mapping[str, Any], max_error_rate: float) -> None:

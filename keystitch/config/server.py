@@ -7,7 +7,6 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from keystitch.config.base import Settings
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 #: The decode settings that a server can honour. The others belong to a search, or to weights in this process.
 DECODE_SETTINGS = (
     *("instruction", "template", "system", "examples", "avoid", "inflect", "capitalise", "grounded", "no_figures"),
@@ -25,7 +24,7 @@ class ServerSettings(Settings):
     model: str | None = None
     """The model's name on that server."""
     repair: Literal["auto", Repair] = "auto"
-    """How a text that falls short is mended: `prefix`, `completions`, `grammar` or `feedback`. `auto` probes."""
+    """How a text that falls short is repaired: `prefix`, `completions`, `grammar` or `feedback`. `auto` probes."""
     calls_per_row: Annotated[int, Field(ge=1, le=100)] = 10
     """Calls for one text, after which its row fails."""
     concurrency: Annotated[int, Field(ge=1, le=1000)] = 16
@@ -33,9 +32,9 @@ class ServerSettings(Settings):
     max_calls: PositiveInt | None = None
     """Stop after this many calls. The same command goes on, with as many again."""
     timeout_seconds: PositiveFloat = 120.0
-    """For one reply."""
+    """For the whole of one reply."""
     retries: NonNegativeInt = 8
-    """Of a call that meets a 429, a 5xx, a timeout or no connection. Then the job stops, and can be resumed."""
+    """How often a call is repeated after a 429, a 5xx, a timeout or a lost connection."""
     extra_body: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
     """Further fields for every call, such as `reasoning_effort`. `null` takes one of ours out."""
 
@@ -48,6 +47,6 @@ class ServerSettings(Settings):
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("give the server's address, such as http://gpu-1:8000/v1")
         if parts.username or parts.password or parts.query:
-            raise ValueError(f"an address holds no password or parameter. The key goes in {KEY_VARIABLE}")
+            raise ValueError("an address holds no password or parameter. The key goes in an environment variable")
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         return f"{parts.scheme}://{parts.netloc}{path}"

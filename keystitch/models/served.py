@@ -14,6 +14,7 @@ from keystitch.errors import UsageError
 from keystitch.files.requests import Columns
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding
+from keystitch.runtime import credentials
 from keystitch.storage import Location
 from keystitch.text import prompts
 from keystitch.text.request import Request, parse_request
@@ -67,7 +68,7 @@ class ServedDecoding(Decoding):
             "method": self.method_name,
             "decode": self.settings.model_dump(mode="json", include=set(DECODE_SETTINGS)),
             # As text, since a key that only one of two jobs has is otherwise taken for a newer release's.
-            "server": self.server.model_dump_json(include=IDENTITY_SETTINGS),
+            "server": credentials.hidden(self.server.model_dump_json(include=IDENTITY_SETTINGS)),
         }
 
     @property

@@ -163,7 +163,7 @@ class Run:
             from mlflow.entities import Param
 
             flat = flatten(settings).items()
-            params = [Param(key, credentials.hidden(str(value))[:500]) for key, value in flat]
+            params = [Param(key, credentials.hidden_value(key, str(value))[:500]) for key, value in flat]
             self.tracker.store.log_batch(self.id, params=params)
 
         self.tracker.send(log)

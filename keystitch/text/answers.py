@@ -9,9 +9,10 @@ from collections.abc import Iterable
 import regex
 
 _REASONING = r"(?:seed:)?(?:think|thinking|thoughts?|reasoning|reflection|analysis|scratchpad)"
-_REASONING_START = regex.compile(rf"(?i)[<\[◁]{_REASONING}[>\]▷]|<\|begin_of_thought\|>|<\|channel\|?>")
+_REASONING_START = regex.compile(rf"(?i)[<◁]{_REASONING}[>▷]|(?-i:\[THINK\])|<\|begin_of_thought\|>|<\|channel\|?>")
 _REASONING_END = regex.compile(
-    rf"(?i)[<\[◁]/{_REASONING}[>\]▷]|<\|end_of_thought\|>|<channel\|>|<\|channel\|>final<\|message\|>|assistantfinal"
+    rf"(?i)[<◁]/{_REASONING}[>▷]|\[/THINK\]|<\|end_of_thought\|>"
+    r"|<channel\|>|<\|channel\|>final<\|message\|>|assistantfinal"
 )
 #: The special tokens of the common chat templates.
 CONTROL_TOKEN = regex.compile(
@@ -152,6 +153,13 @@ def answer_span(reply: str, protected: Iterable[str] = ()) -> tuple[int, int]:
             return start, end
         start, end = start + low, start + high
     return start, start  # a model that loops on its chatter has given no answer
+
+
+def has_reasoning(reply: str) -> bool:
+    """Return whether `reply` has reasoning in it. An empty block is how templates turn reasoning off."""
+    opening, closing = _REASONING_START.search(reply), _REASONING_END.search(reply)
+    thought = reply[opening.end() if opening else 0 : closing.start() if closing else None]
+    return bool((opening or closing) and thought.strip())
 
 
 def without_control_characters(reply: str) -> str:

@@ -249,6 +249,5 @@ def gpus_needed(recipe: Recipe, *, trains: bool) -> float:
 
 
 def settings_text(recipe: Recipe) -> list[str]:
-    return [
-        json.dumps(value) for value in tracking.flatten(recipe.model_dump(mode="json", exclude_unset=True)).values()
-    ]
+    stated = tracking.flatten(recipe.model_dump(mode="json", exclude_unset=True))
+    return [f"{key}={json.dumps(value)}" for key, value in stated.items()]

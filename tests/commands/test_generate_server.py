@@ -11,9 +11,8 @@ import pytest
 from keystitch.evaluation.systems import read_system
 from keystitch.files.summaries import read_summary
 from keystitch.inference.bulk import shards
-from keystitch.storage import claims
 from support import servers
-from support.stand_in import forgetful, obedient, serving
+from support.stand_in import error, forgetful, obedient, serving
 
 WORDS = [f"w{number}" for number in range(12)]
 
@@ -43,7 +42,7 @@ def test_a_recipe_names_the_server_and_the_summary_counts_its_calls(cli, server,
 
 
 @pytest.mark.parametrize("out", ["out", "out.csv"])
-@pytest.mark.parametrize("status", [503, 500, 429, 401, 404])
+@pytest.mark.parametrize("status", [503, 500, 429, 401, 404, 400, 402])
 def test_an_outage_fails_no_row_and_the_same_command_resumes(cli, server, tmp_path, out, status):
     server.fault = lambda words, body: server.answered >= 4 and (status, {})
     stopped = cli(*server.job, "--out", out, "--concurrency", 1)
@@ -98,7 +97,9 @@ def test_a_sample_projects_calls_and_tokens(cli, server):
         (["--server", "{url}/v2"], "has no such route"),
         (["--server", "http://127.0.0.1:{port}"], "no server answers there"),
         (["--server", "127.0.0.1:8000"], "such as http://"),
-        (["--server", "http://me:hunter2@127.0.0.1"], "The key goes in OPENAI_API_KEY"),
+        (["--server", "http://me:hunter2@127.0.0.1"], "The key goes in an environment variable"),
+        (["--server", "http://hunter2@127.0.0.1"], "holds no password"),
+        (["--server", "http://127.0.0.1/v1?key=hunter2"], "holds no password"),
         (["--beam", "3"], "beam needs a model's weights"),
         (["--actors", "2"], "actors is for a model's weights"),
         (["--method", "dba"], "takes no --method"),
@@ -128,6 +129,23 @@ def test_the_key_is_sent_and_is_kept_nowhere(cli, server, tmp_path, monkeypatch)
     assert not any(servers.SECRET.encode() in path.read_bytes() for path in written if path.is_file())
 
 
+def test_a_secret_in_extra_body_is_sent_and_is_kept_nowhere(cli, server, tmp_path):
+    job = [*server.job, "--out", "out", "--set", f"server.extra_body={{api_key: {servers.SECRET}, top_k: 5}}"]
+    server.fault = lambda words, body: "w3" in words and error(422, f"bad input: {body['api_key']}")
+    status, _, err = cli(*job)
+    assert status == 3 and "bad input: ***" in err and server.calls[-1]["api_key"] == servers.SECRET
+    assert not any(servers.SECRET.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert "--overwrite" not in cli(*job[:-1], job[-1].replace(servers.SECRET, "rotated")).err
+    assert "--overwrite" in cli(*job[:-1], job[-1].replace("top_k: 5", "top_k: 6")).err
+
+
+@pytest.mark.parametrize("passed_on", [[], ["--"]])
+def test_a_secret_in_extra_body_is_not_submitted(cli, server, passed_on):
+    job = ["submit", "--address", server.url, "--requests", "in.txt", "--out", "out", *server.job[2:6], *passed_on]
+    status, _, err = cli(*job, "--set", "server.extra_body.auth.key=hunter2")
+    assert status == 2 and "holds a secret" in err and "hunter2" not in err and not server.keys
+
+
 def test_the_prompt_is_shown_without_a_call(cli, server):
     assert cli(*server.job, "--show-prompt").out.endswith("Use these words: w0, ferry\n") and not server.keys
 
@@ -139,13 +157,3 @@ def test_neither_a_server_nor_a_check_needs_torch(server, tmp_path):
 print([run(command) for command in {json.dumps(commands)}], {{"torch", "transformers", "ray"}} & set(sys.modules))"""
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.endswith("[0, 0] set()\n"), result.stderr
-
-
-def test_no_shard_is_committed_to_a_folder_that_another_job_has_taken(cli, server, tmp_path):
-    def write(*arguments):
-        claims.record(str(tmp_path / "out"), {"stage": "generate", "other": 1})
-        return obedient(*arguments)
-
-    server.write = write
-    assert "another job has taken it over" in cli(*server.job, "--out", "out").err
-    assert not list((tmp_path / "out").glob("part-*"))

@@ -72,6 +72,7 @@ def test_only_the_answer_is_left(shape):
         "**Warm** and **dry**",
         "* warm\n* dry*",
         "Headline: Warm boots\nDescription: For winter.",
+        "[Analysis] Ferries fear storms.",
         "A wool coat.\n\nNote: hand wash only.",
         "Your order has shipped. Let me know if you have any questions.",
         "Hi Ann,\nIt is attached. Let me know if you need any changes.\nBest, Bo",

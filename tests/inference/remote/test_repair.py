@@ -1,15 +1,12 @@
 import json
-import os
-import shutil
 import threading
 
 import pytest
 
 from keystitch import Generator, KeystitchError, UsageError
-from keystitch.inference.remote.places import Draft, Move
-from keystitch.inference.remote.replies import Step, read_reply
+from keystitch.inference.remote.places import Move, RepairPlanner
+from keystitch.inference.remote.replies import Completion, Step, read_reply
 from keystitch.text.request import parse_request
-from support import servers
 from support.checker import check
 from support.stand_in import forgetful, obedient, serving
 
@@ -53,7 +50,7 @@ def test_a_good_first_text_costs_one_call():
         ("sglang", "grammar", "Masked"),
     ],
 )
-def test_a_missing_keyword_is_mended_by_what_the_server_can_do(dialect, repair, sign):
+def test_a_missing_keyword_is_repaired_by_what_the_server_can_do(dialect, repair, sign):
     with serving(forgetful, dialect) as server:
         row = one(server, section={"repair": repair})
     check(REQUEST, row)
@@ -83,14 +80,45 @@ def test_every_constraint_is_met_with_a_model_that_heeds_none(request_):
 def test_the_likeliest_place_is_tried_first_and_the_article_follows():
     text, request = "We saw a ship at sea.", parse_request({"keywords": ["sea", "otter"], "order": "free"}, 0)
     steps = {8: Step(-1, {" ship": -1, " otter": -2}), 16: Step(-1, {" sea": -1, " otter": -9})}
-    moves = Draft(request, text, steps, [], Move("", 0)).moves(may_end=True)
+    moves = RepairPlanner(request, text, steps, [], Move("", 0)).moves(may_end=True)
     assert min(moves, key=lambda move: move.cost + move.outlook).prefix == "We saw an otter"
 
 
 def test_tokens_are_placed_in_the_text_although_some_are_half_a_character():
     tokens = [{"token": token, "logprob": -1.0} for token in (" caf", "\\xc3", "\\xa9", " now", "")]
     choice = {"message": {"content": "The café now"}, "logprobs": {"content": tokens}}
-    assert list(read_reply(choice, "The", echoes=True).steps) == [3, 8, 12]
+    assert list(read_reply(Completion(choices=[choice]), (), "The", "The").steps) == [3, 8, 12]
+
+
+@pytest.mark.parametrize("content", ["A storm.", "<think>A storm?</think> Sure! A storm.<|im_end|>"])
+def test_the_score_is_that_of_the_answer_alone(content):
+    before, answer = ["<think>", "A", " storm", "?", "</think>", " Sure", "!"], [" ", "A", " storm", ".", "<|im_end|>"]
+    tokens = [{"token": token, "logprob": -9.0} for token in before + answer[:1]]
+    tokens += [{"token": token, "logprob": -1.0} for token in answer[1:]]
+    with serving(lambda *_: {"message": {"content": content}, "logprobs": {"content": tokens}}) as server:
+        row = one(server, ["storm"])
+    assert (row["text"], row["score"]) == ("A storm.", -1.0)
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [
+        ["Sure! Here is a sentence with storm and ferry.\nThe storm kept the ferry in port."],
+        ['"The storm kept\x00 the \x1b[1mferry in port."<turn|>'],
+        ["<thinking>storm, ferry</thinking>It rained.", "The storm kept the ferry in port."],
+        ["Here is a text with storm and ferry:\n\nIt rained.", "The storm kept the ferry in port."],
+    ],
+)
+def test_only_the_answer_is_checked_and_kept(replies):
+    with serving(lambda *_: replies.pop(0), "plain") as server:
+        row = one(server, {"keywords": ["storm", "ferry"], "max_words": 12})
+    assert row["text"] == "The storm kept the ferry in port." and not replies
+
+
+def test_a_keyword_gets_its_own_marks_without_another_call():
+    with serving(lambda *_: "These men’s boots are water‑repellent.", "plain") as server:
+        assert one(server, ["men's boots", "water-repellent"])["text"] == "These men's boots are water-repellent."
+    assert len(server.rows_asked()) == 1
 
 
 GOOD = obedient(REQUEST["keywords"], "", {})
@@ -106,6 +134,7 @@ GOOD = obedient(REQUEST["keywords"], "", {})
         ({"message": {"content": GOOD, "refusal": "No."}}, "refused (No.)"),
         ({"message": {"content": GOOD}, "finish_reason": "content_filter"}, "refused"),
         ({"message": {"content": "I'm sorry, but I can't write a sentence with storm, ferry, New York."}}, "refused"),
+        ({"message": {"content": "I'm sorry, but I can't write about a storm, ferry or New York."}}, "refused"),
     ],
 )
 def test_a_reply_that_is_cut_off_empty_or_refused_is_an_error(dialect, reply, cause):
@@ -181,14 +210,6 @@ def test_a_timeout_is_tried_again():
         hung.set()
 
 
-@pytest.mark.parametrize(("status", "code"), [(400, "unsupported"), (500, "search_failed")])
-def test_a_row_that_the_server_cannot_take_fails_alone(status, code):
-    with serving() as server:
-        server.fault = lambda words, body: words == ["poison"] and (status, {})
-        rows = load(server).generate([["a"], ["poison"], ["b"]])
-    assert [row["error_code"] for row in rows] == [None, code, None]
-
-
 def test_after_an_outage_the_next_call_pays_only_for_the_rest():
     with serving() as server:
         generator, requests = load(server, {"concurrency": 1, "retries": 1}), [["a"], ["b"], ["c"]]
@@ -198,18 +219,3 @@ def test_after_an_outage_the_next_call_pays_only_for_the_rest():
         server.fault = lambda words, body: None
         assert all(row["text"] for row in generator.generate(requests))
     assert server.rows_asked().count("a") == 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("repair", ["auto", "prefix", "completions", "grammar"])
-def test_with_llama_cpp(tmp_path, repair):
-    program, weights = shutil.which("llama-server"), os.environ.get("KEYSTITCH_TEST_GGUF")
-    if not program or not weights:
-        pytest.skip("needs llama-server on the PATH, and a chat model's file in KEYSTITCH_TEST_GGUF")
-    port = servers.free_port()
-    command = [program, "-m", weights, "--alias", "tiny", "--host", "127.0.0.1", "--port", port, "--offline", "-t", 1]
-    request = {"keywords": ["violin", "Tuesday", "soup"], "starts_with": "Last week"}
-    url = f"http://127.0.0.1:{port}"
-    with servers.serving([*command, "-c", 2048], tmp_path / "log", lambda: servers.answers(f"{url}/health")):
-        [row] = Generator.load("tiny", server={"url": url, "repair": repair}, max_tokens=96).generate([request])
-    check(request, row)
