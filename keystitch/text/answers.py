@@ -4,22 +4,28 @@
 text, so they are never read as a tag, a quotation mark or chatter. A preamble that only quotes them is still removed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import regex
 
 _REASONING = r"(?:seed:)?(?:think|thinking|thoughts?|reasoning|reflection|analysis|scratchpad)"
-_REASONING_START = regex.compile(rf"(?i)[<◁]{_REASONING}[>▷]|(?-i:\[THINK\])|<\|begin_of_thought\|>|<\|channel\|?>")
+_REASONING_START = regex.compile(
+    rf"(?i)[<◁]{_REASONING}[>▷]|(?-i:\[THINK\])|<\|(?:begin_of_thought|start_thinking)\|>|<\|channel\|?>"
+    r"|^Here is my thought process:"
+)
 _REASONING_END = regex.compile(
-    rf"(?i)[<◁]/{_REASONING}[>▷]|\[/THINK\]|<\|end_of_thought\|>"
-    r"|<channel\|>|<\|channel\|>final<\|message\|>|assistantfinal"
+    rf"(?i)[<◁]/{_REASONING}[>▷]|\[/THINK\]|<\|(?:end_of_thought|end_thinking)\|>"
+    r"|<channel\|>|<\|channel\|>final<\|message\|>|assistantfinal|Here is my response:"
 )
 #: The special tokens of the common chat templates.
 CONTROL_TOKEN = regex.compile(
     r"<[|｜][^\s<>]+>|<[^\s<>|]+\|>|\[\|\w+\|\]|\[/?(?:INST|SYSTEM_PROMPT|TOOL_\w+|EOS)\]"
     r"|</?(?i:(?:seed:)?(?:s|think|[be]os|eo[dt]|pad|unk|end)|\w+_of_(?:turn|text|sentence)|endoftext|im_end|\w+_token)>"
 )
-_TURN_START = regex.compile(rf"\s*(?:<s>|<bos>|(?:{CONTROL_TOKEN.pattern})(?:assistant|model)\b|<\|begin_of_\w+\|>)")
+_TURN_START = regex.compile(
+    rf"\s*(?:<s>|<bos>|(?:{CONTROL_TOKEN.pattern})(?:assistant|model)\b"
+    r"|<\|(?:begin_of_(?:text|solution|box)|START_RESPONSE)\|>)"
+)
 #: A terminal's escape sequences, and every control character but the tab and the line feed.
 _CONTROL_CHARACTERS = regex.compile(r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b\][^\a\x1b\n]*(?:\a|\x1b\\)|[^\P{Cc}\t\n]")
 
@@ -32,6 +38,7 @@ _ASSENT = (
 )
 _HERE_IS = (
     r"(?:(?:here|below)(?:['’]s| is| are)|I(?:['’]ve| have) (?:re)?written|how about"
+    r"|(?:I can|I['’]ll|I will|let me|(?:I['’]d be |I['’]m )?happy to) (?:help you )?(?:write|create|craft|give you)"
     r"|hier (?:ist|sind)|voici|aquí (?:tienes|está)|aqui está|ecco)\b(?! (?:why|how|what|to)\b)"
 )
 #: Names for a piece of writing that copy hardly ever uses of itself, and those that it sometimes does.
@@ -39,7 +46,9 @@ _WRITING = (
     r"(?:sentence|paragraph|text|description|headline|tagline|slogan|caption|blurb|rewrite|revision|response|attempt"
     r"|translation|Satz|\w*beschreibung|phrase|texte|frase|oración|texto|descripción|descrizione)s?"
 )
-_MAYBE_WRITING = r"(?:version|draft|copy|option|example|answer|story|poem|post|e-?mail|letter|summary|title|ad|one|go)"
+_MAYBE_WRITING = (
+    r"(?:version|draft|copy|option|example|answer|story|poem|post|e-?mail|letter|summary|title|ad|line|one)"
+)
 _NOUN_ENDS = (
     r"(?=[:.,]| (?:\w+ing|with|that|which|for|about|of|in|based|you (?:asked|requested)|mit|für|avec|con|qu[ei])\b)"
 )
@@ -54,8 +63,9 @@ _PREAMBLE = regex.compile(
     rf"|(?:{_ASSENT}){{1,3}}(?:{_HERE_IS}[^\n:.]*|here (?:you go|it is)):"
     rf"|(?:{_ASSENT}){{1,3}}(?<=\n)|(?:sure(?: thing)?|certainly)!"
     # A label counts only where it is the reply's one label.
+    r"|(?:[^\n:.]{0,40}\b(?:sentence|description|paragraph|headline|tagline|slogan)\b[^\n:]{0,200}:\**(?=\s*\n)"
     r"|[*#]{0,4} ?(?:(?:final |product |revised )?(?:answer|sentence|description|headline)"
-    r"|text|response|output|assistant)\**:\**(?=\s)(?!(?s:.*)\n[*# ]*\w[\w ]{0,20}:)"
+    r"|text|response|output|assistant)\**:\**(?=\s))(?!(?s:.*)\n[*# ]*\w[\w ]{0,20}:)"
 )
 _CHANGES = (
     r"(?:adjust|change[sd]|revis|tweak|modif|rewrit|rephras|edits|alternative|variation"
@@ -140,7 +150,8 @@ def _inner_span(text: str) -> tuple[int, int]:
         return (0, chatter.start()) if chatter.start() else (chatter.end(), len(text))
     if wrapped := _WRAPPED.fullmatch(text):
         return wrapped.span("text")
-    return (1, len(text) - 1) if text and _is_quoted(text) else (0, len(text))
+    quoted = text.removesuffix(".")
+    return (1, len(quoted) - 1) if quoted and _is_quoted(quoted) else (0, len(text))
 
 
 def answer_span(reply: str, protected: Iterable[str] = ()) -> tuple[int, int]:
@@ -167,13 +178,12 @@ def without_control_characters(reply: str) -> str:
     return _CONTROL_CHARACTERS.sub("", regex.sub(r"\r\n?|[\v\f\x85]", "\n", reply))
 
 
-def with_own_marks(text: str, protected: Iterable[str]) -> str:
-    """Where a phrase is missing only for its apostrophes, hyphens or spaces, put its own in. The length is kept."""
+def with_own_marks(text: str, protected: Collection[str]) -> str:
+    """Where a phrase is written with other apostrophes, hyphens or spaces, put its own in. The length is kept."""
     for phrase in protected:
-        if phrase not in text:
-            choices = (next((marks for marks in _LOOKALIKES if one in marks), one) for one in phrase)
-            pattern = "".join(f"[{regex.escape(marks)}]" for marks in choices)
-            text = regex.sub(pattern, phrase.replace("\\", r"\\"), text)
+        choices = (next((marks for marks in _LOOKALIKES if one in marks), one) for one in phrase)
+        for written in set(regex.findall("".join(f"[{regex.escape(marks)}]" for marks in choices), text)):
+            text = text if written in protected else text.replace(written, phrase)
     return text
 
 

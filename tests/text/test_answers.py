@@ -32,6 +32,12 @@ def answer(reply, *protected):
         'Sure! Here is a sentence with "storm" and "ferry":\n\n"{}"\n\nLet me know if you\'d like any changes!',
         "Here’s a short, natural sentence using the words storm and St. Ives:\n{}",
         "Certainly! {}",
+        "Sure, I can write a sentence with storm and ferry.\n\n{}",
+        "I'd be happy to write a description with storm and ferry: {}",
+        "The following sentence has storm and ferry:\n{}",
+        "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>{}<|END_RESPONSE|>",
+        "Here is my thought process: storm first. Here is my response: {}",
+        '"{}".',
         "Of course!\n\n{}",
         "Okay, here's one: {}",
         "Here is the revised version:\n\n---\n{}\n---\n\nI hope this helps! Would you like me to shorten it?",
@@ -73,6 +79,8 @@ def test_only_the_answer_is_left(shape):
         "* warm\n* dry*",
         "Headline: Warm boots\nDescription: For winter.",
         "[Analysis] Ferries fear storms.",
+        "Text us at:\n555 0100",
+        "Headline:\nWarm boots\nDescription:\nFor winter.",
         "A wool coat.\n\nNote: hand wash only.",
         "Your order has shipped. Let me know if you have any questions.",
         "Hi Ann,\nIt is attached. Let me know if you need any changes.\nBest, Bo",
@@ -90,7 +98,15 @@ def test_quotes_inside_the_enclosing_ones_stay(text):
 
 
 @pytest.mark.parametrize(
-    "reply", ["<think>storm ferry", "<think>storm</think>", "storm</think>", "Here is a sentence with storm.", " \n"]
+    "reply",
+    [
+        "<think>storm ferry",
+        "<|begin_of_thought|>storm",
+        "<think>storm</think>",
+        "storm</think>",
+        "Here is a sentence with storm.",
+        " \n",
+    ],
 )
 def test_a_reply_may_have_no_answer(reply):
     assert answer(reply, "storm") == ""
