@@ -16,6 +16,7 @@ from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
+from keystitch.files.lakes import table_folder
 from keystitch.files.records import data_files
 
 MAX_NAMED_PROBLEMS = 20
@@ -45,6 +46,11 @@ class Tally:
     problems: list[str] = field(default_factory=list)
 
 
+def file_name(path: str) -> str:
+    """Return the name by which the user knows a corpus file. A Delta table has that of its folder."""
+    return storage.name(table_folder(path) or path)
+
+
 def find_files(inputs: Sequence[str]) -> list[str]:
     def resolve(reference: str) -> str:
         if not reference.startswith("package:"):
@@ -67,9 +73,9 @@ def named_splits(recipe: Recipe) -> dict[str, str]:
         fixed = itertools.takewhile(lambda part: not glob.has_magic(part), storage.absolute(pattern).split("/"))
         above = "/".join(list(fixed)[:-1])
         for path in find_files([pattern]):
-            inside = path.removeprefix(above) if path.startswith(above) else storage.name(path)
+            inside = path.removeprefix(above) if path.startswith(above) else file_name(path)
             names = _SPLIT_IN_NAME.findall(inside.lower()) if by_name else []
-            if any(fnmatch.fnmatch(storage.name(path), name) for name in recipe.prepare.test_files):
+            if any(fnmatch.fnmatch(file_name(path), name) for name in recipe.prepare.test_files):
                 splits[path] = "test"
             elif names and names[-1] != "train":
                 splits[path] = "test" if names[-1] == "test" else "validation"

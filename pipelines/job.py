@@ -21,7 +21,7 @@ PARTS = "parts"
 #: Of the rules by which texts are cleaned and split. Work that was done under other rules is never mixed with ours.
 _RULES_VERSION = 2
 #: Losing more of a corpus than this is a warning, and losing less is a remark.
-_NOTABLE_LOSS = 0.1
+_NOTABLE_LOSS = 0.25
 _REQUESTS = tuple(f"{split}.requests.jsonl" for split in dataset.HELD_OUT)
 _OWNED = (dataset.MANIFEST, WORK, *dataset.SPLITS, *_REQUESTS)
 _OWNED_FOR_RELATIONS = (*_OWNED, "dev", "dev.requests.jsonl", dataset.GRAPHS)
@@ -188,9 +188,9 @@ def _make(jobs: Sequence[_DatasetJob], recipe: Recipe, beam_options: Sequence[st
 
 
 def _announce_losses(data: Dataset) -> Dataset:
-    tell = console.warn if losses.lost_share(data.manifest) > _NOTABLE_LOSS else console.say
-    for note in losses.notes(data.manifest):
-        tell(note)
+    is_notable = losses.lost_share(data.manifest) > _NOTABLE_LOSS
+    for index, note in enumerate(losses.notes(data.manifest)):
+        (console.warn if is_notable and not index else console.say)(note)
     return data
 
 

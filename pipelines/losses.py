@@ -34,7 +34,8 @@ def _describe(manifest: Manifest) -> str:
     lost = _lost(manifest)
     causes = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
     remedy = _REMEDIES.get(next(iter(lost)), "".join(manifest["problems"][:1]))
-    return f"{sum(lost.values()):,} of {manifest['read']:,} texts were left out ({causes}). {remedy}".strip()
+    rate = f", a rate of {lost_share(manifest):.0%}" if "not_sampled" in manifest["dropped"] else ""
+    return f"{sum(lost.values()):,} of {manifest['read']:,} texts were left out ({causes}){rate}. {remedy}".strip()
 
 
 def notes(manifest: Manifest) -> list[str]:

@@ -11,6 +11,7 @@ from keystitch.evaluation.systems import read_system
 from keystitch.files import spool
 from keystitch.models import loading, registry
 from keystitch.models.decoding import Decoding
+from keystitch.pipelines.corpus import file_name
 from keystitch.pipelines.job import Inputs
 from keystitch.runtime import cluster, console
 from keystitch.runtime.tracking import Run
@@ -57,7 +58,7 @@ def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options
         "gates": outcomes,
         "scores": scores,
         "files": len(inputs.digests),
-        "prepared_files": list(map(storage.name, prepared)),
+        "prepared_files": list(map(file_name, prepared)),
         "data_fingerprint": data.manifest["fingerprint"],
     }
 

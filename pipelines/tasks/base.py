@@ -16,7 +16,7 @@ from keystitch.files.cells import printed_list
 from keystitch.files.lines import COMPRESSED_SUFFIXES, Line, read_lines
 from keystitch.files.records import Format, read_records
 from keystitch.files.tables import Record, column_key
-from keystitch.pipelines.corpus import MAX_NAMED_PROBLEMS, Sentence, Tally, clean
+from keystitch.pipelines.corpus import MAX_NAMED_PROBLEMS, Sentence, Tally, clean, file_name
 from keystitch.text import pairs
 from keystitch.text.pairs import Pair
 from keystitch.text.relations import Graph, Triple
@@ -85,7 +85,7 @@ class Task:
                 tally.read += 1
                 tally.dropped["unreadable"] += 1
                 if len(tally.problems) < MAX_NAMED_PROBLEMS:
-                    tally.problems.append(f"{storage.name(path)}, {record.place}: {error}")
+                    tally.problems.append(f"{file_name(path)}, {record.place}: {error}")
                 continue
             for sentence in parsed:
                 tally.read += 1

@@ -9,7 +9,6 @@ from typing import Any
 
 from keystitch.config.methods import build_pairs
 from keystitch.errors import RowError, UsageError
-from keystitch.files import notices
 from keystitch.files.cells import split_cell
 from keystitch.files.lines import MAX_LINE_BYTES, read_lines
 from keystitch.files.records import detect_format, read_records
@@ -55,9 +54,11 @@ class Keywords(Task):
         start, size = 0, 0
         lines = read_lines(path, self.settings.encoding)
         top = list(itertools.islice(lines, _TABLE_LINES))
-        if len(top) == _TABLE_LINES and all("\t" in line.text.strip() for line in top):
-            notices.warn(
-                f"{path}: has tabs but no `text` column, so whole lines are read. If it is a table, add a header."
+        tabs = {line.text.strip().count("\t") for line in top}
+        if len(top) == _TABLE_LINES and len(tabs) == 1 and 0 not in tabs:
+            raise UsageError(
+                f"{path}: is a table with tabs, but has no {self._text_columns[0]!r} column. Add a header, or name the "
+                "column with --set prepare.text_column=NAME. If each line is one text, replace its tabs with spaces."
             )
         for number, text, problem in itertools.chain(top, lines):
             text = text.strip()

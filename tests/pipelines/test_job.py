@@ -126,12 +126,12 @@ def test_a_table_whose_quotes_are_text(run, tmp_path, name, closing):
     assert sorted(texts(run(write_lines(tmp_path / name, rows), **ALL_FOR_TRAINING))) == sorted(lines)
 
 
-def test_prose_is_no_table_and_a_table_without_a_header_is_pointed_out(run, tmp_path, capfd):
+def test_prose_is_no_table_and_a_table_without_a_header_is_refused(run, tmp_path, capfd):
     lines = ["Call, text, or write to the mayor", *sentences(3)]
     assert sorted(texts(run(write_lines(tmp_path / "a.txt", lines), **ALL_FOR_TRAINING))) == sorted(lines)
     assert "warning" not in capfd.readouterr().err
-    run(write_lines(tmp_path / "b.txt", [f"7\t{line}" for line in lines]), "b", **ALL_FOR_TRAINING)
-    assert "b.txt: has tabs but no `text` column" in capfd.readouterr().err
+    with pytest.raises(UsageError, match=r"b\.txt: is a table with tabs, but has no 'text' column"):
+        run(write_lines(tmp_path / "b.txt", [f"7\t{line}" for line in lines]), "b", **ALL_FOR_TRAINING)
 
 
 def test_a_folder_is_read_without_its_clutter(run, tmp_path, capfd):

@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from keystitch.config.methods import build_pairs
@@ -103,6 +104,19 @@ def test_no_text_of_a_series_ever_changes_its_split(tmp_path):
     write_jsonl(tmp_path / "corpus/b.jsonl", [{"source": f"c {n}", "text": texts[n]} for n in range(200, 300)])
     second = next_round(series(0.4))
     assert apart(second) and test < set(learnt(second, "test")) and train < set(learnt(second, "train"))
+
+
+def test_rows_that_were_deleted_from_a_delta_table_are_not_trained_on(tmp_path):
+    import deltalake
+
+    texts, table = sentences(60), str(tmp_path / "table")
+    deltalake.write_deltalake(table, pa.table({"text": texts, "n": range(60)}))
+    recipe = tiny_recipe(corpus=table)
+    series = Series.of(recipe, str(tmp_path / "series"))
+    assert next_round(series).manifest["kept"] == 60
+    deltalake.DeltaTable(table).delete("n >= 40")
+    for data in (next_round(series), prepare(recipe, str(tmp_path / "data"))):
+        assert {text for split in dataset.SPLITS for text in learnt(data, split)} == set(map(canonical, texts[:40]))
 
 
 def test_a_stored_series_keeps_its_frozen_set_out_of_training(tmp_path, monkeypatch):
