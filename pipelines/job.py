@@ -8,7 +8,7 @@ from keystitch.config.methods import pair_format_of, trained_as
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
-from keystitch.files import dataset, notices
+from keystitch.files import dataset, lakes, notices
 from keystitch.files.dataset import Dataset
 from keystitch.pipelines import corpus, keywords, losses, manifests, runners
 from keystitch.pipelines.splits import Ledger
@@ -153,7 +153,7 @@ def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, ledger:
     settings, paths = _settings(recipe), list(inputs.digests)
     identity = {"stage": "prepare", "rules": _RULES_VERSION, "inputs": inputs.fingerprint, **settings}
     claims.claim(out, identity, overwrite=overwrite, owned=_owned(out, recipe.task))
-    sizes = [storage.size(path) for path in paths]
+    sizes = list(map(lakes.data_bytes, paths))
     header: dataset.ManifestHeader = {
         "format_version": dataset.FORMAT_VERSION,
         "fingerprint": storage.fingerprint([inputs.fingerprint, settings, _RULES_VERSION]),

@@ -49,7 +49,7 @@ def notes(manifest: Manifest) -> list[str]:
     if (held_out := manifest["kept"] - trained) > trained and not unused:
         lines.append(
             f"{held_out:,} of {manifest['kept']:,} texts are held out. "
-            "Lower prepare.test and prepare.validation to train on more."
+            "To train on more, lower prepare.test and prepare.validation, or in retraining retrain.held_out_share."
         )
     return lines
 
