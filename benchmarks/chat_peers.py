@@ -7,16 +7,16 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from keystitch import Generator
+from keystitch.inference.engines.local import LocalEngine
 from keystitch.inference.runner.scores import Scores
 from keystitch.inference.search.scheduler import Job, Search
 from keystitch.inference.search.selection import Hypothesis, Options
-from keystitch.text import guarantee
-from keystitch.text.request import Request
+from keystitch.requests.request import Request
 
 RETRIES, TEMPERATURE = 7, 0.7
 _OTHER, _ANY = "[^A-Za-z0-9]", "(?s:.*)"
@@ -54,9 +54,7 @@ class _OneToken:
 
 
 def is_satisfied(request: Request, text: str | None) -> bool:
-    return (
-        bool(text) and guarantee.violation(request, text or "", guarantee.locate_request(request, text or "")) is None
-    )
+    return bool(text) and not any(request.violations(text or ""))
 
 
 def grammar(request: Request, most_chars: int | None) -> str:
@@ -69,11 +67,12 @@ def grammar(request: Request, most_chars: int | None) -> str:
         return f"({_ANY}{_OTHER})?({'|'.join(map(literal, words))})({_OTHER}{_ANY})?"
 
     parts = [f"/{having(choices)}/" for choices in request.keywords]
-    parts += [f"~/{having(request.avoid)}/i"] if request.avoid else []
+    avoid, least, most = (request.values.get(name) for name in ("avoid", "min_words", "max_words"))
+    parts += [f"~/{having(avoid)}/i"] if avoid else []
     parts += [f"/{_ANY}{literal(request.ends_with)}/"] if request.ends_with else []
-    if request.min_words or request.max_words:
-        most = request.max_words - 1 if request.max_words else ""
-        parts.append(rf"/[^ \n]+([ \n]+[^ \n]+){{{(request.min_words or 1) - 1},{most}}}/")
+    if least or most:
+        most = most - 1 if most else ""
+        parts.append(rf"/[^ \n]+([ \n]+[^ \n]+){{{(least or 1) - 1},{most}}}/")
     parts.append(f"/.{{1,{most_chars}}}/" if most_chars else f"/{_ANY}/")
     return f"start: TEXT\nTEXT: {' & '.join(parts)}"
 
@@ -81,8 +80,9 @@ def grammar(request: Request, most_chars: int | None) -> str:
 class ChatPeers:
     def __init__(self, generator: Generator, folder: str, limit: int, most_chars: int | None) -> None:
         """`limit` is in tokens. `most_chars` bounds the grammar, without which a masked model may never comply."""
-        assert generator._context.prompter
-        self.scheduler, self.prompter = generator._scheduler, generator._context.prompter
+        engine = cast(LocalEngine, generator._engine)
+        assert engine.model.prompter
+        self.scheduler, self.prompter = engine.scheduler, engine.model.prompter
         self.folder, self.limit, self.most_chars = folder, limit, most_chars
 
     def _text(self, tokens: Sequence[int]) -> str:
@@ -111,7 +111,7 @@ class ChatPeers:
             draws = np.random.default_rng(list(hashlib.sha256(request.id.encode()).digest()))
 
             def draw(scores: Scores, row: int, written: tuple[int, ...]) -> int | None:
-                if request.max_words and len(self._text(written).split()) > request.max_words:
+                if len(self._text(written).split()) > request.most.words:
                     return None
                 values, tokens = scores.whole(row)
                 cumulative = np.exp((values - values.max()) / TEMPERATURE).cumsum(dtype=float)

@@ -3,13 +3,14 @@
 import argparse
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from keystitch import Generator
+from keystitch.inference.engines.local import LocalEngine
 from keystitch.models.decoding import DEFAULT_MODEL, Decoding
-from keystitch.text.request import Request, parse_request
+from keystitch.requests.request import Request, parse_request
 
 from engines import Engines, split_prompts
 from guided import SETS, measure, read_rows
@@ -20,7 +21,8 @@ _PRODUCT_ROWS = 256
 
 def _bare_products(generator: Generator, requests: Sequence[Request], texts: Sequence[str]) -> float:
     """Seconds that our linear layers alone would take, in full batches, to read these prompts and write these texts."""
-    scheduler, prompter = generator._scheduler, generator._context.prompter
+    engine = cast(LocalEngine, generator._engine)
+    scheduler, prompter = engine.scheduler, engine.model.prompter
     assert prompter
     shared, rests = split_prompts(prompter, requests)
     written = sum(len(prompter.vocabulary.encode(text)) + 1 for text in texts)
@@ -70,8 +72,9 @@ def main() -> None:
     torch.set_num_threads(1)
     decoding = Decoding.choose(options.model, "guided", {})
     generator = Generator(decoding, "cpu")
-    assert generator._context.prompter
-    engines = Engines(generator._context.prompter, str(decoding.bundle.folder))
+    prompter = cast(LocalEngine, generator._engine).model.prompter
+    assert prompter
+    engines = Engines(prompter, str(decoding.bundle.folder))
     for name in ("commongen-dev", "e2e-dev"):
         _race(generator, engines, name, options.rows, as_json=options.json)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from keystitch.files.requests import Columns, find_requests, read_rows
-from keystitch.text.request import Request, parse_request
+from keystitch.requests.request import Request, parse_request
 
 import guided
 import trained

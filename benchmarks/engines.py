@@ -11,7 +11,7 @@ import transformers
 
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.runner.prefixes import common_length
-from keystitch.text.request import Request
+from keystitch.requests.request import Request
 
 from chat_peers import RETRIES, TEMPERATURE, is_satisfied
 

@@ -10,7 +10,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from unittest import mock
 
 import torch
@@ -18,6 +18,7 @@ import torch
 import keystitch
 from keystitch.config.methods import METHODS, RELATION_METHOD, pair_format_of, trained_as
 from keystitch.config.recipe import Recipe
+from keystitch.inference.engines.local import LocalEngine
 from keystitch.models import bundle
 from keystitch.pipelines.job import prepare
 from keystitch.training.job import train
@@ -96,7 +97,7 @@ class Checks:
 
     def _waits_per_step(self, generator: keystitch.Generator, requests: list[dict[str, Any]]) -> float:
         """How often the host waits for the GPU."""
-        decoder = generator._scheduler.decoder
+        decoder = cast(LocalEngine, generator._engine).scheduler.decoder
         with mock.patch.object(decoder, "step", wraps=decoder.step) as step:
             with warnings.catch_warnings(record=True, action="always") as caught:
                 torch.cuda.set_sync_debug_mode("warn")

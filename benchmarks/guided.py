@@ -17,8 +17,8 @@ from keystitch.evaluation.metrics import Measure
 from keystitch.evaluation.systems import Answer
 from keystitch.files.recipes import load_recipe
 from keystitch.models.decoding import DEFAULT_MODEL, Decoding
+from keystitch.requests.request import Request, parse_request
 from keystitch.text import sentences
-from keystitch.text.request import Request, parse_request
 
 import trained
 from chat_peers import ChatPeers, is_satisfied

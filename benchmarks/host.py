@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from keystitch import Generator
+from keystitch.inference.engines.local import LocalEngine
 
 import trained
 from judging import read_requests
@@ -17,7 +18,7 @@ class _Stopwatch:
     """Leaves the time of the network's own calls out."""
 
     def __init__(self, generator: Generator) -> None:
-        self.in_model, self.steps, scheduler = 0.0, 0, generator._scheduler
+        self.in_model, self.steps, scheduler = 0.0, 0, cast(LocalEngine, generator._engine).scheduler
         for owner, name in (
             (scheduler.decoder, "prefill"),
             (scheduler.decoder, "release"),

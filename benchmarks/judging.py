@@ -7,7 +7,7 @@ from typing import Any
 
 from keystitch.evaluation import metrics
 from keystitch.evaluation.systems import Answer
-from keystitch.text.request import parse_request
+from keystitch.requests.request import parse_request
 
 Row = dict[str, float]
 

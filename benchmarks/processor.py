@@ -11,8 +11,8 @@ import transformers
 from keystitch import Generator, KeywordLogitsProcessor
 from keystitch.inference.runner.prefixes import common_length
 from keystitch.models.decoding import DEFAULT_MODEL
-from keystitch.text import prompts
-from keystitch.text.request import parse_request
+from keystitch.requests import prompts
+from keystitch.requests.request import parse_request
 
 from guided import read_rows, report
 

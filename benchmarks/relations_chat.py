@@ -14,9 +14,9 @@ from keystitch.evaluation.systems import Answer
 from keystitch.models import loading
 from keystitch.models.decoding import DEFAULT_MODEL
 from keystitch.models.identifiers import folders
+from keystitch.requests.request import parse_request
 from keystitch.text import relations
 from keystitch.text.relations import RelationQuery, Triple
-from keystitch.text.request import parse_request
 
 from chat_peers import ChatPeers
 from guided import decode_changes, interval

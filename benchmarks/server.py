@@ -10,12 +10,11 @@ from typing import Any, get_args
 from keystitch import storage
 from keystitch.config.server import Repair, ServerSettings
 from keystitch.evaluation import scoring
-from keystitch.files.requests import Columns
 from keystitch.inference.remote.dialect import SamplingParams
-from keystitch.inference.remote.model import RemoteModel
+from keystitch.inference.remote.model import ServerEngine
 from keystitch.models.served import ServedDecoding
-from keystitch.text import prompts
-from keystitch.text.request import Request, parse_request
+from keystitch.requests import prompts
+from keystitch.requests.request import Request, parse_request
 
 from chat_peers import RETRIES, TEMPERATURE, is_satisfied
 from guided import measure, read_rows
@@ -35,14 +34,14 @@ class Runner:
     def __init__(self, server: ServerSettings, name: str, rows: list[dict[str, Any]], folder: Path) -> None:
         self.server, self.name, self.rows, self.folder = server, name, rows, folder
 
-    def _load(self, repair: str) -> RemoteModel:
+    def _load(self, repair: str) -> ServerEngine:
         server = self.server.model_copy(update={"repair": repair})
-        return RemoteModel(ServedDecoding.at(server, None, {"max_tokens": SETS[self.name]}))
+        return ServerEngine(ServedDecoding.at(server, None, {"max_tokens": SETS[self.name]}))
 
     def _mended(self, repair: str) -> Result:
         """Its probes are counted too."""
         model = self._load(repair)
-        answers = dict(model.answer([Columns().row(row, index) for index, row in enumerate(self.rows)]))
+        answers = dict(model.generate([parse_request(row, index) for index, row in enumerate(self.rows)]))
         texts = [texts[0].text if isinstance(texts, list) else None for _, texts in sorted(answers.items())]
         return {"texts": texts, **model.usage}
 

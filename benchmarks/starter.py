@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from keystitch.files.recipes import load_recipe
-from keystitch.text.request import parse_request
+from keystitch.requests.request import parse_request
 
 import guided
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from keystitch import storage
-from keystitch.text import forms, guarantee
-from keystitch.text.request import parse_request
+from keystitch.constraints.keywords import inflections
+from keystitch.requests.request import parse_request
+from keystitch.text import mentions
 
 import trained
 
@@ -47,8 +48,8 @@ def scenes(data: Path, draws: random.Random) -> Iterator[Row]:
         *(_lines(data / f"commongen/commongen.train.{end}") for end in ("src_alpha.txt", "tgt.txt.xz")), strict=True
     )
     for concepts, text in _shuffled(list(pairs), draws):
-        choices = [forms.inflections(concept) for concept in concepts.split()]
-        spans = sorted(filter(None, guarantee.locate(text, choices, ordered=False)))
+        choices = [inflections(concept) for concept in concepts.split()]
+        spans = sorted(filter(None, mentions.locate(text, choices, ordered=False)))
         if len(spans) == len(choices) and text[0].isupper() and text.endswith("."):
             as_written = {"keywords": [text[start:end] for start, end in spans]}
             keywords = as_written if draws.random() < 0.5 else {"keywords": choices, "order": "free"}
@@ -64,7 +65,7 @@ def news(data: Path, draws: random.Random) -> Iterator[Row]:
 def venues(data: Path, draws: random.Random) -> Iterator[Row]:
     for row in map(json.loads, _shuffled(_lines(data / "e2e/train.jsonl.xz"), draws)):
         choices = parse_request(row, 0).keywords
-        whole = [text for text in row["reference"] if all(guarantee.locate(text, choices, ordered=False))]
+        whole = [text for text in row["reference"] if all(mentions.locate(text, choices, ordered=False))]
         if len(whole) >= _TEXTS_PER_VENUE:
             request = {name: row[name] for name in ("keywords", "order", "source")}
             yield request | {"instruction": draws.choice(_FACTS), "text": draws.sample(whole, _TEXTS_PER_VENUE)}

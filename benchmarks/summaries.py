@@ -11,7 +11,7 @@ from keystitch.evaluation import relation_metrics, scoring
 from keystitch.evaluation.systems import Answer
 from keystitch.models import loading
 from keystitch.models.identifiers import folders
-from keystitch.text.request import parse_request
+from keystitch.requests.request import parse_request
 
 from guided import interval
 from judging import read_requests

@@ -12,13 +12,16 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor
 
+from keystitch.constraints import ROW_FIELDS
+from keystitch.constraints.fields import is_blank
 from keystitch.errors import RowError, UsageError
-from keystitch.text import checking, forms, guarantee
-from keystitch.text.request import BOUNDS, SENTENCE_BOUNDS, Request, is_blank, parse_request
+from keystitch.inference.matching.matcher import Matcher
+from keystitch.requests.request import Request, check_spelling, parse_request
+from keystitch.text import mentions
 
 Tokens = tuple[int, ...]
 
-_UNSUPPORTED = ("avoid", *BOUNDS, *SENTENCE_BOUNDS, "starts_with", "ends_with", "relations")
+_UNSUPPORTED = (*(name for name in ROW_FIELDS if name not in ("keywords", "order")), "relations")
 _STOPS = (".", "!", "?", '."', "\n", "\n\n", ".\n", "。")
 #: In nats, for ending a sentence with a keyword missing.
 _STOP_PENALTY = 6.0
@@ -42,7 +45,7 @@ class _Keywords:
     """One request's keywords, as tokens."""
 
     def __init__(self, request: Request, tokenizer: Any) -> None:
-        self.request, self.tokenizer = request, tokenizer
+        self.request, self.matcher, self.tokenizer = request, Matcher(request), tokenizer
         self._anchor = tuple(tokenizer.encode("a", add_special_tokens=False))
         self.paths = [self._paths(choices) for choices in request.keywords]
         self.openings = [
@@ -56,9 +59,9 @@ class _Keywords:
     def _spell(self, word: str, before: Tokens) -> Tokens | None:
         """Tokens that read as `word` after `before`. A tokenizer may lose a character, or change its case."""
         lead = self.text(before) + " " * bool(before)
-        for text in (lead.strip() + word, lead + word)[not guarantee.UNSPACED.match(word) :]:
+        for text in (lead.strip() + word, lead + word)[not mentions.UNSPACED.match(word) :]:
             tokens = tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
-            if tokens[: len(before)] == before and any(guarantee.occurrences(self.text(tokens), word)):
+            if tokens[: len(before)] == before and any(mentions.occurrences(self.text(tokens), word)):
                 return tokens[len(before) :]
         return None
 
@@ -70,7 +73,7 @@ class _Keywords:
 
     def _missing(self, text: str, end: int) -> tuple[int, ...]:
         """The keywords that have no span up to `end`. In a fixed order, all after the first of them too."""
-        spans = checking.locate_in_turn(self.request, text)
+        spans = self.matcher.locate(text)
         return tuple(index for index, span in enumerate(spans) if not span or span[1] > end)
 
     def _placing(self, keywords: Iterable[int]) -> Tokens:
@@ -86,7 +89,7 @@ class _Keywords:
             return _State(None, tokens, (), (), (), ())
         text = self.text(tokens)
         missing = self._missing(text, len(text))
-        settled = max(len(text) - guarantee.EDGE_REACH, text.rfind(" "))
+        settled = max(len(text) - mentions.EDGE_REACH, text.rfind(" "))
         safe_plans = [self._placing(self._missing(text, settled)), *([parent.safe_plan] if parent else [])]
         plans = [self._placing(missing), *safe_plans]
         if parent and parent.plan[:1] == tokens[-1:]:
@@ -111,8 +114,9 @@ def _read(request: Mapping[str, Any] | Sequence[Any], position: int, settings: M
     fields = request if isinstance(request, Mapping) else {"keywords": request}
     if named := [name for name in _UNSUPPORTED if not is_blank(fields.get(name)) and fields[name] != []]:
         raise UsageError(f"request {position}: the processor cannot honour {named[0]}. keystitch.Generator can.")
+    check_spelling(fields)
     try:
-        return forms.with_settings(parse_request(fields, position), settings)
+        return parse_request(fields, position).for_job(settings)
     except RowError as error:
         raise UsageError(f"request {position}: {error}") from None
 

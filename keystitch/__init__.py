@@ -10,19 +10,22 @@ from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
     from keystitch.api import evaluate, prepare, retrain, run, train
+    from keystitch.constraints.base import Constraint, Violation
     from keystitch.inference.generator import Generator
     from keystitch.inference.processor import KeywordLogitsProcessor
-    from keystitch.text.checking import check
+    from keystitch.requests.checking import check
     from keystitch.text.relations import RelationIdentifier, RelationQuery
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
+    "Constraint",
     "Generator",
     "KeystitchError",
     "KeywordLogitsProcessor",
     "RelationIdentifier",
     "RelationQuery",
     "UsageError",
+    "Violation",
     "__version__",
     "check",
     "evaluate",
@@ -37,7 +40,8 @@ _MODULES = {
     **dict.fromkeys(("prepare", "train", "evaluate", "run", "retrain"), "api"),
     "Generator": "inference.generator",
     "KeywordLogitsProcessor": "inference.processor",
-    "check": "text.checking",
+    "check": "requests.checking",
+    **dict.fromkeys(("Constraint", "Violation"), "constraints.base"),
     **dict.fromkeys(("RelationIdentifier", "RelationQuery"), "text.relations"),
 }
 

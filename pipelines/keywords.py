@@ -11,7 +11,7 @@ import regex
 from keystitch.config.prepare import KeywordSettings
 from keystitch.errors import UsageError
 from keystitch.pipelines.words import SEGMENTED_LANGUAGES, count_words, segment
-from keystitch.text.guarantee import UNSPACED, Span, locate, occurrences, overlaps
+from keystitch.text.mentions import UNSPACED, Span, locate, occurrences, overlaps
 
 #: Languages that both extractors have stop words for. yake-rust panics on any other.
 LANGUAGES = "ar bg br cz da de el en es et fa fi fr hi hr hu hy id it ja lt lv nl no pl pt ro ru sk sl sv tr uk zh"

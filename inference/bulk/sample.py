@@ -13,8 +13,8 @@ from keystitch.files.requests import Columns, Row, find_requests
 from keystitch.inference.bulk.scan import scan_requests
 from keystitch.inference.generator import Generator
 from keystitch.models.decoding import Decoding
+from keystitch.requests.request import FIELDS, read_field
 from keystitch.runtime import console
-from keystitch.text.request import FIELDS, read_field
 
 _EXPLAINED_ROWS, _EXPLAINED_CHARS = 3, 200
 

@@ -15,7 +15,7 @@ from keystitch.files import outputs, spool
 from keystitch.files.lines import has_byte_order_mark
 from keystitch.files.requests import Columns, read_rows, standard_input_file
 from keystitch.files.tables import Renamed
-from keystitch.text.request import FIELDS
+from keystitch.requests.request import FIELDS
 
 MAX_PASSED_COLUMNS = 1000
 

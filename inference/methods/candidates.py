@@ -1,58 +1,44 @@
-"""From a search's results to a row's texts: each is checked against the guarantee, and they are ranked."""
+"""From a search's results to a row's texts: the distinct ones, ranked."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
 
-from keystitch.inference.constraints.relations import RelationConstraints
+from keystitch.inference.engines.base import Candidate
+from keystitch.inference.matching.relations import RelationConstraints
 from keystitch.inference.methods import relation_checks
-from keystitch.inference.methods.builder import Context
+from keystitch.inference.methods.builder import LoadedModel
 from keystitch.inference.methods.relation_queries import Probabilities
 from keystitch.inference.search.scheduler import Finished
-from keystitch.text import guarantee
-from keystitch.text.guarantee import Span
-from keystitch.text.request import Request
+from keystitch.requests.request import Request
 
 
-class Candidate(NamedTuple):
-    text: str
-    spans: Sequence[Span | None]
-    score: float
-    relations: dict[str, Any] | None = None
-    """Further fields of its row."""
+def valid_texts(model: LoadedModel, request: Request, results: Sequence[Finished], count: int) -> list[Candidate]:
+    """Return the distinct texts, best first. Those that also keep the user's own constraints come before the others."""
+    by_met = bool(model.relation_models) and model.settings.prefer_met
 
+    def rank(finished: Finished) -> tuple[bool, int, float]:
+        breaks = any(any(True for _ in one.violations(finished.state.text)) for one in request.custom)
+        return breaks, by_met and -finished.state.met.bit_count(), -finished.score
 
-def valid_texts(context: Context, request: Request, results: Sequence[Finished], count: int) -> list[Candidate]:
-    """The distinct texts, best first, each checked against the guarantee."""
-    distinct: dict[str, Candidate] = {}
-    by_met = bool(context.relation_models) and context.settings.prefer_met
-    for finished in sorted(results, key=lambda finished: (by_met and -finished.state.met.bit_count(), -finished.score)):
-        text, spans = finished.state.text, finished.state.spans
-        if request.starts_with or request.ends_with:  # the search has had these among its keywords
-            spans = guarantee.locate_request(request, text)
-        promised = request if context.spec.guarantees_keywords else replace(request, keywords=())
-        if text not in distinct and guarantee.violation(promised, text, spans) is None:
-            spans = spans or guarantee.locate_request(request, text)
-            distinct[text] = Candidate(text, spans[: request.own_keywords], finished.score)
-        if len(distinct) == count:
-            break
-    return list(distinct.values())
+    distinct: dict[str, float] = {}
+    for finished in sorted(results, key=rank):
+        distinct.setdefault(finished.state.text, finished.score)
+    return [Candidate(text, score) for text, score in list(distinct.items())[:count]]
 
 
 def best_candidates(
-    context: Context, derived: RelationConstraints, results: Sequence[Finished], wanted: int
+    model: LoadedModel, derived: RelationConstraints, results: Sequence[Finished], wanted: int
 ) -> list[Candidate]:
     """With relations, the identifier reads them. Rerank and RESEAL then prefer those that meet the most."""
-    settings, relation_models, source = context.settings, context.relation_models, derived.request.source
-    reranks = context.spec.reranks == "always" or (context.spec.reranks == "if_prefer_met" and settings.prefer_met)
-    entailment = context.entailment if source else None
+    settings, relation_models, source = model.settings, model.relation_models, derived.request.source
+    reranks = model.spec.reranks == "always" or (model.spec.reranks == "if_prefer_met" and settings.prefer_met)
+    entailment = model.entailment if source else None
     valid = valid_texts(
-        context, derived.request, results, max(settings.beam, wanted) if reranks or entailment else wanted
+        model, derived.request, results, max(settings.beam, wanted) if reranks or entailment else wanted
     )
     if entailment and source and len(valid) > 1:
         values = entailment(source, [one.text for one in valid])
-        valid = [one._replace(score=one.score + value) for one, value in zip(valid, values, strict=True)]
-        valid.sort(key=lambda one: -one.score)
+        valid = [one._replace(score=(one.score or 0) + value) for one, value in zip(valid, values, strict=True)]
+        valid.sort(key=lambda one: -(one.score or 0))
     if not relation_models:
         return valid[:wanted]
     read: list[tuple[Candidate, list[Probabilities]]] = []

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from keystitch.inference.constraints.drafts import Draft
 from keystitch.inference.methods.builder import SearchBuilder, row_seed
-from keystitch.inference.methods.writing import Cursor, Writing
+from keystitch.inference.methods.rules import DecodeState, DecodingRules
 from keystitch.inference.search.scheduler import Finished, Job, Search
 from keystitch.inference.search.selection import Beam, Move, Outcome, Sampler
 from keystitch.models.bundle import Bundle
@@ -125,14 +124,14 @@ class _Networks:
     """The generator and the classifier, under one request's constraints."""
 
     def __init__(self, builder: SearchBuilder) -> None:
-        self.builder, self.constraints = builder, builder.constraints
-        self.vocabulary = builder.context.layout.vocabulary
+        self.builder, self.matcher = builder, builder.matcher
+        self.vocabulary = builder.model.layout.vocabulary
         self.end = self.vocabulary.tags[pairs.EOS.kind]
-        self.start = tuple(Word(f" {choices[0]}", index) for index, choices in enumerate(self.constraints.keywords))
-        self._whole = builder.build(Writing, (pairs.BLANK,))
-        assert isinstance(self._whole.rules, Writing)
-        self._writing = self._whole.rules
-        self._most_tokens = self._writing.budget + len(self.vocabulary.encode(_text(self.start)))
+        self.start = tuple(Word(f" {choices[0]}", index) for index, choices in enumerate(self.matcher.keywords))
+        self._whole = builder.build(DecodingRules, (pairs.BLANK,))
+        assert isinstance(self._whole.rules, DecodingRules)
+        self._rules = self._whole.rules
+        self._most_tokens = self._rules.budget + len(self.vocabulary.encode(_text(self.start)))
         self._points: dict[Words, Point] = {}
 
     def _read(self, search: Search, tokens: Sequence[int]) -> Job[float]:
@@ -141,7 +140,7 @@ class _Networks:
         return found[0].log_probability if found else -math.inf
 
     def _gap(self, left: Words, right: Words) -> Search:
-        return self.builder.build(Writing, pairs.gap_source(_text(left), _text(right)))
+        return self.builder.build(DecodingRules, pairs.gap_source(_text(left), _text(right)))
 
     def propose(self, left: Words, right: Words, seed: int) -> Job[tuple[Word, float] | None]:
         drawing = self._gap(left, right)._replace(state=(), rules=_Tokens(self.end), selector=Sampler(1, 1, (seed,)))
@@ -155,20 +154,20 @@ class _Networks:
     def chance(self, left: Words, word: Word, right: Words) -> Job[float]:
         return self._read(self._gap(left, right), self.vocabulary.encode(word.text))
 
-    def _draft(self, words: Words) -> tuple[Draft, float] | None:
-        """With the nats that the rules of style and of length charge for it."""
-        constraints, draft, penalty = self.constraints, self.constraints.start, 0.0
+    def _written(self, words: Words) -> tuple[DecodeState, float] | None:
+        """Return the state after `words`, and the nats that the rules of style and of length charge for them."""
+        rules, state, penalty = self._rules, DecodeState(self.matcher.start), 0.0
         for text, keyword in words:
             if keyword is not None:
-                placings = (constraints.place(draft, keyword, text[1:], glued=glued) for glued in (False, True))
+                placings = (rules.place(state, keyword, text[1:], glued=glued) for glued in (False, True))
                 longer = next(filter(None, placings), None)
             else:
-                longer = None if constraints.is_full(draft) else constraints.write(draft, text)
-                penalty += constraints.style.penalty(longer.text, len(draft.text)) if longer else 0.0
+                longer = None if self.matcher.is_full(state.match) else rules.write(state, text)
+                penalty += rules.style.penalty(longer.text, len(state.text)) if longer else 0.0
             if longer is None:
                 return None
-            draft = longer
-        return draft, penalty + self._writing.shortfall(draft)
+            state = longer
+        return state, penalty + rules.shortfall(state)
 
     def weigh(self, words: Words) -> Job[Point]:
         if words not in self._points:
@@ -176,19 +175,19 @@ class _Networks:
         return self._points[words]
 
     def _weigh(self, words: Words) -> Job[Point]:
-        context, constraints = self.builder.context, self.constraints
-        chances = context.classifier.chances([word.text for word in words]) if words else np.ones((1, len(Edit)))
-        edits, (draft, penalty) = edit_distribution(words, chances), self._draft(words) or (None, _BROKEN)
-        tokens = self.vocabulary.encode(f" {draft.text}" if draft else _text(words))
+        model = self.builder.model
+        chances = model.classifier.chances([word.text for word in words]) if words else np.ones((1, len(Edit)))
+        edits, (state, penalty) = edit_distribution(words, chances), self._written(words) or (None, _BROKEN)
+        tokens = self.vocabulary.encode(f" {state.text}" if state else _text(words))
         if len(tokens) > self._most_tokens:
             return Point(words, -math.inf, edits)
         value, length = (yield from self._read(self._whole, tokens)) - penalty, len(tokens) + 1
-        if draft is None:
+        if state is None:
             return Point(words, value, edits)
-        if not constraints.may_finish(draft):
-            return Point(words, value - _LACKING * (1 + constraints.missing_words(draft)), edits)
-        score = value / length**context.settings.length_penalty
-        return Point(words, value, edits, Finished(score, value, length, Cursor(draft)))
+        if not self._rules.can_end(state):
+            return Point(words, value - _LACKING * (1 + self.matcher.filler_words(state.match)), edits)
+        score = value / length**model.settings.length_penalty
+        return Point(words, value, edits, Finished(score, value, length, state))
 
 
 def load_classifier(bundle: Bundle, device: torch.device) -> Any:
@@ -201,7 +200,7 @@ def load_classifier(bundle: Bundle, device: torch.device) -> Any:
 
 def search(builder: SearchBuilder) -> Job[list[Finished]]:
     """Of all texts that the chains have weighed, those that may be the answer."""
-    settings, model = builder.context.settings, _Networks(builder)
+    settings, model = builder.model.settings, _Networks(builder)
     seen: dict[Words, Finished | None] = {}
     for chain in range(builder.selector.width):
         draws = np.random.default_rng([settings.seed, row_seed(builder.request), chain, builder.rescue])

@@ -5,8 +5,8 @@ import functools
 from keystitch.models import chat, networks
 from keystitch.models.decoding import Decoding
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text import prompts
-from keystitch.text.request import Request, parse_request
+from keystitch.requests import prompts
+from keystitch.requests.request import Request, parse_request
 
 
 class Prompter:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keystitch.inference.constraints.relations import NOT_FOUND, RelationConstraints
+from keystitch.inference.matching.relations import NOT_FOUND, RelationConstraints
 from keystitch.inference.methods.relation_queries import Probabilities, QueryBatcher
 from keystitch.text import relations
 from keystitch.text.relations import Triple

@@ -7,7 +7,7 @@ import torch
 
 from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
-from keystitch.inference.constraints.relations import ConstraintExtractor
+from keystitch.inference.matching.relations import ConstraintExtractor
 from keystitch.inference.methods.relation_queries import QueryBatcher
 from keystitch.inference.runner.kernels import Kernels, replace_linears
 from keystitch.inference.runner.loading import Loaded

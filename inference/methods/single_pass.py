@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from keystitch.inference.methods.builder import SearchBuilder
-from keystitch.inference.methods.feeding import Feeding
-from keystitch.inference.methods.writing import _LEAST_REST, _WRITE, Cursor, Placement
+from keystitch.inference.methods.forced_keywords import ForcedKeywordRules
+from keystitch.inference.methods.rules import _LEAST_REST, _WRITE, DecodeState, Placement
 from keystitch.inference.search.scheduler import Finished, Job
 from keystitch.inference.search.selection import Banks, Move, Outcome
 from keystitch.models.datastore import Neighbours
@@ -26,17 +26,17 @@ def _log_sigmoid(odds: float) -> float:
 
 
 @dataclass
-class SinglePass(Feeding):
+class SinglePass(ForcedKeywordRules):
     """The end mark says when a segment is over. The keyword's first token says how well it fits, and which one."""
 
     max_surprise: float = _MAX_SURPRISE
     """The most that a keyword's first token counts against placing it."""
 
-    def _keyword_token_ids(self, state: Cursor) -> Sequence[int]:
-        return [self.vocabulary.tags[pairs.END.kind], *self._placements(state.draft)[0]]
+    def _keyword_token_ids(self, state: DecodeState) -> Sequence[int]:
+        return [self.vocabulary.tags[pairs.END.kind], *self._placements(state.match)[0]]
 
-    def _keyword_moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
-        firsts, placements = self._placements(state.draft)
+    def _keyword_moves(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
+        firsts, placements = self._placements(state.match)
         mark, fits = _log_sigmoid(extra_logprobs[0]), extra_logprobs[1 : len(firsts) + 1]
         best = max(fits)
         fit = best + math.log(sum(math.exp(value - best) for value in fits))
@@ -49,14 +49,19 @@ class SinglePass(Feeding):
             moves += [Move(value + rest, token, _WRITE) for token, value in zip(firsts, fits, strict=True)]
         return moves
 
-    def apply(self, state: Cursor, token: int, action: Any) -> Outcome | None:
-        if action is None and state.draft.remaining and not state.partial and token in self._placements(state.draft)[0]:
+    def apply(self, state: DecodeState, token: int, action: Any) -> Outcome | None:
+        if (
+            action is None
+            and state.match.missing
+            and not state.match.partial
+            and token in self._placements(state.match)[0]
+        ):
             return None
         return super().apply(state, token, None if action is _WRITE else action)
 
     def _scores_keyword(self, placement: Placement) -> bool:
         """The rest of a keyword is certain, unless alternatives may part ways there."""
-        return len(self.constraints.keywords[placement.keyword]) > 1
+        return len(self.matcher.keywords[placement.keyword]) > 1
 
     def _forced_gain(self, log_probability: float) -> float:
         return max(log_probability, -_MAX_SURPRISE)
@@ -72,20 +77,20 @@ class Retrieving(SinglePass):
         super().__post_init__()
         self._predictions: dict[Hashable, dict[int, float]] = {}
 
-    def _retrieved(self, state: Cursor) -> dict[int, float]:
-        if state.queue or state.partial:
+    def _retrieved(self, state: DecodeState) -> dict[int, float]:
+        if state.queue or state.match.partial:
             return {}
         text = f" {state.text}" if state.text or state.written else ""  # a draft drops the space that it starts with
-        if (key := (text, state.draft.remaining)) not in self._predictions:
-            tokens, next_keywords = self.vocabulary.encode(text), self.constraints.placeable(state.draft)
+        if (key := (text, state.match.missing)) not in self._predictions:
+            tokens, next_keywords = self.vocabulary.encode(text), self.matcher.due(state.match)
             self._predictions[key] = self.neighbours.predict(tokens, next_keywords, self.settings.datastore_weight)
         return self._predictions[key]
 
-    def extra_token_ids(self, state: Cursor) -> Sequence[int]:
+    def extra_token_ids(self, state: DecodeState) -> Sequence[int]:
         own = super().extra_token_ids(state)
         return [*own, *(token for token in self._retrieved(state) if token not in own)]
 
-    def _mixed(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[float]:
+    def _mixed(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[float]:
         """The extra tokens' log-probabilities, as the mixture has them."""
         retrieved = self._retrieved(state)
         rest = math.log1p(-sum(retrieved.values()))
@@ -93,17 +98,17 @@ class Retrieving(SinglePass):
             math.log(math.exp(value + rest) + retrieved[token]) if token in retrieved else value + rest
             for token, value in zip(self.extra_token_ids(state), extra_logprobs, strict=False)
         ]
-        if retrieved and state.draft.remaining:  # the first is the end mark's log-odds
-            placing = sum(retrieved.get(token, 0.0) for token in self._placements(state.draft)[0])
+        if retrieved and state.match.missing:  # the first is the end mark's log-odds
+            placing = sum(retrieved.get(token, 0.0) for token in self._placements(state.match)[0])
             mark = np.logaddexp(_log_sigmoid(extra_logprobs[0]) + rest, math.log(placing) if placing else -math.inf)
             mixed[0] = float(mark) - math.log(max(-math.expm1(mark), _LEAST_REST))
         return mixed
 
-    def free_token_bonus(self, state: Cursor, extra_logprobs: Sequence[float]) -> float:
-        bonus = 0.0 if state.draft.remaining else super().free_token_bonus(state, self._mixed(state, extra_logprobs))
+    def free_token_bonus(self, state: DecodeState, extra_logprobs: Sequence[float]) -> float:
+        bonus = 0.0 if state.match.missing else super().free_token_bonus(state, self._mixed(state, extra_logprobs))
         return bonus + math.log1p(-sum(self._retrieved(state).values()))
 
-    def moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
+    def moves(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
         mixed, own = self._mixed(state, extra_logprobs), len(super().extra_token_ids(state))
         moves = super().moves(state, mixed)
         if (penalty := self.free_token_penalty(state) - super().free_token_bonus(state, mixed)) == math.inf:
@@ -111,7 +116,7 @@ class Retrieving(SinglePass):
         others = zip(self.extra_token_ids(state)[own:], mixed[own:], strict=True)
         return [*moves, *(Move(value - penalty, token, _WRITE) for token, value in others)]
 
-    def apply(self, state: Cursor, token: int, action: Any) -> Outcome | None:
+    def apply(self, state: DecodeState, token: int, action: Any) -> Outcome | None:
         """A retrieved token is offered as a move, with its whole probability."""
         return None if action is None and token in self._retrieved(state) else super().apply(state, token, action)
 
@@ -120,11 +125,9 @@ def search(builder: SearchBuilder) -> Job[list[Finished]]:
     # Banks see to it that a strange keyword is placed, so it can be charged in full, and lands where it fits best.
     details: dict[str, Any] = {"max_surprise": math.inf} if isinstance(builder.selector, Banks) else {}
     kind: type[SinglePass] = SinglePass
-    if (datastore := builder.context.datastore) and builder.constraints.keywords:
-        encode = builder.context.layout.vocabulary.encode
-        spellings = [
-            [encode(gap + word) for word in words for gap in (" ", "")] for words in builder.constraints.keywords
-        ]
+    if (datastore := builder.model.datastore) and builder.matcher.keywords:
+        encode = builder.model.layout.vocabulary.encode
+        spellings = [[encode(gap + word) for word in words for gap in (" ", "")] for words in builder.matcher.keywords]
         if neighbours := datastore.retrieve(spellings):
             kind, details = Retrieving, details | {"neighbours": neighbours}
     return (yield [builder.build(kind, builder.listed(), **details)])[0]

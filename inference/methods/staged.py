@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from keystitch.inference.methods.builder import SearchBuilder
-from keystitch.inference.methods.writing import Cursor, Placement, Writing
+from keystitch.inference.methods.rules import DecodeState, DecodingRules, Placement
 from keystitch.inference.search.scheduler import Finished, Job
 from keystitch.inference.search.selection import Move, Sampler
 from keystitch.text import pairs
 
 
 @dataclass
-class Stage(Writing):
+class Stage(DecodingRules):
     """One stage of IPS: writes a segment, and ends by placing the `coming` keyword (its index and its word)."""
 
     coming: tuple[int, str] = (0, "")
 
-    def _keyword_token_ids(self, state: Cursor) -> Sequence[int]:
+    def _keyword_token_ids(self, state: DecodeState) -> Sequence[int]:
         return self.eos, self.vocabulary.tags[pairs.GLUE.kind]
 
-    def _keyword_moves(self, state: Cursor, extra_logprobs: Sequence[float]) -> Sequence[Move]:
+    def _keyword_moves(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
         moves = [Move(extra_logprobs[0], self.eos, Placement(*self.coming, glued=False))]
-        if self.constraints.may_glue(state.draft):
+        if self.matcher.may_glue(state.match):
             moves.append(Move(extra_logprobs[1], self.eos, Placement(*self.coming, glued=True)))
         return moves
 
@@ -31,19 +31,19 @@ class Stage(Writing):
 
 def search(builder: SearchBuilder) -> Job[list[Finished]]:
     """n + 1 searches, each for one segment given the text so far. Where there is a choice of keyword, each is tried."""
-    constraints, settings = builder.constraints, builder.context.settings
-    keywords = constraints.keywords
-    kept = [Finished(0.0, 0.0, 0, Cursor(constraints.start))]
+    matcher, settings = builder.matcher, builder.model.settings
+    keywords = matcher.keywords
+    kept = [Finished(0.0, 0.0, 0, DecodeState(matcher.start))]
     for stage in range(len(keywords) + 1):
         if isinstance(builder.selector, Sampler):
             builder = replace(builder, selector=replace(builder.selector, seed=(*builder.selector.seed, stage)))
         parents, searches = [], []
         for parent in kept:
-            draft = parent.state.draft
-            choices = [(index, word) for index in constraints.placeable(draft) for word in keywords[index]]
+            match = parent.state.match
+            choices = [(index, word) for index in matcher.due(match) for word in keywords[index]]
             for index, word in choices or [(-1, "")]:
-                later = [keywords[other][0] for other in draft.remaining if other != index]
-                source = pairs.staged_source(draft.text and " " + draft.text, [word, *later] if word else [])
+                later = [keywords[other][0] for other in match.missing if other != index]
+                source = pairs.staged_source(match.text and " " + match.text, [word, *later] if word else [])
                 parents.append(parent)
                 searches.append(builder.build(Stage, source, parent.state, coming=(index, word)))
         results = yield searches

@@ -9,12 +9,12 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from keystitch.inference.constraints.matcher import Mask, Matcher, State
-from keystitch.inference.constraints.tokens import Tokens
+from keystitch.constraints.base import CHARS_PER_WORD
+from keystitch.inference.matching.planner import GuidedState, Mask, Planner
+from keystitch.inference.matching.tokens import Tokens
 from keystitch.inference.runner.scores import Scores
 from keystitch.inference.search.selection import Hypothesis, Move, Options, Outcome, Rules, Sampler
 from keystitch.text import sentences
-from keystitch.text.prompts import CHARS_PER_WORD
 
 #: Of each hypothesis, this many of the likeliest tokens are considered, beside the steps towards keywords.
 TOP_TOKENS = 12
@@ -36,7 +36,7 @@ _UNGRAMMATICAL = 8.0
 #: For starting with anything but a word.
 _OPENING_QUOTE = 3.0
 #: For ending what should be the last sentence while a keyword is missing, which could then only be tacked on.
-_EARLY_END = 4.0
+_EARLY_END_PENALTY = 4.0
 #: Near a bound, a text may end after any sentence for this much, or after any word for this and its full stop's cost.
 _CUT_SHORT = 1.5
 #: Below this log-probability, a token is not the model's own choice.
@@ -51,44 +51,44 @@ _NO_WORD = regex.compile(r"[^\p{L}\p{N}]*(?:and)?")
 _LAST_ARTICLE = regex.compile(r"(?r)(?<![\w'’-])[Aa]n?$")
 
 
-class MatcherRules:
+class GuidedRules:
     """What the scheduler asks of a method. Only the log-probabilities to fetch matter; the selectors do the rest."""
 
-    def __init__(self, matcher: Matcher, end_tokens: Sequence[int]) -> None:
-        self.matcher, self.end_tokens = matcher, end_tokens
-        self.articles = [(matcher.table.spell(word) or (-1,))[-1] for word in (" a", " an")]
-        self._fixed = [(matcher.table.spell(".") or end_tokens)[0], *end_tokens]
+    def __init__(self, planner: Planner, end_tokens: Sequence[int]) -> None:
+        self.planner, self.end_tokens = planner, end_tokens
+        self.articles = [(planner.table.spell(word) or (-1,))[-1] for word in (" a", " an")]
+        self._fixed = [(planner.table.spell(".") or end_tokens)[0], *end_tokens]
         #: The most that placing each keyword can be charged, beside what the model says.
-        self.charges = np.zeros(len(matcher.paths))
+        self.charges = np.zeros(len(planner.paths))
 
-    def extra_token_ids(self, state: State) -> Sequence[int]:
+    def extra_token_ids(self, state: GuidedState) -> Sequence[int]:
         """A full stop, the end tokens, and the steps towards keywords."""
-        return [*self._fixed, *self.matcher.steps(state)["token"].tolist()]
+        return [*self._fixed, *self.planner.steps(state)["token"].tolist()]
 
-    def free_token_penalty(self, state: State) -> float:
+    def free_token_penalty(self, state: GuidedState) -> float:
         return 0.0
 
-    def free_token_bonus(self, state: State, extra_logprobs: Sequence[float]) -> float:
+    def free_token_bonus(self, state: GuidedState, extra_logprobs: Sequence[float]) -> float:
         return 0.0
 
-    def moves(self, state: State, extra_logprobs: Sequence[float]) -> Sequence[Move]:
+    def moves(self, state: GuidedState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
         return ()
 
-    def apply(self, state: State, token: int, action: Any) -> Outcome | None:
-        accepted = self.matcher.accept(state, token)
+    def apply(self, state: GuidedState, token: int, action: Any) -> Outcome | None:
+        accepted = self.planner.advance(state, token)
         return accepted and Outcome(*accepted)
 
-    def identity(self, state: State) -> tuple[str, bytes]:
-        return state.text, state.partial
+    def identity(self, state: GuidedState) -> tuple[str, bytes]:
+        return state.text, state.match.partial
 
-    def kind(self, state: State) -> Hashable:
+    def kind(self, state: GuidedState) -> Hashable:
         """What a text has achieved and is about to. The beam keeps places for texts that differ in it."""
         return state.missing, frozenset(progress.path.keyword for progress in state.under_way)
 
-    def bank(self, state: State) -> int:
+    def bank(self, state: GuidedState) -> int:
         return -len(state.missing)
 
-    def sub_bank(self, state: State) -> int:
+    def sub_bank(self, state: GuidedState) -> int:
         return 0
 
 
@@ -110,14 +110,14 @@ class _Candidates(NamedTuple):
         return len(self.tokens) - len(self.steps)
 
     @property
-    def is_cramped(self) -> bool:
+    def top_token_over_budget(self) -> bool:
         """Whether a bound keeps the model from its first choice."""
-        return bool(self.mask.is_legal[0] and not self.mask.has_room[0])
+        return bool(self.mask.is_open[0] and not self.mask.has_room[0])
 
 
 @dataclass
 class _Selector:
-    rules: MatcherRules
+    rules: GuidedRules
     sampler: Sampler | None
 
     def _noise(self, size: int, *position: int) -> NDArray[np.float64]:
@@ -126,12 +126,12 @@ class _Selector:
             return np.zeros(size)
         return self.sampler.temperature * np.random.default_rng([*self.sampler.seed, *position]).gumbel(size=size)
 
-    def _own_tokens(self, own: Options, scores: Scores, count: int | None) -> tuple[Any, Any, Any]:
+    def _own_tokens(self, option: Options, scores: Scores, count: int | None) -> tuple[Any, Any, Any]:
         if self.sampler is None and count:
-            values = np.array(scores.top_values[own.row][:count])
-            return np.array(scores.top_tokens[own.row][:count]), values, np.zeros(len(values))
-        values, tokens = scores.whole(own.row)
-        noise = self._noise(len(values), own.hypothesis.length, own.hypothesis.token)
+            values = np.array(scores.top_values[option.row][:count])
+            return np.array(scores.top_tokens[option.row][:count]), values, np.zeros(len(values))
+        values, tokens = scores.whole(option.row)
+        noise = self._noise(len(values), option.hypothesis.length, option.hypothesis.token)
         if self.sampler and self.sampler.top_p < 1 and count:
             order = np.argsort(-values, kind="stable")
             weights = np.exp((values[order] - values[order[0]]) / self.sampler.temperature).cumsum()
@@ -139,13 +139,13 @@ class _Selector:
         best = np.argsort(-(values + noise), kind="stable")[:count]
         return tokens[best], values[best].astype(float), noise[best]
 
-    def _candidates(self, own: Options, scores: Scores, count: int | None = TOP_TOKENS) -> _Candidates:
-        matcher, state = self.rules.matcher, own.hypothesis.state
-        steps, ends = matcher.steps(state), len(self.rules.end_tokens)
-        extra_logprobs = np.array(scores.extra_logprobs[own.row][: 1 + ends + len(steps)])
-        free, values, noise = self._own_tokens(own, scores, count)
-        mask, of_steps = matcher.mask(state, free, steps), extra_logprobs[1 + ends :]
-        mask.is_legal[: len(free)] &= ~np.isin(free, self.rules.end_tokens)
+    def _candidates(self, option: Options, scores: Scores, count: int | None = TOP_TOKENS) -> _Candidates:
+        planner, state = self.rules.planner, option.hypothesis.state
+        steps, ends = planner.steps(state), len(self.rules.end_tokens)
+        extra_logprobs = np.array(scores.extra_logprobs[option.row][: 1 + ends + len(steps)])
+        free, values, noise = self._own_tokens(option, scores, count)
+        mask, of_steps = planner.mask(state, free, steps), extra_logprobs[1 + ends :]
+        mask.is_open[: len(free)] &= ~np.isin(free, self.rules.end_tokens)
         is_forced = steps["is_first"] & (of_steps < _UNLIKELY / 2)
         if article := _LAST_ARTICLE.match(state.text):
             of_steps -= _UNGRAMMATICAL * (
@@ -155,12 +155,12 @@ class _Selector:
             of_steps -= _UNGRAMMATICAL * (is_forced & steps["is_lower"])
         if not state.text:  # or a model would often put its whole reply in quotes
             values -= _OPENING_QUOTE * ~mask.traits["has_word"][: len(free)]
-        if state.provisional is not None:
+        if state.match.is_provisional:
             values -= _UNGRAMMATICAL * (values < _UNLIKELY / 2)
         tokens, noise = np.concatenate((free, steps["token"])), np.pad(noise, (0, len(steps)))
         end = float(np.logaddexp.reduce(extra_logprobs[1 : 1 + ends]))
         return _Candidates(
-            own.hypothesis, tokens, np.concatenate((values, of_steps)), noise, steps, mask, end, extra_logprobs[0]
+            option.hypothesis, tokens, np.concatenate((values, of_steps)), noise, steps, mask, end, extra_logprobs[0]
         )
 
     def _children(
@@ -175,31 +175,33 @@ class _Selector:
             while charged and charged[-1][0] >= flat[index]:
                 yield charged.pop()
             parent, place = int(parents[index]), places[index]
-            own = all_candidates[parent]
-            token, before = int(own.tokens[place]), own.hypothesis
+            candidates = all_candidates[parent]
+            token, before = int(candidates.tokens[place]), candidates.hypothesis
             if (parent, token) in seen:
                 continue
             seen.add((parent, token))
             if outcome := self.rules.apply(before.state, token, None):
                 state = outcome.state
-                is_forced = before.state.is_forced or (place >= own.free and own.values[place] < _UNLIKELY / 2)
+                is_forced = before.state.is_forced or (
+                    place >= candidates.free and candidates.values[place] < _UNLIKELY / 2
+                )
                 if is_forced and any(progress.path.keyword in state.missing for progress in state.under_way):
                     state = state._replace(is_forced=True)
-                score = before.score + float(own.values[place]) - outcome.penalty
+                score = before.score + float(candidates.values[place]) - outcome.penalty
                 charged.append(
                     (flat[index] - outcome.penalty, Hypothesis(score, before.length + 1, state, token, parent))
                 )
                 charged.sort(key=lambda entry: entry[0])
         yield from reversed(charged)
 
-    def _finished(self, own: _Candidates, closing: str, gain: float) -> Hypothesis | None:
-        before = own.hypothesis
-        state = self.rules.matcher.finish(before.state, closing)
+    def _finished(self, candidates: _Candidates, closing: str, gain: float) -> Hypothesis | None:
+        before = candidates.hypothesis
+        state = self.rules.planner.finish(before.state, closing)
         return state and Hypothesis(before.score + gain, before.length + 1, state, 0, 0, True)
 
 
 @dataclass
-class Draft(_Selector):
+class GreedyPass(_Selector):
     """The model's own text, greedy or sampled, less the words that it must avoid. It is given up if it falls short.
 
     What it learns on the way is for the search that follows.
@@ -208,42 +210,50 @@ class Draft(_Selector):
     width: int = 1
     best_fits: dict[int, float] = field(default_factory=dict)
     """Each keyword's highest log-probability of being started."""
-    last: State | None = None
+    last: GuidedState | None = None
     _last_sentence: Hypothesis | None = None
 
-    def _note(self, own: _Candidates) -> None:
-        self.last = own.hypothesis.state
-        firsts = own.steps["is_first"] & (own.steps["share"] > 0)
+    def _note(self, candidates: _Candidates) -> None:
+        self.last = candidates.hypothesis.state
+        firsts = candidates.steps["is_first"] & (candidates.steps["share"] > 0)
         for keyword, value in zip(
-            own.steps["keyword"][firsts].tolist(), own.values[own.free :][firsts].tolist(), strict=True
+            candidates.steps["keyword"][firsts].tolist(),
+            candidates.values[candidates.free :][firsts].tolist(),
+            strict=True,
         ):
             self.best_fits[keyword] = max(value, self.best_fits.get(keyword, -math.inf))
 
     def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
         if not options[0].hypothesis.length:
             self.best_fits, self._last_sentence = {}, None
-        everyones, matcher = [self._candidates(own, scores) for own in options], self.rules.matcher
-        own = next((one for one in everyones if one.hypothesis.state.provisional is None), everyones[0])
-        state, wants_to_end = own.hypothesis.state, own.tokens[0] in self.rules.end_tokens
-        self._note(own)
+        beam, planner = [self._candidates(option, scores) for option in options], self.rules.planner
+        candidates = next((one for one in beam if not one.hypothesis.state.match.is_provisional), beam[0])
+        state, wants_to_end = candidates.hypothesis.state, candidates.tokens[0] in self.rules.end_tokens
+        self._note(candidates)
         keys = []
-        for one in everyones:
+        for one in beam:
             is_begun = np.pad(~one.steps["is_first"], (one.free, 0))
-            is_open = one.mask.is_legal & one.mask.has_room & (is_begun | (np.arange(len(is_begun)) < one.free))
+            is_open = one.mask.is_open & one.mask.has_room & (is_begun | (np.arange(len(is_begun)) < one.free))
             key = one.hypothesis.score + one.values + one.noise + _COMPLETION_CREDIT * is_begun
             keys.append(np.where(is_open, key, -math.inf))
-        closing, is_at_end = matcher.closing(state), sentences.ends_sentence(state.text.rstrip())
-        has_ending = matcher.ending is not None and closing == ""
+        closing, is_at_end = planner.closing(state), sentences.ends_sentence(state.text.rstrip())
+        has_ending = planner.matcher.ending is not None and closing == ""
         may_end = wants_to_end or is_at_end or has_ending
-        if closing is not None and may_end and (finished := self._finished(own, closing, max(own.end, -_CUT_SHORT))):
+        if (
+            closing is not None
+            and may_end
+            and (finished := self._finished(candidates, closing, max(candidates.end, -_CUT_SHORT)))
+        ):
             if wants_to_end or has_ending:
                 return [finished]
             self._last_sentence = finished
         children: list[Hypothesis] = []
-        if not own.is_cramped and not (wants_to_end and state.missing and state.words >= matcher.min_words):
-            for _, child in self._children(everyones, keys):
+        if not candidates.top_token_over_budget and not (
+            wants_to_end and state.missing and not planner.matcher.lacking(state.match).words
+        ):
+            for _, child in self._children(beam, keys):
                 children.append(child)  # one that is provisional may come to nothing, so the runner-up goes on too
-                if child.state.provisional is None:
+                if not child.state.match.is_provisional:
                     break
         return children or list(filter(None, [self._last_sentence]))
 
@@ -253,95 +263,108 @@ class Steering(_Selector):
     """A beam that ranks a text by its log-probability less the expected cost of the keywords that it lacks."""
 
     width: int
-    draft: Draft | None
+    draft: GreedyPass | None
     length_penalty: float
     margin: float = _MARGIN
     _best: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        matcher, draft = self.rules.matcher, self.draft
-        request, count = matcher.request, len(matcher.paths)
+        planner, draft = self.rules.planner, self.draft
+        request, count = planner.request, len(planner.paths)
         fits = np.array(
             [draft.best_fits.get(index, -_LEAST_CREDIT) if draft else -_LEAST_CREDIT for index in range(count)]
         )
         self._credits = np.clip(_EXTRA_CREDIT - fits, _LEAST_CREDIT, _MOST_CREDIT)
-        by_chars = (request.max_chars or math.inf) / CHARS_PER_WORD
-        self._most_words = min(request.max_words or math.inf, by_chars, matcher.budget * _WORDS_PER_TOKEN)
+        self._most_words = min(request.most.in_words, planner.budget * _WORDS_PER_TOKEN)
         last = draft.last if draft else None
-        natural = last.words + _WORDS_PER_KEYWORD * len(last.missing) if last else 2 * _WORDS_PER_KEYWORD * (count + 1)
+        natural = (
+            last.match.words + _WORDS_PER_KEYWORD * len(last.missing) if last else 2 * _WORDS_PER_KEYWORD * (count + 1)
+        )
         if count >= _MANY_KEYWORDS:  # a long text gains little from a wide beam
             natural, self.width = max(natural, 2 * _WORDS_PER_KEYWORD * count), max(self.width // 2, 1)
-        self._expected_words = max(min(max(natural, matcher.min_words), _LAST_KEYWORD_AT * self._most_words), 1)
+        self._expected_words = max(
+            min(
+                max(natural, request.least.words, request.least.chars / CHARS_PER_WORD),
+                _LAST_KEYWORD_AT * self._most_words,
+            ),
+            1,
+        )
         has_ended = last is not None and sentences.ends_sentence(last.text.rstrip())
         self._expected_sentences = (
-            sentences.count_sentences(last.text) if last and has_ended and count < _MANY_KEYWORDS else math.inf
+            sentences.count_sentences(last.text, request.language)
+            if last and has_ended and count < _MANY_KEYWORDS
+            else math.inf
         )
 
-    def _current_credits(self, leader: State) -> NDArray[np.float64]:
+    def _current_credits(self, leader: GuidedState) -> NDArray[np.float64]:
         """One set for the whole beam, or its hypotheses could not be compared."""
         count = len(self._credits)
-        room = max(1 - leader.words / self._expected_words, 0.02) * count / max(len(leader.missing), 1)
+        room = max(1 - leader.match.words / self._expected_words, 0.02) * count / max(len(leader.missing), 1)
         pressure = _PRESSURE * max(-math.log2(room or 1), 0)
         # Without this, a keyword that cannot escape its charge would be put off until the tokens run out.
-        overdue = self.rules.charges * min(max(2 * leader.words / self._expected_words - 1, 0), 1)
+        overdue = self.rules.charges * min(max(2 * leader.match.words / self._expected_words - 1, 0), 1)
         if count < _MANY_KEYWORDS:
             return self._credits + pressure + overdue
-        behind = min(leader.words / self._expected_words + _LEAD, 1) * count - (count - len(leader.missing))
+        behind = min(leader.match.words / self._expected_words + _LEAD, 1) * count - (count - len(leader.missing))
         return max(_LEAST_CREDIT + _PACE * behind + pressure, 0) + overdue
 
-    def _keys(self, own: _Candidates, credits: NDArray[np.float64]) -> NDArray[np.float64]:
-        matcher, state, mask = self.rules.matcher, own.hypothesis.state, own.mask
+    def _keys(self, candidates: _Candidates, credits: NDArray[np.float64]) -> NDArray[np.float64]:
+        planner, state, mask = self.rules.planner, candidates.hypothesis.state, candidates.mask
         # The article is written before the keyword that decides it. Among many keywords, another will do.
-        if len(credits) < _MANY_KEYWORDS and (own.steps["article"] == "an").any():
-            a, an = (np.flatnonzero(own.tokens[: own.free] == token) for token in self.rules.articles)
+        if len(credits) < _MANY_KEYWORDS and (candidates.steps["article"] == "an").any():
+            a, an = (np.flatnonzero(candidates.tokens[: candidates.free] == token) for token in self.rules.articles)
             if len(a) and len(an):
-                own.values[an] = max(own.values[an[0]], own.values[a[0]] - 1)
-        if state.missing and state.missing != (matcher.ending,) and self._expected_sentences < math.inf:
-            is_last = sentences.count_sentences(state.text) >= self._expected_sentences
-            own.values[: own.free] -= _EARLY_END * is_last * mask.traits["ends_sentence"][: own.free]
-        may_list = len(credits) >= _MANY_KEYWORDS or matcher.ordered
+                candidates.values[an] = max(candidates.values[an[0]], candidates.values[a[0]] - 1)
+        if state.missing and state.missing != (planner.matcher.ending,) and self._expected_sentences < math.inf:
+            is_last = sentences.count_sentences(state.text, planner.request.language) >= self._expected_sentences
+            candidates.values[: candidates.free] -= (
+                _EARLY_END_PENALTY * is_last * mask.traits["ends_sentence"][: candidates.free]
+            )
+        may_list = len(credits) >= _MANY_KEYWORDS or planner.matcher.ordered
         if may_list and (ends := [span[1] for span in state.spans if span]):
             is_listing = _NO_WORD.fullmatch(state.text, max(ends)) is not None
-            own.values[np.isin(own.tokens, own.steps["token"][own.steps["is_first"]])] -= _LISTING * is_listing
-        keys = own.hypothesis.score + own.values + own.noise - credits[list(state.missing)].sum()
-        keys[own.free :] += credits[own.steps["keyword"]] * own.steps["share"]
-        if (last := matcher.last_keyword(state)) is not None:
+            candidates.values[np.isin(candidates.tokens, candidates.steps["token"][candidates.steps["is_first"]])] -= (
+                _LISTING * is_listing
+            )
+        keys = candidates.hypothesis.score + candidates.values + candidates.noise - credits[list(state.missing)].sum()
+        keys[candidates.free :] += credits[candidates.steps["keyword"]] * candidates.steps["share"]
+        if (last := planner.last_keyword(state)) is not None:
             keys -= credits[last] * mask.undoes
-        is_open = mask.is_legal & mask.has_room
-        if matcher.styled and matcher.is_complete(state):  # whatever the model would not write now is filler
-            if own.tokens[0] in self.rules.end_tokens and matcher.closing(state) is not None:
+        is_open = mask.is_open & mask.has_room
+        if planner.style.is_strict and planner.is_complete(state):  # whatever the model would not write now is filler
+            if candidates.tokens[0] in self.rules.end_tokens and planner.closing(state) is not None:
                 is_open[:] = False
-            elif own.is_cramped:
-                is_open &= own.values > _UNLIKELY
+            elif candidates.top_token_over_budget:
+                is_open &= candidates.values > _UNLIKELY
         return np.where(is_open, keys, -math.inf)
 
     def _normalised(self, score: float, length: int) -> float:
         return float(score / length**self.length_penalty)
 
-    def _ending_here(self, own: _Candidates) -> Hypothesis | None:
-        matcher, before = self.rules.matcher, own.hypothesis
-        if (closing := matcher.closing(before.state)) is None:
+    def _ending_here(self, candidates: _Candidates) -> Hypothesis | None:
+        planner, before = self.rules.planner, candidates.hypothesis
+        if (closing := planner.closing(before.state)) is None:
             return None
-        gain = own.end
-        if matcher.ending is not None and not closing:
+        gain = candidates.end
+        if planner.matcher.ending is not None and not closing:
             gain = 0.0
-        elif own.is_cramped or before.state.words >= self._most_words / 2:
+        elif candidates.top_token_over_budget or before.state.match.words >= self._most_words / 2:
             is_at_end = sentences.ends_sentence(before.state.text.rstrip())
-            gain = max(gain, -_CUT_SHORT + (0 if is_at_end else 2 * own.full_stop))
+            gain = max(gain, -_CUT_SHORT + (0 if is_at_end else 2 * candidates.full_stop))
         score = self._normalised(before.score + gain, before.length + 1)
         if len(self._best) == _KEPT_TEXTS and score <= self._best[-1]:
             return None
-        if finished := self._finished(own, closing, gain):
+        if finished := self._finished(candidates, closing, gain):
             self._best = sorted([*self._best, score], reverse=True)[:_KEPT_TEXTS]
         return finished
 
-    def _beam(self, everyones: Sequence[_Candidates], credits: NDArray[np.float64]) -> list[Hypothesis]:
+    def _beam(self, beam: Sequence[_Candidates], credits: NDArray[np.float64]) -> list[Hypothesis]:
         """Half of the places go by rank. The others go first to texts that lack other keywords than those do."""
         chosen: list[Hypothesis] = []
         passed_over: list[Hypothesis] = []
         provisional: list[Hypothesis] = []
         kinds, texts, floor = set(), set(), -math.inf
-        for key, child in self._children(everyones, [self._keys(own, credits) for own in everyones]):
+        for key, child in self._children(beam, [self._keys(candidates, credits) for candidates in beam]):
             state = child.state
             if key < floor or len(chosen) == self.width or len(passed_over) == 2 * self.width:
                 break
@@ -350,12 +373,16 @@ class Steering(_Selector):
                 floor = max(floor, key - 2 * _LEAST_CREDIT)
                 continue
             # Length dilutes a charge, so a text that rambles on would always look as if it could still win.
-            if self._best and state.words > self._expected_words and self.rules.charges[list(state.missing)].any():
+            if (
+                self._best
+                and state.match.words > self._expected_words
+                and self.rules.charges[list(state.missing)].any()
+            ):
                 continue
             if self.rules.identity(state) in texts:
                 continue
             texts.add(self.rules.identity(state))
-            if state.provisional is not None and not state.under_way:
+            if state.match.is_provisional and not state.under_way:
                 provisional.append(child)
                 continue
             floor = max(floor, key - self.margin)
@@ -367,10 +394,10 @@ class Steering(_Selector):
     def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
         if not options[0].hypothesis.length:
             self._best = []
-        everyones = [self._candidates(own, scores) for own in options]
-        finished = list(filter(None, map(self._ending_here, everyones)))
+        beam = [self._candidates(option, scores) for option in options]
+        finished = list(filter(None, map(self._ending_here, beam)))
         credits = self._current_credits(options[0].hypothesis.state)
-        alive = self._beam(everyones, credits)
+        alive = self._beam(beam, credits)
         if not alive and not self._best:
-            alive = self._beam([self._candidates(own, scores, None) for own in options], credits)
+            alive = self._beam([self._candidates(option, scores, None) for option in options], credits)
         return [*finished, *alive]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from keystitch.errors import KeystitchError, UsageError
 from keystitch.inference.remote.client import CallFailed, Client
 from keystitch.inference.remote.replies import Completion, escaped
-from keystitch.text.prompts import Message
+from keystitch.requests.prompts import Message
 
 #: What a server may reject, and how its message then names it. Without a name, the first four are given up in turn.
 _OPTIONAL = {

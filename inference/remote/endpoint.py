@@ -12,8 +12,8 @@ from keystitch.inference.remote.client import CallFailed, Client
 from keystitch.inference.remote.dialect import Dialect, Prompt, SamplingParams
 from keystitch.inference.remote.replies import Reply, read_reply
 from keystitch.models.served import ServedDecoding
-from keystitch.text.prompts import Message
-from keystitch.text.request import parse_request
+from keystitch.requests.prompts import Message
+from keystitch.requests.request import parse_request
 
 #: vLLM and SGLang continue a last message only when told to. Others do so unasked, and may reject these.
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}

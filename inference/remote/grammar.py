@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from keystitch.text import guarantee
-from keystitch.text.request import Request
+from keystitch.requests.request import Request
+from keystitch.text import mentions
 
 #: Words between two keywords. Without a bound, a model finishes its thought and then rambles.
 _GAP_WORDS = 8
@@ -16,7 +16,7 @@ def _literal(text: str) -> str:
 
 def _order(request: Request, draft: str) -> Sequence[int]:
     """A grammar for any order would grow with its factorial. So it is the draft's, and then what that lacks."""
-    spans = guarantee.locate_request(request, draft)
+    spans = request.locate(draft)
     indices = range(len(spans))
     return indices if request.ordered else sorted(indices, key=lambda index: spans[index] or (len(draft), 0))
 
@@ -24,7 +24,7 @@ def _order(request: Request, draft: str) -> Sequence[int]:
 def keyword_grammar(request: Request, draft: str) -> str:
     """It keeps to `max_words` too. The other constraints are left to the check."""
     edges = [request.starts_with or "", request.ends_with or ""]
-    inside = guarantee.locate(" \n".join(edges), request.keywords, ordered=request.ordered)
+    inside = mentions.locate(" \n".join(edges), request.keywords, ordered=request.ordered)
     keywords = [
         [word for word in request.keywords[index] if word not in request.capitalised]
         for index in _order(request, draft)
@@ -32,8 +32,8 @@ def keyword_grammar(request: Request, draft: str) -> str:
     ]
     needed = len(" ".join(edges).split()) + sum(max(len(word.split()) for word in choices) for choices in keywords)
     gaps = len(keywords) + 1
-    most = max(_GAP_WORDS, 2 * (request.min_words or 0) // gaps)
-    most = min(most, max(0, request.max_words - needed) // gaps) if request.max_words else most
+    most = max(_GAP_WORDS, int(2 * request.least.words) // gaps)
+    most = int(min(most, max(0, request.most.words - needed) / gaps))
     gap = f'(" " word){{0,{most}}}' if most else ""
     parts = [f"({' | '.join(map(_literal, choices))}) [,.;:]?" for choices in keywords]
     opening = f'{_literal(edges[0])} {gap} " "' if edges[0] else f'(word " "){{0,{most}}}' if most else ""

@@ -4,22 +4,19 @@ import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from keystitch.errors import KeystitchError, RowError
-from keystitch.files.requests import Row
-from keystitch.inference.constraints import edges
-from keystitch.inference.constraints.drafts import Constraints, usable_keywords
+from keystitch.inference.engines.base import Candidate, Result
 from keystitch.inference.remote.endpoint import Endpoint
-from keystitch.inference.remote.repair import Repairer, Text
+from keystitch.inference.remote.repair import Repairer
 from keystitch.models.served import ServedDecoding
-from keystitch.text import forms
-from keystitch.text.request import Request
-
-Result = list[Text] | RowError
+from keystitch.requests.request import Request
 
 
-class RemoteModel:
+class ServerEngine:
+    precision: str | None = None
+    has_relations = False
+
     def __init__(self, decoding: ServedDecoding) -> None:
         self.settings, self.server = decoding.settings, decoding.server
         self.examples, self.endpoint = decoding.examples, Endpoint(decoding)
@@ -28,20 +25,11 @@ class RemoteModel:
     def usage(self) -> Counter[str]:
         return self.endpoint.client.usage
 
-    def _request(self, row: Row) -> Request:
-        """One that cannot be met costs no call."""
-        request = forms.with_settings(row.request(), self.settings.model_dump(include=forms.SETTINGS))
+    def _texts(self, request: Request) -> Result:
         if request.relations:
-            raise RowError("unsupported", "a server cannot honour relations. They need reseal, with an identifier.")
-        keywords = usable_keywords(request)
-        Constraints(request, keywords, self.settings, styled=False).check_satisfiable()
-        edges.check_satisfiable(request)
-        return replace(request, keywords=keywords)
-
-    def _texts(self, row: Row) -> Result:
-        texts: list[Text] = []
+            return RowError("unsupported", "a server cannot honour relations. They need reseal, with an identifier.")
+        texts: list[Candidate] = []
         try:
-            request = self._request(row)
             while len(texts) < self.settings.outputs:
                 earlier = [one.text for one in texts]
                 texts.append(Repairer(self.endpoint, request, self.settings, self.examples, earlier).run())
@@ -57,14 +45,13 @@ class RemoteModel:
             return False
         return under_way < self.server.concurrency
 
-    def answer(self, rows: Sequence[Row]) -> Iterator[tuple[int, Result]]:
-        """Each row's index and its texts, as they are finished. A failure of the server is raised after them."""
-        waiting, client, under_way = deque(enumerate(rows)), self.endpoint.client, 0
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Result]]:
+        waiting, client, under_way = deque(enumerate(requests)), self.endpoint.client, 0
         finished: queue.SimpleQueue[tuple[int, Result | BaseException]] = queue.SimpleQueue()
 
-        def work(index: int, row: Row) -> None:
+        def work(index: int, request: Request) -> None:
             try:
-                finished.put((index, self._texts(row)))
+                finished.put((index, self._texts(request)))
             except BaseException as error:
                 finished.put((index, error))
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 
 import regex
 
+from keystitch.constraints.base import Violation
+from keystitch.inference.matching.matcher import Matcher
 from keystitch.inference.remote.replies import Step
-from keystitch.text import guarantee, sentences
-from keystitch.text.checking import locate_in_turn
-from keystitch.text.request import Request
+from keystitch.requests.request import Request
+from keystitch.text import mentions, sentences
 
 #: For each keyword that is still to be written after a prefix: one that the draft had, and one that it lacked.
 _REWRITTEN, _LACKING = 1.0, 4.0
@@ -49,7 +50,7 @@ class Move:
 def _joined(before: str, word: str, *, is_english: bool = False) -> str:
     if is_english and (article := _ARTICLE.match(before)) and word[0].isascii() and word[0].isalpha():
         before = before[: article.start() + 1] + "n" * bool(regex.match("(?i)[aeio]|u(?!.[aeiou])", word))
-    is_unspaced = not before or (guarantee.UNSPACED.match(word) and not before[-1].isascii())
+    is_unspaced = not before or (mentions.UNSPACED.match(word) and not before[-1].isascii())
     return before + ("" if is_unspaced or regex.match(r"[.,;:!?]", word) else " ") + word
 
 
@@ -74,24 +75,20 @@ class RepairPlanner:
     """A reply, and the ways to go on from its good beginning."""
 
     def __init__(
-        self, request: Request, text: str, steps: Mapping[int, Step], faults: Sequence[guarantee.Violation], made: Move
+        self, request: Request, text: str, steps: Mapping[int, Step], faults: Sequence[Violation], made: Move
     ) -> None:
         self.request, self.text, self.steps, self.made = request, text, steps, made
-        self.spans = locate_in_turn(request, text)
-        self.anywhere = guarantee.locate_request(replace(request, ordered=False), text)
-        banned = [one.span[0] for one in faults if one.span]
-        if request.numbers is not None:
-            banned += [one.start() for one in regex.finditer(r"\d[\d,.]*", text) if self._invents(one[0])][:1]
+        self.matcher, self.spans = Matcher(request), request.locate(text, unfinished=True)
+        self.anywhere = replace(request, ordered=False).locate(text)
+        # The span of a missing keyword is only a hint, so the text is good up to the first span of any other fault.
+        banned = [one.span[0] for one in faults if one.span and one.rule not in ("keywords", "order")]
         self.good = min(banned, default=len(text)) if text.startswith(request.starts_with or "") else -1
-        self.rules = {one.rule for one in faults}
-
-    def _invents(self, number: str) -> bool:
-        return guarantee.violation(Request("", (), numbers=self.request.numbers), number, []) is not None
+        self.is_short = any(one.rule.startswith("min_") for one in faults)
 
     def _cuts(self) -> Iterator[int]:
         """Between words. In a script without spaces, that is between any two tokens."""
         cuts = {0, *(one.start() for one in _CUT.finditer(self.text))}
-        cuts |= {at for at in self.steps if guarantee.UNSPACED.match(self.text, at)}
+        cuts |= {at for at in self.steps if mentions.UNSPACED.match(self.text, at)}
         for cut in sorted(cuts):
             is_inside = any(span and span[0] < cut < span[1] for span in self.spans)
             if len(self.request.starts_with or "") <= cut <= self.good and not is_inside:
@@ -105,12 +102,12 @@ class RepairPlanner:
         parting = max((at for at in shared if at in self.steps and addition.startswith(self.text[cut:at])), default=cut)
         return _token_cost(self.steps.get(parting), addition[parting - cut :])
 
-    def _has_room(self, prefix: str, unplaced: Sequence[int]) -> bool:
-        request = self.request
-        shortest = [min(request.keywords[index], key=len) for index in unplaced]
-        rest = " ".join([prefix, *shortest, *filter(None, [request.ends_with])])
-        bounds = Request("", (), max_words=request.max_words, max_chars=request.max_chars)
-        return guarantee.violation(replace(bounds, max_sentences=request.max_sentences), rest, []) is None
+    def _may_go_on(self, move: Move) -> bool:
+        """Return whether the prefix breaks no constraint, loses no keyword, and leaves room for the others."""
+        state = self.matcher.write(self.matcher.start, move.prefix)
+        if state is None or state.is_provisional or min(self.matcher.spare(state)) < 0:
+            return False
+        return self.request.locate(move.prefix, unfinished=True).count(None) <= move.unplaced
 
     def _move(self, cut: int, prefix: str, cost: float, unplaced: Sequence[int], *, is_final: bool = False) -> Move:
         outlook = sum(_REWRITTEN if self.anywhere[index] else _LACKING for index in unplaced)
@@ -140,21 +137,21 @@ class RepairPlanner:
                 continue
             cost, prefix = min(options, key=lambda option: option[0])
             cost += _NO_GAIN * bool(self.spans[index]) + _AFTERTHOUGHT * sentences.ends_sentence(before)
-            if not self.text.startswith(prefix) or guarantee.runs_on_after(self.text, len(prefix)):
+            if not self.text.startswith(prefix) or mentions.runs_on_after(self.text, len(prefix)):
                 yield self._move(cut, prefix, cost, [other for other in unplaced if other != index])
 
     def _detours(self, cut: int, unplaced: Sequence[int]) -> Iterator[Move]:
         """Another of the model's own tokens, where its text ends too soon or has what it must not."""
         before, after = self.text[:cut], self.text[cut:]
         is_banned = self.good < len(self.text) and not self.text[cut : self.good].strip()
-        is_ending = len(after.strip()) <= 1 and (unplaced or not self.rules.isdisjoint({"min_words", "min_sentences"}))
+        is_ending = len(after.strip()) <= 1 and (unplaced or self.is_short)
         if not (is_banned or is_ending) or not (step := self.steps.get(cut)):
             return
         words = (
             (token, logprob)
             for token, logprob in sorted(step.alternatives.items(), key=lambda entry: -entry[1])
             if regex.fullmatch(r" ?\p{L}+|,", token) and not after.startswith(token)
-            if token[0] in " ," or not before or guarantee.UNSPACED.match(token)
+            if token[0] in " ," or not before or mentions.UNSPACED.match(token)
         )
         for token, logprob in itertools.islice(words, _DETOURS_PER_PLACE):
             yield self._move(cut, (before + token).strip(), _DETOUR - logprob, unplaced)
@@ -178,9 +175,6 @@ class RepairPlanner:
         ending = self.request.ends_with or ""
         for cut in self._cuts():
             unplaced = [index for index, span in enumerate(self.spans) if not span or span[1] > cut]
-            for move in (*self._placings(cut, unplaced), *self._detours(cut, unplaced)):
-                rest = [index for index, span in enumerate(locate_in_turn(self.request, move.prefix)) if not span]
-                if len(rest) <= move.unplaced and self._has_room(move.prefix, rest):
-                    yield move
-            if may_end and cut and all(guarantee.mentions(ending, self.request.keywords[one]) for one in unplaced):
+            yield from filter(self._may_go_on, (*self._placings(cut, unplaced), *self._detours(cut, unplaced)))
+            if may_end and cut and all(mentions.mentions(ending, self.request.keywords[one]) for one in unplaced):
                 yield from self._endings(cut)

@@ -4,34 +4,26 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from keystitch.config.generate import DecodeSettings
 from keystitch.config.server import Repair
+from keystitch.constraints.base import Violation
 from keystitch.errors import ErrorCode, RowError
+from keystitch.inference.engines.base import RETRY_TEMPERATURE, Candidate
 from keystitch.inference.remote.client import CallFailed
 from keystitch.inference.remote.dialect import SamplingParams
 from keystitch.inference.remote.endpoint import Endpoint
 from keystitch.inference.remote.grammar import keyword_grammar
 from keystitch.inference.remote.places import Move, RepairPlanner
 from keystitch.inference.remote.replies import Reply, Step
-from keystitch.text import checking, guarantee, prompts, sentences
-from keystitch.text.prompts import Message
-from keystitch.text.request import Request
+from keystitch.requests import prompts
+from keystitch.requests.prompts import Message
+from keystitch.requests.request import Request
+from keystitch.text import sentences
 
-_TOKENS_PER_WORD = 3
-_RETRY_TEMPERATURE = 0.7
 #: In nats, for each keyword that a prefix leaves to fewer calls than there are such keywords.
 _TOO_FEW_CALLS = 10.0
 _MAX_FAULTS = 3
-
-
-class Text(NamedTuple):
-    text: str
-    spans: Sequence[guarantee.Span | None]
-    score: float | None
-    """The mean log-probability of the tokens that the model chose."""
-    relations: None = None
 
 
 class Repairer:
@@ -52,19 +44,18 @@ class Repairer:
         self.calls, self.most_calls = 0, endpoint.client.settings.calls_per_row
         self.moves: list[Move] = []
         self.tried: set[str] = set()
-        self.nearest: tuple[str, list[guarantee.Violation]] | None = None
+        self.nearest: tuple[str, list[Violation]] | None = None
         self.faults: list[str] = []
-        self.unfinished: Text | None = None
+        self.unfinished: Candidate | None = None
         """A text that meets the request, but stops in mid-sentence where the first draft did not."""
 
     def _params(self, *, sampled: bool = False) -> SamplingParams:
         settings, request = self.settings, self.request
         key = repr((settings.seed, request.id, len(self.earlier), self.calls)).encode()
-        least = max(request.min_words or 0, 10 * (request.min_sentences or 0))
         self.calls += 1
         return SamplingParams(
-            max(settings.max_tokens, _TOKENS_PER_WORD * least),
-            settings.temperature or (_RETRY_TEMPERATURE if sampled or self.earlier else 0.0),
+            request.token_budget(settings.max_tokens),
+            settings.temperature or (RETRY_TEMPERATURE if sampled or self.earlier else 0.0),
             settings.top_p,
             int.from_bytes(hashlib.blake2b(key, digest_size=4).digest()) >> 1,
         )
@@ -86,16 +77,14 @@ class Repairer:
         """Every other time from the start, since a small model that is shown its text tends to repeat it."""
         if not self.nearest or not self.endpoint.has_chat or self.calls % 2 == 0:
             return self._go_on(self.request.starts_with or "", sampled=True)
-        text, violations = self.nearest
-        correction = prompts.correction(self.request, text, violations)
+        text = self.nearest[0]
+        correction = prompts.correction(self.request, text)
         turns = [*self.messages, Message("assistant", text), Message("user", correction)]
         return self.endpoint.write(turns, self._params(sampled=self.calls > 1), self.protected)
 
-    def _problems(self, text: str) -> list[guarantee.Violation]:
-        repeated = [guarantee.Violation("outputs", "the text was written before")] * (text in self.earlier)
-        spans = guarantee.locate_request(self.request, text)
-        figures = checking.figures(self.request, text, spans) if self.settings.no_figures else []
-        return [*guarantee.violations(self.request, text, spans), *figures, *repeated]
+    def _problems(self, text: str) -> list[Violation]:
+        repeated = [Violation("outputs", "the text was written before")] * (text in self.earlier)
+        return [*self.request.violations(text), *repeated]
 
     def _best_move(self) -> Move | None:
         left = self.most_calls - self.calls
@@ -109,7 +98,7 @@ class Repairer:
             if move.prefix in self.tried or not (move.is_final or (left and self._continuation())):
                 continue
             self.tried.add(move.prefix)
-            if not any(move.is_final or one.span for one in self._problems(move.prefix)):
+            if not move.is_final or not self._problems(move.prefix):
                 return move
         return None
 
@@ -138,11 +127,11 @@ class Repairer:
         waits = self.endpoint.can("feedback") and self.calls < self.most_calls // 3
         return not waits and self.endpoint.can("grammar")
 
-    def _text(self, text: str, steps: Mapping[int, Step]) -> Text:
+    def _text(self, text: str, steps: Mapping[int, Step]) -> Candidate:
         score = sum(step.logprob for step in steps.values()) / len(steps) if steps else None
-        return Text(text, guarantee.locate_request(self.request, text), score)
+        return Candidate(text, score)
 
-    def _search(self) -> Text | None:
+    def _search(self) -> Candidate | None:
         wants_stop = False
         for move, reply in self._attempts():
             if reply.is_refusal:
@@ -168,7 +157,7 @@ class Repairer:
                 self.moves += planner.moves(may_end=not reply.fault)
         return None
 
-    def run(self) -> Text:
+    def run(self) -> Candidate:
         """Raises a `RowError` rather than give a near miss."""
         try:
             found = self._search() or self.unfinished

@@ -4,23 +4,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from keystitch.commands.constraint_flags import ConstraintFlags, with_constraint_flags
 from keystitch.commands.options import (
     AsJson,
     Assignments,
-    Capitalise,
     ColumnNames,
     Encoding,
-    EndsWith,
-    Grounded,
-    Inflect,
     KeywordsColumns,
     MaxCalls,
-    NoFigures,
-    Order,
     Overwrite,
     RecipeName,
     Server,
-    StartsWith,
     exit_on_errors,
     given,
     logged,
@@ -132,6 +126,7 @@ def _sample(requests: list[str], count: int, decoding: "Decoding", recipe: "Reci
     )
 
 
+@with_constraint_flags
 def generate(
     requests: Annotated[
         list[str] | None, typer.Argument(metavar="[REQUESTS]...", help="Request files, or - for standard input.")
@@ -163,14 +158,8 @@ def generate(
     identifier: Annotated[
         str | None, typer.Option(help="What finds relations: a spaCy pipeline, as spacy:NAME, or a model that has one.")
     ] = None,
-    order: Order = None,
-    min_words: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
-    max_words: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
-    max_chars: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
-    min_sentences: Annotated[int | None, typer.Option(min=0, help="For rows that do not say.")] = None,
-    max_sentences: Annotated[int | None, typer.Option(min=1, help="For rows that do not say.")] = None,
-    starts_with: StartsWith = None,
-    ends_with: EndsWith = None,
+    *,
+    rules: ConstraintFlags,
     instruction: Annotated[str | None, typer.Option(help="What to write, for rows that do not say.")] = None,
     template: Annotated[
         str | None, typer.Option(help="Each row's instruction, from its columns: 'Describe {name}: {attributes}'.")
@@ -182,15 +171,10 @@ def generate(
     show_prompt: Annotated[
         bool, typer.Option("--show-prompt", help="Only print what the model would see for the first request.")
     ] = False,
-    inflect: Inflect = False,
-    capitalise: Capitalise = False,
-    grounded: Grounded = False,
     entailment_model: Annotated[
         str | None, typer.Option(help="An NLI model, to prefer texts that follow from the source.")
     ] = None,
     source: Annotated[str | None, typer.Option(help="Text to condition on, for rows that have none.")] = None,
-    avoid: Annotated[list[str] | None, typer.Option(help="A word or phrase that no row may write.")] = None,
-    no_figures: NoFigures = False,
     outputs: Annotated[int | None, typer.Option("-n", "--outputs", help="Distinct texts per request.")] = None,
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is greedy.")] = None,
     length_penalty: Annotated[float | None, typer.Option(help="Higher favours longer texts.")] = None,
@@ -244,8 +228,6 @@ def generate(
         raise UsageError("-k prints one sentence; the options for files and clusters need request files")
     if retry_failed and (overwrite or sample or out in (None, "-")):
         raise UsageError("--retry-failed needs the --out of an earlier job, and neither --overwrite nor --sample")
-    if order not in (None, "fixed", "free"):
-        raise UsageError(f"--order {order}: it is fixed or free")
     from keystitch.files import notices
     from keystitch.runtime import console
 
@@ -258,11 +240,10 @@ def generate(
         from keystitch.models.served import ServedDecoding
         from keystitch.runtime import mlflow_client
 
-        decode = given(avoid=avoid or None, no_figures=no_figures or None, outputs=outputs, beam=beam, seed=seed)
+        decode = rules.settings | given(outputs=outputs, beam=beam, seed=seed)
         decode |= given(length_penalty=length_penalty, temperature=temperature, top_p=top_p, precision=precision)
         decode |= given(identifier=identifier, entailment_model=entailment_model, examples=examples or None)
         decode |= given(instruction=instruction, template=template, system=system)
-        decode |= given(inflect=inflect or None, capitalise=capitalise or None, grounded=grounded or None)
         running = given(engine=engine, actors=actors, device=device, batch_size=batch_size, shard_rows=shard_rows)
         running |= given(max_error_rate=max_error_rate, gpus=gpus)
         serving = given(url=server, concurrency=concurrency, max_calls=max_calls)
@@ -270,9 +251,7 @@ def generate(
         is_served = bool(settings.server.url or serving)
         if is_served and settings.server.max_calls and requests and not sample and out in (None, "-"):
             raise UsageError("--max-calls needs --out, where the rows that are done can be kept")
-        defaults = given(order=order, min_words=min_words, max_words=max_words, max_chars=max_chars, source=source)
-        defaults |= given(min_sentences=min_sentences, max_sentences=max_sentences)
-        defaults |= given(starts_with=starts_with, ends_with=ends_with)
+        defaults = rules.defaults | given(source=source)
         columns = Columns.from_options(
             column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
         )

@@ -25,17 +25,10 @@ MaxCalls = Annotated[int | None, typer.Option(help="Stop after this many calls t
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Encoding = Annotated[str | None, typer.Option(help="Of text files, where the guess is wrong: cp1250, cp1251.")]
 ColumnNames = Annotated[
-    list[str] | None, typer.Option(metavar="FIELD=NAME", help="Read a field from a column; FIELD= unmaps it.")
+    list[str] | None,
+    typer.Option(metavar="FIELD=NAME", help="Read a field from a column. pass=NAME says that a column is your own."),
 ]
 KeywordsColumns = Annotated[list[str] | None, typer.Option(help="A column with keywords; may be repeated.")]
-Inflect = Annotated[bool, typer.Option("--inflect", help="A keyword may take any of its English forms.")]
-Capitalise = Annotated[
-    bool, typer.Option("--capitalise", help="A keyword may take a capital at the start of a sentence.")
-]
-Grounded = Annotated[bool, typer.Option("--grounded", help="No number that the request does not have.")]
-NoFigures = Annotated[bool, typer.Option("--no-figures", help="No digit or currency sign outside keywords.")]
-StartsWith = Annotated[str | None, typer.Option(help="The exact start, for rows that do not say.")]
-EndsWith = Annotated[str | None, typer.Option(help="The exact end, for rows that do not say.")]
 Order = Annotated[str | None, typer.Option(help="fixed or free, for rows that do not say.")]
 
 _KEPT_LOGS = 50

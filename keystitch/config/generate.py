@@ -1,22 +1,51 @@
 """Settings of decoding, and of the bulk job around it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    create_model,
 )
 from pydantic import model_validator as validator
 
 from keystitch.config.base import Device, Phrase, Settings, Share
+from keystitch.constraints import JOB_FIELDS, fields
+from keystitch.errors import RowError
 
 
-class DecodeSettings(Settings):
+def _setting(field: fields.Field) -> tuple[Any, Any]:
+    """Return the type and the default of the setting that a constraint's field becomes."""
+
+    def parse(value: Any) -> Any:
+        try:
+            return value and field.parse(value, field.name)
+        except RowError as error:
+            raise ValueError(str(error)) from None
+
+    kind, default = {bool: (bool, False), str: (str | None, None), list[str]: (tuple[str, ...], ())}[field.type]
+    return Annotated[kind, AfterValidator(parse)], Field(default, description=field.help)
+
+
+if TYPE_CHECKING:
+    ConstraintSettings = Settings
+else:
+    ConstraintSettings = create_model(
+        "ConstraintSettings", __base__=Settings, **{name: _setting(field) for name, field in JOB_FIELDS.items()}
+    )
+
+
+class DecodeSettings(ConstraintSettings):
     """All that decides the text of an output."""
 
+    constraints: tuple[str, ...] = ()
+    """Constraints of your own, each named as `rules.py:Name` or `module:Name`."""
+    revisions: Annotated[int, Field(ge=0, le=20)] = 3
+    """How often a text that fails verification is written again, before its row fails."""
     beam: Annotated[int, Field(ge=1, le=128)] = 5
     """Hypotheses kept per request; 1 is greedy search. `guided` has [defaults of its own](guided.md#settings)."""
     length_penalty: float = 1.0
@@ -34,7 +63,7 @@ class DecodeSettings(Settings):
     shortfall_penalty: NonNegativeFloat = 0.0
     """Nats charged for each word by which a text falls short of that aim."""
     max_tokens: Annotated[int, Field(ge=4, le=2048)] = 96
-    """Most tokens that the model writes beside the keywords; more if `min_words` needs them."""
+    """Most tokens that the model writes beside the keywords; more if a lower bound needs them."""
     no_repeat_words: NonNegativeInt = 4
     """No run of this many words is written twice, across segments. 0 allows any."""
     max_marks: PositiveInt | None = None
@@ -48,18 +77,10 @@ class DecodeSettings(Settings):
     """Start no second sentence, unless `min_words` is above 40 or the keywords leave no other way."""
     figure_penalty: NonNegativeFloat = 0.0
     """Nats charged for each digit or currency sign outside the keywords. Made-up dates are a beam's cheapest filler."""
-    avoid: tuple[Phrase, ...] = ()
-    """Added to every request's `avoid`."""
     discourage: tuple[Phrase, ...] = ()
     """Like `avoid`, but at a price: these are written only where nothing else fits nearly as well."""
     discourage_penalty: NonNegativeFloat = 3.0
     """Nats charged for each of them."""
-    inflect: bool = False
-    """A keyword may take any of its English forms."""
-    capitalise: bool = False
-    """A keyword may take a capital at the start of a sentence."""
-    grounded: bool = False
-    """Write no number that the request does not have, in digits or as an English word."""
     entailment_model: str | None = None
     """An NLI model, such as `facebook/bart-large-mnli`. It ranks finished texts by their agreement with `source`."""
     instruction: str | None = None
@@ -72,8 +93,6 @@ class DecodeSettings(Settings):
     """Worked examples: requests with a `reference`, or files of them. Unset, short texts get built-in ones."""
     draft_first: bool = True
     """`guided` keeps the model's greedy text where that meets the request, and searches only for the other rows."""
-    no_figures: bool = False
-    """Write no digit or currency sign outside the keywords."""
     outputs: Annotated[int, Field(ge=1, le=128)] = 1
     """Distinct texts per request, as `candidates`."""
     diversity: NonNegativeFloat = 2.0

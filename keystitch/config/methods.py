@@ -69,11 +69,8 @@ class MethodSpec:
     def for_model(self, *, is_chat: bool) -> "MethodSpec":
         return self.on_chat if is_chat and self.on_chat else self
 
-    def honoured(self, trained_with: Mapping[str, Any]) -> tuple[str, ...]:
-        """Those of `request.NEWER_FIELDS` that it honours, on a model that was `trained_with` these."""
-        edges = ("starts_with", "ends_with") if self.guarantees_keywords and self.identifier != "required" else ()
-        instruction = ("instruction",) if self.takes_instruction or trained_with.get("instruction") else ()
-        return (*instruction, *edges, "min_sentences", "max_sentences")
+    def follows_instructions(self, trained_with: Mapping[str, Any]) -> bool:
+        return self.takes_instruction or bool(trained_with.get("instruction"))
 
 
 _PLAIN_BEAM = MethodSpec("k2s", _K2S, (_K2S, _SINGLE_PASS), guarantees_keywords=False, identifier="optional")

@@ -9,7 +9,7 @@ from pydantic import (
 from pydantic import model_validator as validator
 
 from keystitch.config.base import Phrase, Settings, Share, SplitSize, check_order
-from keystitch.text.request import MAX_KEYWORDS
+from keystitch.text.mentions import MAX_KEYWORDS
 
 
 class KeywordSettings(Settings):

@@ -6,10 +6,11 @@ from urllib.parse import urlsplit
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from keystitch.config.base import Settings
+from keystitch.constraints import JOB_FIELDS
 
 #: The decode settings that a server can honour. The others belong to a search, or to weights in this process.
 DECODE_SETTINGS = (
-    *("instruction", "template", "system", "examples", "avoid", "inflect", "capitalise", "grounded", "no_figures"),
+    *("instruction", "template", "system", "examples", *JOB_FIELDS, "constraints", "revisions"),
     *("outputs", "temperature", "top_p", "seed", "max_tokens"),
 )
 #: Those of this section that decide the text. The address is not among them: a server may come back at another.

@@ -10,7 +10,7 @@ from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 from keystitch.evaluation import metrics
 from keystitch.evaluation.metrics import Measure, Skipped, ngrams, ratio, referenced
 from keystitch.evaluation.systems import Answer
-from keystitch.text import guarantee, relations
+from keystitch.text import mentions, relations
 from keystitch.text.relations import Triple
 
 
@@ -51,7 +51,7 @@ def _mentioned(text: str | None, names: Sequence[str]) -> set[str]:
 def entities_kept(answers: Sequence[Answer]) -> Measure:
     def kept(answer: Answer) -> int:
         text = (answer.text or "").lower()
-        return sum(any(guarantee.occurrences(text, name.lower())) for name in _names(answer))
+        return sum(any(mentions.occurrences(text, name.lower())) for name in _names(answer))
 
     return ratio([(kept(answer), len(_names(answer))) for answer in answers])
 

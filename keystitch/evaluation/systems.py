@@ -14,10 +14,10 @@ from keystitch.files import outputs, summaries, texts
 from keystitch.files.records import detect_format, read_records
 from keystitch.files.requests import Columns
 from keystitch.files.tables import Record, column_key
+from keystitch.requests.request import Request
 from keystitch.runtime import console
-from keystitch.text import forms, guarantee, relations
-from keystitch.text.guarantee import Span
-from keystitch.text.request import Request
+from keystitch.text import relations
+from keystitch.text.mentions import Span
 
 #: Columns of a task's requests that metrics read.
 _GIVEN = ("seen", "entities")
@@ -51,7 +51,7 @@ class Answer:
         """Why this row does not count as satisfied."""
         if self.request is None or self.text is None:
             return self.error or "no text"
-        return guarantee.violation(self.request, self.text, self.spans)
+        return next((violation.message for violation in self.request.violations(self.text)), None)
 
 
 def prorated(summary: summaries.Summary, rows: int) -> summaries.Summary:
@@ -108,19 +108,9 @@ class _OutputHeader:
             raise UsageError(f"{place}: no text column (found: {', '.join(names)}). Is it an output of `generate`?")
 
 
-def _answer(identity: str, request: Request | None, text: str | None, claimed: Any = None, error: Any = None) -> Answer:
-    """The row's own spans are used only if they hold, so that any tool's output can be judged."""
-    spans: list[Span | None] = []
-    if request and text is not None:
-        try:
-            spans = [
-                (int(start), int(end)) for start, end in (json.loads(claimed) if isinstance(claimed, str) else claimed)
-            ]
-        except (TypeError, ValueError):
-            spans = []
-        if guarantee.violation(request, text, spans):
-            spans = guarantee.locate_request(request, text)
-    return Answer(identity, request, text, spans, error)
+def _answer(identity: str, request: Request, text: str | None, error: Any = None) -> Answer:
+    """The keywords are located here, so that any tool's output can be judged."""
+    return Answer(identity, request, text, [] if text is None else request.locate(text), error)
 
 
 def _with_words(request: Request, answer: Answer) -> Request:
@@ -153,27 +143,27 @@ def _read_answer(
     notes = {name: values.get(name) for name in (*_GIVEN, *outputs.RELATION_FIELDS, "candidates")}
     unread = Answer(str(row.fields["id"]), None, text, [], error, notes)
     try:
-        request = _with_words(forms.with_settings(row.request(source_suffices=True), decode), unread)
+        request = _with_words(row.request(source_suffices=True).for_job(decode), unread)
     except RowError as problem:
         return replace(unread, error=error or str(problem))
-    return replace(_answer(unread.id, request, text, values.get("spans"), error), notes=notes)
+    return replace(_answer(unread.id, request, text, error), notes=notes)
 
 
 def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] | None = None) -> System:
-    """`decode` says which forms of a keyword count, for an output that has no summary to say so."""
+    """`decode` has the job's constraints, for an output that has no summary to give them."""
     path = storage.absolute(output)
     summary = texts.finished_summary(output)
     if summary and storage.is_folder(path) and (damaged := summaries.damaged_shards(path, summary)):
         raise UsageError(f"{output}: is damaged: {next(iter(damaged.values()))}. The command that made it mends it.")
     answers: list[Answer] = []
-    lenient = {key: bool((decode or {}).get(key)) for key in ("inflect", "capitalise")} | texts.allowed_forms(summary)
+    rules = texts.job_settings(summary) if summary else decode or {}
     for file in storage.expand([output]):
         kind = detect_format(file)
         if kind == "text":
             raise UsageError(f"{file}: plain text has no keywords to judge by. Generate to .jsonl, .csv or a folder.")
         for record in read_records(file, kind, _OutputHeader()):
             place = f"{file}, {record.place}"
-            answers.append(_read_answer(record, len(answers), place, summary, lenient, from_cells=kind == "delimited"))
+            answers.append(_read_answer(record, len(answers), place, summary, rules, from_cells=kind == "delimited"))
     if not answers:
         raise UsageError(f"{output}: no rows in it")
     if summary and len(answers) != summary["rows"]:  # one file, which its owner may have edited

@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterable, Iterator
 
 from keystitch import storage
+from keystitch.constraints.avoid import MAX_BANS
+from keystitch.constraints.fields import as_phrases
 from keystitch.errors import RowError, UsageError
 from keystitch.files.cells import split_bans
 from keystitch.files.lines import read_lines
-from keystitch.text.request import phrases
 
-MAX_BANS = 10_000
 _FILE_NAME = re.compile(r"(?i)[^\"\[].*\.(txt|[ct]sv|jsonl?|xlsx?|li?st)(\.gz)?")
 
 
 def _checked(text: str, place: str, *, is_phrase: bool = False) -> tuple[str, ...]:
     try:
-        return phrases(split_bans(text, is_phrase=is_phrase), "avoid", MAX_BANS)
+        return as_phrases(split_bans(text, is_phrase=is_phrase), "avoid", MAX_BANS)
     except RowError as error:
         raise UsageError(f"{place}: {error}") from None
 

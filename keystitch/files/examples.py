@@ -8,7 +8,7 @@ from typing import Any
 from keystitch.errors import RowError, UsageError
 from keystitch.files.requests import Columns, Row, find_requests, read_rows
 from keystitch.files.tables import column_key
-from keystitch.text.request import FIELDS, read_field
+from keystitch.requests.request import FIELDS, read_field
 
 MAX_EXAMPLES = 64
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from keystitch.constraints.fields import is_blank
 from keystitch.files.cells import flattened, printed_list, split_bans, split_keywords, split_triples, unescaped
 from keystitch.files.number_formats import Shown
 from keystitch.files.tables import column_key
 from keystitch.files.values import MAYBE_MISSING, MISSING, WHOLE_FLOAT, whole
-from keystitch.text.request import is_blank
 
 NUMBERED_KEYWORD = re.compile(r"(keywords?|kw)_?(\d{1,9})")
 #: Among several columns of keywords, those that hold one each, and those that hold lists.

@@ -12,10 +12,11 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from keystitch.constraints.fields import is_blank
 from keystitch.errors import RowError, UsageError
 from keystitch.files import sheets, spool
 from keystitch.files.cells import join_cell, split_bans, split_keywords
-from keystitch.text.request import FIELDS, is_blank, read_field
+from keystitch.requests.request import FIELDS, read_field
 
 FORMAT_VERSION = 1
 SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
@@ -30,19 +31,11 @@ RELATION_FIELDS = {
     "relations_met": pa.list_(pa.struct(_TRIPLE | dict.fromkeys(("p_trans", "p_type"), pa.float64()))),
     "relations_unmet": pa.list_(pa.struct(_TRIPLE | {"reason": pa.string()})),
 }
+_ARROW_TYPES = {int: pa.int32(), str: pa.string(), list[str]: _TEXTS, list[list[str]]: pa.list_(_TEXTS)}
 SCHEMA = pa.schema(
     {
         "row": pa.int64(),
-        "id": pa.string(),
-        "keywords": pa.list_(_TEXTS),
-        "order": pa.string(),
-        "avoid": _TEXTS,
-        "min_words": pa.int32(),
-        "max_words": pa.int32(),
-        "max_chars": pa.int32(),
-        "relations": pa.list_(_TEXTS),
-        "source": pa.string(),
-        "reference": _TEXTS,
+        **{name: _ARROW_TYPES[field.type] for name, field in FIELDS.items()},
         "text": pa.string(),
         "spans": _SPANS,
         "score": pa.float64(),
@@ -52,8 +45,6 @@ SCHEMA = pa.schema(
         "method": pa.string(),
         "model": pa.string(),
         **RELATION_FIELDS,
-        **dict.fromkeys(("instruction", "starts_with", "ends_with"), pa.string()),
-        **dict.fromkeys(("min_sentences", "max_sentences"), pa.int32()),
     },
     metadata={"keystitch_format_version": str(FORMAT_VERSION)},
 )

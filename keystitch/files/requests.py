@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK, TASKS
+from keystitch.constraints.fields import is_blank
 from keystitch.errors import RowError, UsageError, suggestion
 from keystitch.files import notices, templates
 from keystitch.files.cells import split_line
@@ -33,7 +34,7 @@ from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.records import TOO_DEEP, data_files, detect_format, read_records, too_deep
 from keystitch.files.tables import Record, column_key, is_output, listed
 from keystitch.files.values import MAYBE_MISSING, problem_with
-from keystitch.text.request import BOUNDS, FIELDS, SENTENCE_BOUNDS, Request, is_blank, misspelt_field, parse_request
+from keystitch.requests.request import FIELDS, Request, misspelt_field, parse_request
 
 #: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
 WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row", *RELATION_FIELDS)
@@ -54,7 +55,7 @@ FIRST_RELEASE_FIELDS = (
 
 #: `--column pass=NAME` says that a column is the user's own.
 _PASS = "pass"
-_NEVER_TEXT = ("order", *BOUNDS, *SENTENCE_BOUNDS)
+_NEVER_TEXT = ("order", *(name for name, one in FIELDS.items() if one.type is int))
 
 
 @dataclass

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from keystitch.constraints.fields import is_blank
 from keystitch.errors import UsageError
 from keystitch.files.lines import MAX_LINE_BYTES, Line, read_lines
 from keystitch.files.values import Formula, problem_with
-from keystitch.text.request import is_blank
 from keystitch.text.scripts import visible
 
 _HEADER_WITHIN_ROWS = 30

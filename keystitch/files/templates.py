@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from keystitch.constraints.fields import is_blank
 from keystitch.files.tables import column_key
 from keystitch.files.values import MISSING, WHOLE_FLOAT
-from keystitch.text.request import is_blank
 
 _PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 

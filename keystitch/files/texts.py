@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from keystitch import storage
+from keystitch.constraints import JOB_FIELDS
 from keystitch.errors import UsageError
 from keystitch.files import outputs, summaries
 from keystitch.files.fields import is_total
@@ -14,8 +15,8 @@ from keystitch.files.records import detect_format, read_records
 from keystitch.files.requests import FIRST_RELEASE_FIELDS, WRITTEN, Columns, Row
 from keystitch.files.tables import Record, column_key, is_output, listed
 from keystitch.files.values import problem_with
+from keystitch.requests.request import FIELDS
 from keystitch.storage import claims
-from keystitch.text.request import FIELDS
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,12 @@ def finished_summary(output: str) -> summaries.Summary | None:
     return summary
 
 
-def allowed_forms(summary: summaries.Summary | None) -> dict[str, bool]:
-    """Return the settings under which any try of a job allowed other forms of a keyword."""
-    tries = [one.get("decode", {}) for one in (summary["job"], *summary["job"].get("earlier", []))] if summary else []
-    return {name: True for name in ("inflect", "capitalise") if any(one.get(name) for one in tries)}
+def job_settings(summary: summaries.Summary | None) -> dict[str, Any]:
+    """Return the constraints that held for a whole job. After a retry, they are the most lenient of all its tries."""
+    tries = [one.get("decode", {}) for one in (summary["job"], *summary["job"].get("earlier", []))] if summary else [{}]
+    shared = {name: tries[0].get(name) for name in JOB_FIELDS if all(one.get(name) for one in tries)}
+    shared["avoid"] = [phrase for phrase in shared.get("avoid", ()) if all(phrase in one["avoid"] for one in tries[1:])]
+    return shared | {name: True for name in ("inflect", "capitalise") if any(one.get(name) for one in tries)}
 
 
 def without_own_columns(

@@ -11,7 +11,7 @@ from typing import Any
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text.prompts import Message
+from keystitch.requests.prompts import Message
 
 _PLACEHOLDER = re.compile("\ue000(\\d+)\ue001")
 _GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")

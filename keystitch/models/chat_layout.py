@@ -11,9 +11,9 @@ from keystitch.models import chat
 from keystitch.models.bundle import ChatFrame
 from keystitch.models.networks import Layout
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text import prompts
+from keystitch.requests import prompts
+from keystitch.requests.prompts import Message
 from keystitch.text.pairs import Piece
-from keystitch.text.prompts import Message
 
 _MESSAGE, _REPLY = "\ue002", "\ue003"
 

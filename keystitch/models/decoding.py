@@ -8,7 +8,10 @@ from keystitch.config.generate import PROMPT_SETTINGS, DecodeSettings
 from keystitch.config.methods import CHAT_METHOD, METHODS, RELATION_METHOD, Method, MethodSpec, methods_for
 from keystitch.config.recipe import Recipe
 from keystitch.config.validation import merge, validate
+from keystitch.constraints import custom
+from keystitch.constraints.base import Constraint
 from keystitch.errors import UsageError, suggestion
+from keystitch.files.bans import read_bans
 from keystitch.files.examples import read_examples
 from keystitch.files.requests import Columns
 from keystitch.models import chat, loading
@@ -43,6 +46,8 @@ class Decoding:
     settings: DecodeSettings
     identifier_model: Bundle | None = None
     """The model that `settings.identifier` names."""
+    constraints: tuple[Constraint, ...] = ()
+    """The user's own: those that `settings.constraints` named, and any that a program gave."""
 
     @classmethod
     def choose(
@@ -80,6 +85,7 @@ class Decoding:
         method = method or usable[0]
         defaults = METHODS[method].for_model(is_chat=is_chat).defaults
         own = {**defaults, **(bundle.description.get("decode", {}) if inherit else {})}
+        own = {name: own[name] for name in own.keys() - {"constraints", "avoid_file"}}  # a model names no code or file
         return cls(bundle, method, validate(DecodeSettings, own, bundle.reference))
 
     @classmethod
@@ -115,7 +121,12 @@ class Decoding:
 
     def changed(self, changes: Mapping[str, Any], columns: Columns | None = None) -> Self:
         """`columns` are for reading files of examples."""
+        changes = dict(changes)
+        constraints = custom.load_constraints(changes.pop("constraints", None) or ()) or self.constraints
         settings = validate(DecodeSettings, merge(self.settings.model_dump(), changes), "decode settings")
+        if (stated := settings.model_dump())["avoid_file"]:  # so that the job records the bans, and workers have them
+            bans = [*stated["avoid"], *read_bans((), stated["avoid_file"], columns.encoding if columns else None)]
+            settings = validate(DecodeSettings, stated | {"avoid": bans, "avoid_file": ()}, "decode settings")
         self._check_prompt(_prompts(settings.model_dump()))
         if settings.examples:
             readers = replace(columns or Columns(), template=settings.template)
@@ -133,7 +144,7 @@ class Decoding:
         if settings.identifier:
             identifier_model = identifier_model or _identifier_model(settings.identifier)
             settings = settings.model_copy(update={"identifier": identifier_model.reference})
-        return replace(self, settings=settings, identifier_model=identifier_model)
+        return replace(self, settings=settings, identifier_model=identifier_model, constraints=constraints)
 
     def _check_sampling(self, settings: DecodeSettings) -> None:
         for name, is_set in {"top_p": settings.top_p < 1, "mbr_samples": settings.mbr_samples}.items():
@@ -160,7 +171,7 @@ class Decoding:
 
     @property
     def takes_instruction(self) -> bool:
-        return "instruction" in self.spec.honoured(self.bundle.description.get("trained_with", {}))
+        return self.spec.follows_instructions(self.bundle.description.get("trained_with", {}))
 
     @property
     def can_retrieve(self) -> bool:
@@ -181,11 +192,13 @@ class Decoding:
         return self.identifier_model or (self.bundle if self.bundle.part("identifier") else None)
 
     @property
+    def _stated(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json") | {"constraints": list(map(custom.fingerprint, self.constraints))}
+
+    @property
     def identity(self) -> dict[str, Any]:
         """All that decides the text."""
-        decode = self.settings.model_dump(mode="json") | {
-            "identifier": self.identifier_model and self.identifier_model.fingerprint
-        }
+        decode = self._stated | {"identifier": self.identifier_model and self.identifier_model.fingerprint}
         template = {"chat_template": fingerprint(self.chat_template)} if self.spec.takes_instruction else {}
         weights = [one.weights_fingerprint for one in (self.bundle, self.identifier_model) if one]
         return {

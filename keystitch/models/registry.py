@@ -13,9 +13,9 @@ from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError, first_line
 from keystitch.files.cells import split_triple
 from keystitch.models import bundle
+from keystitch.requests.request import FIELDS
 from keystitch.runtime.mlflow_client import client
 from keystitch.storage import cache
-from keystitch.text.request import FIELDS
 
 _DATA = "bundle"
 

@@ -14,10 +14,10 @@ from keystitch.errors import UsageError
 from keystitch.files.requests import Columns
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import Decoding
+from keystitch.requests import prompts
+from keystitch.requests.request import Request, parse_request
 from keystitch.runtime import credentials
 from keystitch.storage import Location
-from keystitch.text import prompts
-from keystitch.text.request import Request, parse_request
 
 _WEIGHTS_ONLY = {"engine", "actors", "gpus", "device", "batch_size"}
 
@@ -66,7 +66,7 @@ class ServedDecoding(Decoding):
         return {
             "model": self.bundle.reference,
             "method": self.method_name,
-            "decode": self.settings.model_dump(mode="json", include=set(DECODE_SETTINGS)),
+            "decode": {name: self._stated[name] for name in DECODE_SETTINGS},
             # As text, since a key that only one of two jobs has is otherwise taken for a newer release's.
             "server": credentials.hidden(self.server.model_dump_json(include=IDENTITY_SETTINGS)),
         }

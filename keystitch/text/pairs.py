@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keystitch.text import edits
-from keystitch.text.request import MAX_KEYWORDS
+from keystitch.text.mentions import MAX_KEYWORDS
 
 TEXT = "text"
 #: In a target: a keyword, in front of which the model predicts the end-of-segment mark.

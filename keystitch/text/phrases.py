@@ -10,7 +10,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import regex
 
@@ -105,7 +105,6 @@ class Phrases:
                 self._by_key.setdefault(spelling.key, []).append((phrase, spelling))
         self._keys = sorted(self._by_key)
         self._longest = max(map(len, self._keys), default=0)
-        self.reach = 3 * max((len(one) for same in self._by_key.values() for one, _ in same), default=0) + 1
 
     def spans(self, text: str, start: int = 0) -> Iterator[tuple[int, int]]:
         """Yield the longest match at each place from `start` on. Matches may overlap."""
@@ -162,13 +161,3 @@ def _last_characters(count: int) -> "regex.Pattern[str]":
 @functools.lru_cache(maxsize=256)
 def of(phrases: tuple[str, ...]) -> Phrases:
     return Phrases(phrases)
-
-
-Pattern: TypeAlias = "Phrases | regex.Pattern[str]"
-
-
-def find(pattern: Pattern, text: str, start: int = 0) -> Iterable[tuple[int, int]]:
-    """Where it matches from `start` on. Matches may overlap."""
-    if isinstance(pattern, Phrases):
-        return pattern.spans(text, start)
-    return (match.span() for match in pattern.finditer(text, start, overlapped=True))

@@ -7,8 +7,7 @@ from typing import NamedTuple, Protocol
 
 import regex
 
-from keystitch.text import guarantee
-from keystitch.text.guarantee import Span
+from keystitch.text.mentions import Span, occurrences, overlaps
 
 #: Head, label and dependent.
 Triple = tuple[str, ...]
@@ -64,13 +63,13 @@ def split_words(text: str) -> list[Span]:
 
 
 def mentions(text: str, forms: Sequence[str]) -> list[Span]:
-    return [span for form in forms for span in guarantee.occurrences(text, form)]
+    return [span for form in forms for span in occurrences(text, form)]
 
 
 def queries(text: str, heads: Sequence[Span], label: str, dependents: Sequence[Span]) -> list[RelationQuery]:
     """One for each pair of mentions that do not overlap."""
     pairs = itertools.product(heads, dependents)
-    return [RelationQuery(text, one, label, other) for one, other in pairs if not guarantee.overlaps(one, [other])]
+    return [RelationQuery(text, one, label, other) for one, other in pairs if not overlaps(one, [other])]
 
 
 def entity_name(name: str) -> str:
@@ -105,5 +104,5 @@ def entity_mentions(text: str, names: Sequence[str]) -> dict[str, list[Span]]:
     for name in sorted(dict.fromkeys(names), key=len, reverse=True):
         taken = list(itertools.chain.from_iterable(found.values()))
         spans = mentions(text, entity_forms(name))
-        found[name] = [span for span in spans if not guarantee.overlaps(span, taken)]
+        found[name] = [span for span in spans if not overlaps(span, taken)]
     return found

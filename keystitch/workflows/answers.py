@@ -13,7 +13,7 @@ from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files import outputs, summaries
 from keystitch.pipelines.splits import canonical
-from keystitch.text.request import FIELDS
+from keystitch.requests.request import FIELDS
 
 FORMAT_VERSION = 1
 RECEIPT, CORPUS, REQUESTS, TEACHER = "selection.json", "corpus.jsonl", "held-out.jsonl", "held-out.teacher.jsonl"

@@ -7,6 +7,7 @@ from keystitch import storage
 from keystitch.config.generate import GenerateSettings
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
+from keystitch.constraints import JOB_FIELDS
 from keystitch.errors import KeystitchError
 from keystitch.evaluation import scoring
 from keystitch.evaluation.comparison import Comparison
@@ -19,7 +20,6 @@ from keystitch.pipelines import losses
 from keystitch.runtime import console, mlflow_client
 from keystitch.runtime.tracking import Run
 from keystitch.storage import claims
-from keystitch.text import forms
 from keystitch.workflows import stages
 
 FOLDER, REPORT = "before-after", "report.html"
@@ -37,7 +37,7 @@ def for_few_rows(recipe: Recipe) -> Recipe:
 
 def untrained(start: str, trained: Decoding) -> Decoding:
     """As it decodes for whoever loads it, under the settings that change what the trained model is asked for."""
-    asked = trained.settings.model_dump(include={*forms.SETTINGS, "no_figures"}, exclude_defaults=True)
+    asked = trained.settings.model_dump(include={*JOB_FIELDS}, exclude_defaults=True)
     decoding = Decoding.choose(start, None, asked)
     if trained.settings.instruction and decoding.takes_instruction:
         return decoding.changed({"instruction": trained.settings.instruction})

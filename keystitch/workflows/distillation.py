@@ -10,6 +10,7 @@ from keystitch.config.methods import CHAT_METHOD, trained_as
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import REQUESTS_TASK
 from keystitch.config.validation import merge, validate
+from keystitch.constraints import JOB_FIELDS
 from keystitch.errors import UsageError
 from keystitch.evaluation import report, scoring
 from keystitch.evaluation.comparison import Comparison
@@ -25,12 +26,11 @@ from keystitch.pipelines import losses
 from keystitch.runtime import cluster, console, mlflow_client
 from keystitch.runtime.tracking import Run, parent_run
 from keystitch.storage import claims
-from keystitch.text import forms
 from keystitch.workflows import answers, before_after, stages
 from keystitch.workflows.run import METRICS, REPORT
 
 #: The recipe's decode settings that say what is asked for, and so hold for the teacher too.
-_ASKED = {*forms.SETTINGS, "no_figures", "instruction", "template"}
+_ASKED = {*JOB_FIELDS, "instruction", "template"}
 _TEACHER, _SELECTION = "teacher", "selection"
 
 

@@ -17,10 +17,10 @@ from keystitch.files.lines import COMPRESSED_SUFFIXES, Line, read_lines
 from keystitch.files.records import Format, read_records
 from keystitch.files.tables import Record, column_key
 from keystitch.pipelines.corpus import MAX_NAMED_PROBLEMS, Sentence, Tally, clean, file_name
+from keystitch.requests.request import read_field
 from keystitch.text import pairs
 from keystitch.text.pairs import Pair
 from keystitch.text.relations import Graph, Triple
-from keystitch.text.request import read_field
 
 _MAX_CHARS_PER_WORD = 40
 

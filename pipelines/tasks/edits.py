@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 from xml.etree.ElementTree import Element
 
+from keystitch.constraints.fields import as_text
 from keystitch.errors import RowError, UsageError
 from keystitch.files.records import detect_format
 from keystitch.files.tables import Record
@@ -15,7 +16,6 @@ from keystitch.pipelines.tasks import supervision, webnlg
 from keystitch.pipelines.tasks.base import Built, ReferencedTask
 from keystitch.pipelines.tasks.facts import read_facts
 from keystitch.text import relations
-from keystitch.text.request import as_text
 
 _PLACEHOLDER = "@@ROOT@@"
 _TAG = re.compile(r"\b(?:AGENT|PATIENT|BRIDGE)-\d+")

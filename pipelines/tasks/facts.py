@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from keystitch.constraints.fields import as_text, is_blank
 from keystitch.errors import RowError
 from keystitch.files.cells import split_triples
 from keystitch.files.records import detect_format
@@ -12,9 +13,9 @@ from keystitch.files.tables import Record
 from keystitch.pipelines.corpus import Sentence, clean
 from keystitch.pipelines.tasks import supervision, webnlg
 from keystitch.pipelines.tasks.base import Built, ReferencedTask
+from keystitch.requests.request import read_field
 from keystitch.text import relations
 from keystitch.text.relations import Triple
-from keystitch.text.request import as_text, is_blank, read_field
 
 
 def read_facts(value: Any) -> list[Triple]:

@@ -15,9 +15,9 @@ from keystitch.pipelines.corpus import Sentence
 from keystitch.pipelines.keywords import extract_spans, given_spans, has_stop_words
 from keystitch.pipelines.tasks.base import Built
 from keystitch.pipelines.tasks.plain import Keywords
-from keystitch.text.guarantee import locate
+from keystitch.requests.request import read_field
+from keystitch.text.mentions import locate
 from keystitch.text.pairs import Example, Hints
-from keystitch.text.request import read_field
 
 
 def _references(value: Any) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keystitch.config.methods import build_pairs
+from keystitch.constraints.fields import as_phrases, as_text, is_blank
 from keystitch.errors import RowError, UsageError
 from keystitch.files.cells import split_cell
 from keystitch.files.lines import MAX_LINE_BYTES, read_lines
@@ -17,9 +18,8 @@ from keystitch.pipelines.corpus import Sentence, clean, clean_lines
 from keystitch.pipelines.keywords import extract_spans, given_spans, has_stop_words, ranker
 from keystitch.pipelines.tasks.base import Built, Task
 from keystitch.pipelines.words import count_words
-from keystitch.text.guarantee import UNSPACED
+from keystitch.text.mentions import MAX_KEYWORDS, UNSPACED
 from keystitch.text.pairs import Example, Hints
-from keystitch.text.request import MAX_KEYWORDS, as_text, is_blank, phrases
 from keystitch.text.sentences import ends_sentence, is_whole_sentence
 
 _TABLE_LINES = 3
@@ -90,7 +90,7 @@ class Keywords(Task):
         if column_key(self.settings.keywords_column or "") not in values:  # so YAKE must know the language
             ranker(self.settings.keywords.extractor, self.settings.language, 1)
         own = [] if is_blank(own) else split_cell(own) if isinstance(own, str) else own
-        keywords = tuple(map(clean, phrases(own, "keywords", MAX_KEYWORDS)))
+        keywords = tuple(map(clean, as_phrases(own, "keywords", MAX_KEYWORDS)))
         source = "" if is_blank(context) else clean(as_text(context, "source"))
         text = "" if values[column] is None else clean_lines(as_text(values[column], "text"))
         if self.settings.detokenize:

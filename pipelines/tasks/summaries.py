@@ -9,7 +9,7 @@ from keystitch.files.records import detect_format
 from keystitch.files.tables import Record
 from keystitch.pipelines.corpus import Sentence, clean
 from keystitch.pipelines.tasks.base import Built, ReferencedTask
-from keystitch.text.request import read_field
+from keystitch.requests.request import read_field
 
 
 class Summarization(ReferencedTask):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import sentencex
 
 from keystitch.text import relations
-from keystitch.text.guarantee import Span
+from keystitch.text.mentions import Span
 from keystitch.text.relations import NO_RELATION, Arc, Graph, Triple
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import conllu
 
+from keystitch.constraints.fields import MAX_PHRASE_CHARS
 from keystitch.errors import RowError, UsageError, first_line
 from keystitch.files.lines import read_lines
 from keystitch.files.tables import Record
 from keystitch.pipelines.corpus import Sentence, clean
 from keystitch.pipelines.tasks.base import Built, Task
-from keystitch.text.guarantee import Span
+from keystitch.text.mentions import MAX_KEYWORDS, Span
 from keystitch.text.relations import ROOT, Arc, Graph
-from keystitch.text.request import MAX_KEYWORD_CHARS, MAX_KEYWORDS
 
 _CONTENT = ("ADJ", "NOUN", "VERB")
 _STREET = "Street|St|Avenue|Ave|Road|Rd|Boulevard|Blvd|Drive|Lane|Suite"
@@ -99,7 +99,7 @@ class DependencyPlacement(Task):
             for arc, (_, tag, head, _) in zip(arcs, words, strict=True)
             if tag in _CONTENT and head and tags[head] != "NUM"
         ]
-        triples = [triple for triple in triples if max(map(len, triple)) <= MAX_KEYWORD_CHARS]
+        triples = [triple for triple in triples if max(map(len, triple)) <= MAX_PHRASE_CHARS]
         faults = {
             "too_short": len(words) < self.settings.min_words,
             "too_long": len(words) > self.settings.max_words,

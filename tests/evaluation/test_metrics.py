@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from keystitch.evaluation import metrics
 from keystitch.evaluation.perplexity import Judge
 from keystitch.evaluation.systems import Answer
-from keystitch.text.request import Request
+from keystitch.requests.request import Request
 from support.corpora import sentences, shared
 
 

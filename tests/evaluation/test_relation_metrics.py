@@ -4,7 +4,7 @@ import pytest
 
 from keystitch.evaluation import relation_metrics
 from keystitch.evaluation.systems import Answer
-from keystitch.text.request import Request
+from keystitch.requests.request import Request
 
 
 def answer(text, *references, relations=(), **notes):

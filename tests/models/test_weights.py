@@ -11,7 +11,7 @@ from keystitch.config.train import TrainSettings
 from keystitch.models import chat, networks
 from keystitch.models.bundle import Bundle
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text.prompts import Message
+from keystitch.requests.prompts import Message
 from keystitch.training import loop
 from keystitch.training import models as training
 from support import models

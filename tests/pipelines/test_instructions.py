@@ -3,7 +3,7 @@ import pytest
 from keystitch import UsageError
 from keystitch.files import dataset
 from keystitch.pipelines.job import prepare
-from keystitch.text.prompts import in_words
+from keystitch.requests.prompts import in_words
 from support.corpora import read_jsonl, sentences, tiny_recipe, write_jsonl, write_lines
 
 

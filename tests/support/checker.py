@@ -60,7 +60,7 @@ def check(request, row, avoid=(), no_figures=False):
     for mark in ("[pred]", "[blank]", "</s>", "<unk>", "<pad>", "<extra_id_0>", "\ufffd"):
         assert not _found_outside(text, mark, spans, whole_word=False), text
     assert request.get("min_words", 0) <= len(text.split()) <= request.get("max_words", len(text)), text
-    assert len(text) <= request.get("max_chars", len(text)), text
+    assert request.get("min_chars", 0) <= len(text) <= request.get("max_chars", len(text)), text
     if no_figures:
         own = [character for at, character in enumerate(text) if not any(low <= at < high for low, high in spans)]
         assert not [character for character in own if unicodedata.category(character) in ("Nd", "Sc")], text

@@ -9,17 +9,19 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from keystitch.config.generate import DecodeSettings
 from keystitch.config.methods import METHODS
 from keystitch.config.tasks import tag_names
-from keystitch.inference.constraints.relations import ConstraintExtractor
-from keystitch.inference.constraints.spelling import Spelling
+from keystitch.inference.matching.forced import ForcedMatcher
+from keystitch.inference.matching.relations import ConstraintExtractor
+from keystitch.inference.matching.style import Style
 from keystitch.inference.methods.answering import answer
-from keystitch.inference.methods.builder import Context
+from keystitch.inference.methods.builder import LoadedModel
 from keystitch.inference.methods.relation_models import RelationModels
 from keystitch.inference.methods.relation_queries import QueryBatcher
+from keystitch.inference.methods.rules import DecodingRules
 from keystitch.inference.runner.scores import Head
 from keystitch.inference.search.scheduler import Scheduler
 from keystitch.models.networks import Layout
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text.request import parse_request
+from keystitch.requests.request import parse_request
 
 
 class ScriptedDecoder:
@@ -75,10 +77,18 @@ def decode(script, method, requests, identifier, **settings):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     vocabulary = Vocabulary(tokenizer.to_str(), {"eos": 0} | dict.fromkeys(tag_names("k2s"), 1))
     layout, decode = Layout(vocabulary, True, 0, 100), DecodeSettings(**{"max_tokens": 16, **settings})
-    context = Context(method, layout, Spelling(vocabulary), decode, {}, None, _relation_models(identifier))
+    context = LoadedModel(method, layout, decode, {}, None, _relation_models(identifier))
     scheduler = Scheduler(ScriptedDecoder(script, words), Head(None, None, None), 8)
     results = dict(scheduler.run(answer(context, parse_request(request, 0)) for request in requests))
     return [results[index] for index in range(len(requests))]
+
+
+def decoding_rules(fields, *, can_backtrack=False, **settings):
+    """A trained method's rules for a request, to be given strings and not tokens."""
+    decode = DecodeSettings(**settings)
+    request = parse_request(fields, 0).for_job(decode.model_dump())
+    table = SimpleNamespace(vocabulary=SimpleNamespace(tags={"eos": 0}))
+    return DecodingRules(ForcedMatcher(request, request.keywords), Style(request, decode), table, 100, can_backtrack)
 
 
 class ScriptedChat:
@@ -100,8 +110,10 @@ class ScriptedChat:
         decoder = ScriptedDecoder(self.script, self.words, glue="")
         prompter = SimpleNamespace(chat=True, encode=lambda request: [0, 0], end_tokens=(0,))
         layout = Layout(self.vocabulary, False, 0, 100)
-        context = Context(self.method, layout, None, self.settings, {}, True, self.relation_models, prompter)
+        context = LoadedModel(self.method, layout, self.settings, {}, True, self.relation_models, prompter)
         scheduler = Scheduler(decoder, Head(None, None, None), 8)
-        [(_, candidates)] = scheduler.run([answer(context, parse_request(request, 0))])
+        [(_, candidates)] = scheduler.run(
+            [answer(context, parse_request(request, 0).for_job(self.settings.model_dump()))]
+        )
         self.searches = decoder.admitted
         return candidates[0].text

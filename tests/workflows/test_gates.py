@@ -5,7 +5,7 @@ from keystitch.config.recipe import Recipe
 from keystitch.config.workflow import EvaluateSettings, Gate, RetrainSettings
 from keystitch.evaluation import metrics, scoring
 from keystitch.evaluation.systems import Answer, System
-from keystitch.text.request import Request
+from keystitch.requests.request import Request
 from keystitch.workflows import gates
 from support.corpora import sentences
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from keystitch.models.identifiers.layers import Biaffine, padded, projection
 from keystitch.models.vocabulary import Vocabulary
-from keystitch.text.guarantee import Span
+from keystitch.text.mentions import Span
 from keystitch.text.relations import ROOT, Graph, RelationQuery
 
 #: The LSTM reads a text in these steps, so that a longer text starts with the same ones. No keyword ends inside one.

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from keystitch.models.identifiers.layers import Biaffine, WordEncoder, Words, by_length, padded, projection
-from keystitch.text import guarantee, relations
-from keystitch.text.guarantee import Span
+from keystitch.text import mentions, relations
+from keystitch.text.mentions import Span
 from keystitch.text.relations import Arc, Graph, RelationQuery
 
 #: A word points to one of these, or to word i at `_FIRST + i`. In a prefix, its head may be still to come.
@@ -146,7 +146,7 @@ class Parser(nn.Module):
                 for number in asked[texts[index]]:
                     _, head, label, dependent = queries[number]
                     sides = [
-                        [place for place, word in enumerate(spans[index]) if guarantee.overlaps(word, [span])]
+                        [place for place, word in enumerate(spans[index]) if mentions.overlaps(word, [span])]
                         for span in (head, dependent)
                     ]
                     cells += [(number, row, *pair, self._numbers[label]) for pair in itertools.product(*sides)]

@@ -8,7 +8,7 @@ from typing import Any
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
 from keystitch.models.bundle import Bundle
-from keystitch.text.guarantee import Span
+from keystitch.text.mentions import Span
 from keystitch.text.relations import RelationQuery
 
 PREFIX = "spacy:"

@@ -10,9 +10,9 @@ import transformers
 from keystitch import Generator, UsageError
 from keystitch.text.sentences import count_sentences
 from support import models
-from support.cases import ANSWERABLE, FAILING
+from support.cases import ANSWERABLE, FAILING, hard_but_satisfiable, satisfiable
 from support.checker import check
-from support.corpora import read_jsonl, sentences, shared
+from support.corpora import read_jsonl, shared
 
 
 @pytest.fixture(scope="module")
@@ -44,24 +44,6 @@ def test_the_shared_cases(load):
             check(case, row)
 
 
-def satisfiable(draws, *, edges):
-    """A request that a known text meets, often with no room to spare."""
-    text = " ".join(draws.sample(sentences(50), draws.randint(1, 2)))
-    words = text.replace(".", "").split()
-    places = sorted(draws.sample(range(len(words)), draws.randint(1, min(6, len(words)))))
-    request = {"keywords": [words[place] for place in places], "order": draws.choice(["fixed", "free"])}
-    optional = {
-        "min_words": len(words) - draws.randint(0, 3),
-        "max_words": len(words) + draws.randint(0, 2),
-        "max_chars": len(text) + draws.randint(0, 5),
-        "avoid": [word for word in ("a", "the", "of", "in", "e", "s") if word not in text.lower().split()],
-    }
-    if edges:
-        optional |= {"starts_with": " ".join(words[:2]), "ends_with": " ".join(text.split()[-2:])}
-        optional |= {"max_sentences": text.count(".")}
-    return request | {key: value for key, value in optional.items() if draws.random() < 0.6}
-
-
 @pytest.mark.parametrize("method", ["guided", "single-pass", "staged", "dba"])
 def test_a_request_that_some_text_meets_never_fails(load, method):
     draws = random.Random(0)
@@ -70,6 +52,14 @@ def test_a_request_that_some_text_meets_never_fails(load, method):
         assert row["error"] is None, request
         check(request, row)
         assert count_sentences(row["text"]) <= request.get("max_sentences", 99)
+
+
+def test_guided_meets_abbreviations_and_every_kind_of_bound(load):
+    draws = random.Random(0)
+    requests = [hard_but_satisfiable(draws) for _ in range(40)]
+    for request, row in zip(requests, load().generate(requests), strict=True):
+        assert row["error"] is None, request
+        check(request, row)
 
 
 def test_thirty_keywords_in_four_hundred_words(load):
@@ -128,7 +118,11 @@ def test_several_outputs_differ_from_their_first_word_on(load, method):
         assert len({one["text"] for one in row["candidates"]}) == len(row["candidates"])
         return {" ".join(one["text"].split()[:2]) for one in row["candidates"]}
 
-    assert len(openings(diversity=20)) == 4 > len(openings(diversity=0, draft_first=False))
+    assert (
+        len(openings(diversity=20))
+        == 4
+        > len(openings(diversity=0, **{"draft_first": False} if method == "guided" else {}))
+    )
 
 
 def test_the_text_depends_neither_on_the_batch_nor_on_what_its_prompts_share(chat_model):
@@ -144,11 +138,11 @@ def test_the_text_depends_neither_on_the_batch_nor_on_what_its_prompts_share(cha
 
 def test_what_prompts_share_is_read_once(load, monkeypatch):
     generator, read = load(max_tokens=11), []
-    stack = generator._scheduler.decoder.network.decoder
+    stack = generator._engine.scheduler.decoder.network.decoder
     embed = stack.embed
     monkeypatch.setitem(vars(stack), "embed", lambda tokens, places: read.append(len(tokens)) or embed(tokens, places))
     generator.generate([[f"word{number}"] for number in range(20)])
-    shared_length = len(generator._scheduler.decoder.prefix)
+    shared_length = len(generator._engine.scheduler.decoder.prefix)
     assert shared_length > 500 and [size for size in read if size >= shared_length] == [shared_length]
 
 
@@ -193,7 +187,7 @@ def test_an_nli_model_ranks_the_texts(load, chat_model, tmp_path, monkeypatch):
     )
     request = {"keywords": ["storm"], "source": "The storm came."}
     generator = Generator.load(chat_model, entailment_model=str(tmp_path), max_tokens=12)
-    entailment, seen = generator._context.entailment, []
+    entailment, seen = generator._engine.model.entailment, []
     assert all(value < 0 for value in entailment("The storm came.", ["A storm.", "No storm " * 50]))
 
     def prefer_last(self, source, texts):
@@ -215,7 +209,7 @@ def test_a_real_chat_model_writes_sentences():
 
 def test_the_search_after_a_draft_does_not_read_the_prompt_again(load, monkeypatch):
     generator, admitted, rewound = load(max_tokens=13), [], []
-    decoder = generator._scheduler.decoder
+    decoder = generator._engine.scheduler.decoder
     prefill, rewind = decoder.prefill, decoder.rewind
     monkeypatch.setattr(decoder, "prefill", lambda prompts: prefill(admitted.extend(prompts) or prompts))
     monkeypatch.setattr(decoder, "rewind", lambda slot: rewind(rewound.append(slot) or slot))

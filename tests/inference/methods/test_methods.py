@@ -34,7 +34,7 @@ def load(random_model):
 
 def is_beyond(method, request):
     has_choice = request.get("order") == "free" or any(
-        isinstance(k, list) and len(set(k)) > 1 for k in request["keywords"]
+        isinstance(k, list) and len(set(k) - set(request.get("avoid", ()))) > 1 for k in request["keywords"]
     )
     return method == "infill" and has_choice
 
@@ -163,9 +163,9 @@ def test_the_fast_settings_keep_the_guarantee(load, changes):
 
 def test_ten_keywords_in_free_order_take_one_search(load, monkeypatch):
     generator, admitted = load("llama"), []
-    prefill = generator._scheduler.decoder.prefill
+    prefill = generator._engine.scheduler.decoder.prefill
     monkeypatch.setattr(
-        generator._scheduler.decoder, "prefill", lambda prompts: prefill(admitted.extend(prompts) or prompts)
+        generator._engine.scheduler.decoder, "prefill", lambda prompts: prefill(admitted.extend(prompts) or prompts)
     )
     request = {**ANSWERABLE[10], "order": "free"}
     [row] = generator.generate([request])

@@ -6,8 +6,8 @@ import transformers
 from keystitch import UsageError
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.models.decoding import Decoding
-from keystitch.text import prompts
-from keystitch.text.request import parse_request
+from keystitch.requests import prompts
+from keystitch.requests.request import parse_request
 from support import models
 
 REQUEST = parse_request({"keywords": ["storm", ["ferry", "boat"]], "instruction": "Warn them.", "max_words": 9}, 0)

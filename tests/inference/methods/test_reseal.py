@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from keystitch import Generator, KeystitchError, UsageError
+from keystitch.inference.methods.relation_gate import log_gate
 from keystitch.inference.methods.reseal import log_mass
-from keystitch.inference.methods.verdicts import log_gate
 from keystitch.inference.search.selection import allocate, precedence
 from support import scripts
 from support.checker import check

@@ -1,8 +1,8 @@
 import pytest
 
 from keystitch import Generator
-from keystitch.text import prompts
-from keystitch.text.request import parse_request
+from keystitch.requests import prompts
+from keystitch.requests.request import parse_request
 from support.checker import check
 from support.scripts import ScriptedChat, WordOrder
 

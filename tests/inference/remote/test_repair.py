@@ -6,7 +6,7 @@ import pytest
 from keystitch import Generator, KeystitchError, UsageError
 from keystitch.inference.remote.places import Move, RepairPlanner
 from keystitch.inference.remote.replies import Completion, Step, read_reply
-from keystitch.text.request import parse_request
+from keystitch.requests.request import parse_request
 from support.checker import check
 from support.stand_in import forgetful, obedient, serving
 

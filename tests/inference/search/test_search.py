@@ -96,7 +96,7 @@ def test_the_text_does_not_depend_on_the_batch(random_model, architecture, metho
 
 def test_a_finished_place_is_refilled_while_others_go_on(random_model, monkeypatch):
     generator = Generator.load(random_model("marian", "staged"), batch_size=4)
-    decoder, under_way = generator._scheduler.decoder, []
+    decoder, under_way = generator._engine.scheduler.decoder, []
     prefill = decoder.prefill
     monkeypatch.setattr(decoder, "prefill", lambda prompts: under_way.append(decoder.used) or prefill(prompts))
     generator.generate(ANSWERABLE)
@@ -105,7 +105,7 @@ def test_a_finished_place_is_refilled_while_others_go_on(random_model, monkeypat
 
 def test_running_out_of_memory_halves_the_batch(random_model, monkeypatch):
     generator = Generator.load(random_model(), batch_size=16)
-    expected, decoder = generator.generate(ANSWERABLE), generator._scheduler.decoder
+    expected, decoder = generator.generate(ANSWERABLE), generator._engine.scheduler.decoder
     step = decoder.step
 
     def cramped(feed):
@@ -115,7 +115,7 @@ def test_running_out_of_memory_halves_the_batch(random_model, monkeypatch):
 
     monkeypatch.setattr(decoder, "step", cramped)
     assert [row["text"] for row in generator.generate(ANSWERABLE)] == [row["text"] for row in expected]
-    assert generator._scheduler.capacity == 4
+    assert generator._engine.scheduler.capacity == 4
 
 
 def test_banks_share_the_beam_and_hand_unused_places_on():

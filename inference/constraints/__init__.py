@@ -1,1 +1,0 @@
-"""What a request allows next. Nothing here imports torch."""

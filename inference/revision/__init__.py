@@ -1,0 +1,1 @@
+"""Write, verify, revise: the loop above every engine."""
