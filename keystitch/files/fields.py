@@ -15,6 +15,7 @@ NUMBERED_KEYWORD = re.compile(r"(keywords?|kw)_?(\d{1,9})")
 _NAME_COLUMN = re.compile(rf"(.*_)?(name|title|headline|brand|vendor)|product|{NUMBERED_KEYWORD.pattern}")
 _LIST_COLUMN = re.compile(r".*(keywords|phrases|tags|terms|labels|topics|categories|features|attributes|list)")
 _LIST_MARKS = re.compile(r"[|｜;；、\n\t]|^[\[{(].*[]})]$")
+_NOT_SHOWN = re.compile(r"\x1b\[[0-9;]*m|\0")
 #: In these fields, `None` or `N/A` may be meant as it stands.
 _WORDS = ("avoid", "starts_with", "ends_with", "reference")
 
@@ -33,10 +34,11 @@ def is_total(values: Mapping[str, Any]) -> bool:
     return any(is_blank(cell) or cell == "--" for cell in match_types) or (label != "Total" and "--" in values.values())
 
 
-def numbers_as_text(value: Any) -> Any:
+def plain_text(value: Any) -> Any:
+    """Turn numbers into text, and drop colour codes and NUL padding, also inside lists."""
     if isinstance(value, list | tuple):
-        return [numbers_as_text(entry) for entry in value]
-    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+        return [plain_text(entry) for entry in value]
+    return _NOT_SHOWN.sub("", str(value)) if isinstance(value, str | int | float) and type(value) is not bool else value
 
 
 def field_value(name: str, cell: Any, separator: str | None) -> Any:
@@ -46,7 +48,7 @@ def field_value(name: str, cell: Any, separator: str | None) -> Any:
     if isinstance(cell, str) and (cell in MISSING or (cell in MAYBE_MISSING and name not in _WORDS)):
         return None
     if name == "avoid":
-        return split_bans(cell, separator) if type(cell) is str else flattened(cell)
+        return split_bans(plain_text(cell), separator) if type(cell) is str else flattened(cell)
     if name == "reference" and isinstance(cell, str) and cell.startswith("["):
         return printed_list(cell) or cell
     return split_triples(cell) if name == "relations" and isinstance(cell, str) else cell
@@ -74,7 +76,7 @@ def keywords_of(cells: Mapping[str, Any], separator: str | None, *, from_ads: bo
             keywords.append(str(cell))
         elif isinstance(cell, str) or (isinstance(cell, float) and WHOLE_FLOAT.fullmatch(str(cell))):
             split = len(cells) == 1 or _holds_list(column, str(cell), separator)
-            keywords += split_keywords(str(cell), separator, split=split, from_ads=from_ads)
+            keywords += split_keywords(plain_text(cell), separator, split=split, from_ads=from_ads)
         elif len(cells) == 1:
             return cell
         else:

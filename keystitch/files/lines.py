@@ -41,6 +41,11 @@ def decompressed(path: str) -> Iterator[IO[bytes]]:
                 raise UsageError(f"{path}: the archive is cut off or damaged ({error})") from error
 
 
+def has_content(line: str) -> bool:
+    """Whether a line is more than blank, or than the Markdown fence around data that was copied from a chat."""
+    return not re.fullmatch(r"\s*(```\w*\s*)?", line)
+
+
 def has_byte_order_mark(path: str) -> bool:
     with decompressed(path) as file:
         return file.read(4).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

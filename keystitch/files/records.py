@@ -10,7 +10,7 @@ from typing import Any, Literal
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
 from keystitch.files import lakes, notices
-from keystitch.files.lines import COMPRESSED_SUFFIXES, decompressed, read_lines
+from keystitch.files.lines import COMPRESSED_SUFFIXES, decompressed, has_content, read_lines
 from keystitch.files.tables import Header, Record, find_delimiter, is_output, is_table, read_delimited
 from keystitch.files.workbooks import read_workbook
 from keystitch.text.sentences import ends_sentence
@@ -88,7 +88,7 @@ def detect_format(
         return known
     if start == b"PK\3\4" and header:
         return "xlsx"
-    top = list(itertools.islice((line for line in read_lines(path, encoding) if line.text.strip()), 8))
+    top = list(itertools.islice((line for line in read_lines(path, encoding) if has_content(line.text)), 8))
     if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', "".join(line.text for line in top)):
         return "json"
     if not header or not top or ends_sentence(top[0].text):  # such as `Call, text, or write.`
@@ -127,7 +127,7 @@ def _read_json_document(path: str, encoding: str | None) -> Iterator[Record]:
         if line.problem or size > MAX_JSON_ARRAY_BYTES:
             cause = line.problem or f"a JSON array may have {MAX_JSON_ARRAY_BYTES:,} bytes. Use JSON Lines."
             raise UsageError(f"{path}, line {line.number}: {cause}")
-        parts.append(line.text)
+        parts.append(line.text * has_content(line.text))
     try:
         content = _JSON.decode("\n".join(parts))
     except json.JSONDecodeError as error:
@@ -141,7 +141,7 @@ def _read_json_document(path: str, encoding: str | None) -> Iterator[Record]:
 
 
 def _read_json(path: str, encoding: str | None) -> Iterator[Record]:
-    lines = (line for line in read_lines(path, encoding) if line.text.strip() or line.problem)
+    lines = (line for line in read_lines(path, encoding) if has_content(line.text) or line.problem)
     top = list(itertools.islice(lines, 2))
     start = top[0].text.strip() if top else ""
     is_array = re.match(r"\[\s*(\{|\]?$)", start) or (_suffix(path) == "json" and not start.startswith("{"))

@@ -25,10 +25,10 @@ from keystitch.files.fields import (
     is_total,
     keywords_of,
     may_hold_list,
-    numbers_as_text,
+    plain_text,
 )
 from keystitch.files.lakes import table_folder
-from keystitch.files.lines import read_lines
+from keystitch.files.lines import has_content, read_lines
 from keystitch.files.number_formats import Shown
 from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.records import TOO_DEEP, data_files, detect_format, read_records, too_deep
@@ -295,7 +295,7 @@ class Columns:
             if too_deep(fields.get(name)):
                 fields[name] = None
                 row.fail(f"{name} is {TOO_DEEP}")
-        fields |= {name: numbers_as_text(fields[name]) for name in ("id", "keywords")}
+        fields |= {name: plain_text(fields[name]) for name in ("id", "keywords")}
         if self.template:
             row.fail(templates.problem_with(self.template, values))
             fields["instruction"] = templates.fill(self.template, values)
@@ -331,7 +331,7 @@ def _records(path: str, columns: Columns) -> Iterator[Record]:
     if columns.named:
         raise UsageError(f"{path}: read as plain text, which has no columns. Name a table .csv or .tsv.")
     for number, text, problem in read_lines(path, columns.encoding):
-        if text.strip() or problem:
+        if has_content(text) or problem:
             try:
                 value = split_line(text, columns.separator) if columns.main_field == "keywords" else text
             except RowError as error:

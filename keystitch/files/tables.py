@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from keystitch.constraints.fields import is_blank
 from keystitch.errors import UsageError
-from keystitch.files.lines import MAX_LINE_BYTES, Line, read_lines
+from keystitch.files.lines import MAX_LINE_BYTES, Line, has_content, read_lines
 from keystitch.files.values import Formula, problem_with
 from keystitch.text.scripts import visible
 
@@ -98,7 +98,7 @@ def _distinct(headers: Iterable[str]) -> Iterator[str]:
 
 
 def table_records(path: str, rows: Iterator[Cells], header: Header, delimiter: str) -> Iterator[Record]:
-    rows = (row for row in rows if row.filled() or row.problem)
+    rows = (row for row in rows if row.problem or (row.filled() and (not row.text or has_content(row.text))))
     top = list(itertools.islice(rows, _HEADER_WITHIN_ROWS))
     if not top:
         return
