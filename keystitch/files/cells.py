@@ -13,7 +13,7 @@ import regex
 from keystitch.errors import RowError
 from keystitch.files.values import MAYBE_MISSING, MISSING, WHOLE_FLOAT
 
-_NUMBER_WITH_COMMA = r"(?<!\d,?)(?:\d{1,3}(?:,\d{2,3})*,\d{3}|\d{1,3},\d+|\d+,\d\d?)(?!,?\d)"
+_NUMBER_WITH_COMMA = r"(?=\d)(?<!\d,?)(?:\d{1,3}(?:,\d{2,3})*,\d{3}|\d{1,3},\d+|\d+,\d\d?)(?!,?\d)"
 _ENTITY_NAMES = r"amp|nbsp|quot|apos|[lg]t|reg|trade|copy|deg|euro|pound|szlig|[lr][sd]quo|[nm]dash|#x?[\da-fA-F]{1,6}"
 _ENTITY_NAMES += r"|[a-zA-Z](?:acute|grave|circ|uml|tilde|cedil|ring|slash)"
 #: In order of precedence. The semicolon of HTML's `&amp;` is no mark, nor is a comma after a backslash.
@@ -35,6 +35,10 @@ _BAN_SPLITTER = _splitter("|".join((*_MARKS, _BETWEEN_NEGATIVES)))
 _PHRASE_SPLITTER = _splitter("|".join((*_MARKS[:-1], r"(?<!\\),(?! +\S)")))
 _WRAPPED = re.compile(r"[,;|] *\r?\n")
 _UNCLEAR_COMMA = regex.compile(r"(?<!\d,?)\d+,\d\d?(?!,?\d)")
+_EXACT_MATCH = re.compile(r"\[[^][]+\]")
+_BROAD_MATCH = re.compile(r"(?<!\S)\+[^\W\d]")
+#: A bullet, or a negative keyword's minus.
+_BULLET = re.compile(r"""^(?:[-•*] +|-(?=[^\W\d]|[\["]))""")
 _ENTITY = re.compile(rf"&(?:{_ENTITY_NAMES});")
 _IS_QUOTED = regex.compile(_QUOTED).fullmatch
 _ANY_MARK = re.compile("[\n\t|｜;；؛,，、،]")
@@ -78,7 +82,8 @@ def printed_list(cell: str) -> list[Any] | None:
 
 def unescaped(text: str) -> str:
     """Undo a shop export's escapes: `Bath &amp; Body`, and a backslash before a comma."""
-    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text.replace("\\,", ","))
+    text = text.replace("\\,", ",")
+    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
 
 
 def _parts(text: str, separator: str | None) -> list[str]:
@@ -110,9 +115,9 @@ def split_cell(cell: str, separator: str | None = None) -> list[Any]:
 
 def _without_match_type(entry: str) -> str:
     """Drop an ad platform's marks from `[exact match]` and `+broad +match`."""
-    if re.fullmatch(r"\[[^][]+\]", entry):
+    if _EXACT_MATCH.fullmatch(entry):
         return entry[1:-1].strip()
-    return regex.sub(r"(?<!\S)\+(?=[\p{L}\d])", "", entry) if regex.search(r"(?<!\S)\+\p{L}", entry) else entry
+    return re.sub(r"(?<!\S)\+(?=\w)", "", entry) if _BROAD_MATCH.search(entry) else entry
 
 
 def _unclear(cell: str, reading: str) -> RowError:
@@ -130,17 +135,12 @@ def split_keywords(cell: str, separator: str | None = None, *, split: bool = Tru
     if (entries := printed_list(cell)) is not None:
         return entries if split else [entries]
     entries = split_cell(cell, separator) if split else [alternatives(unescaped(cell))]
-    is_tight = len(entries) > 1 and not separator and not re.search(r", |[\n\t|;]", cell)
+    is_tight = "," in cell and len(entries) > 1 and not separator and not re.search(r", |[\n\t|;]", cell)
     if is_tight and (number := _UNCLEAR_COMMA.search(cell)):
         advice = "Put a space after the commas that part keywords, or use `|`."
         raise RowError("invalid_request", f"{number[0]!r} may be one number or two keywords. {advice}")
-    for entry in entries:
-        if (
-            isinstance(entry, str)
-            and not from_ads
-            and re.fullmatch(r"\[[^][]+\]", entry)
-            and not regex.search(r"\p{Lu}", entry)
-        ):
+    for entry in () if from_ads else entries:
+        if isinstance(entry, str) and _EXACT_MATCH.fullmatch(entry) and entry == entry.lower():  # but `[NAME]` stays
             raise _unclear(entry, f"an ad platform's exact match for {entry[1:-1]!r}")
     return [
         _without_match_type(entry) if isinstance(entry, str) and (from_ads or entry[:1] != "[") else entry
@@ -155,7 +155,7 @@ def flattened(value: Any) -> list[Any]:
 
 
 def _ban(entry: str) -> str | list[str]:
-    entry = regex.sub(r"""^(?:[-•*] +|-(?=[\p{L}["]))""", "", entry)  # a bullet, or a negative keyword's minus
+    entry = _BULLET.sub("", entry)
     return alternatives(unescaped(_without_match_type(entry[1:-1].strip() if _IS_QUOTED(entry) else entry)))
 
 

@@ -62,7 +62,7 @@ def _opened(folder: str, version: int | None = None) -> Iterator[Any]:
     from deltalake.exceptions import DeltaError
 
     try:
-        yield DeltaTable(folder, version)
+        yield DeltaTable(folder, version, {"allow_http": "true"})  # for a store whose endpoint the user gave as http
     except DeltaError as error:
         raise UsageError(f"{folder}: this Delta table cannot be read ({first_line(error)})") from error
 

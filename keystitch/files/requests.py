@@ -318,6 +318,7 @@ class Columns:
         if isinstance(value, Shown):
             row.extra[column], row.formats[column] = value.value, value.number_format
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
     def _is_used(self, column: str) -> bool:
         """Whether the column has a say in the text."""
         return column_key(column) in self._in_template or self._meaning(column)[0] not in (None, "id", "reference")

@@ -4,6 +4,7 @@ import errno
 import fnmatch
 import itertools
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from keystitch.files.values import Formula
 MAX_ROWS, MAX_COLUMNS = 1_048_576, 1000
 #: A workbook may unpack to this many times its size, and its cells, which may share a text, to ten times that.
 MAX_EXPANSION, FREE_BYTES = 100, 16_000_000
+_HAS_LAYOUT = re.compile(rb"[<:](f[\s>/]|mergeCell)")
 
 
 def _shown(cell: Any) -> Any:
@@ -49,6 +51,10 @@ def _layout(sheet: Any, *, is_uncomputed: bool) -> _Layout:
 
     layout, number = _Layout({}, {}), 0
     with sheet._get_source() as source:
+        parts = iter(lambda: source.read(1 << 20), b"")
+        if not any(_HAS_LAYOUT.search(b"".join(pair)) for pair in itertools.pairwise(itertools.chain([b""], parts))):
+            return layout  # parsing the sheet twice would take half as long again
+        source.seek(0)
         for _, element in iterparse(source):
             if element.tag.endswith("}mergeCell"):
                 left, top, _, bottom = range_boundaries(element.get("ref"))

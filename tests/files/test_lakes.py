@@ -1,5 +1,6 @@
 import json
 import struct
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,9 +8,13 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from keystitch import UsageError, storage
+from keystitch.config.prepare import PrepareSettings
+from keystitch.config.tasks import DEFAULT_TASK
 from keystitch.files.lakes import data_bytes
 from keystitch.files.records import data_files
 from keystitch.files.requests import Columns, find_requests, read_rows
+from keystitch.pipelines.corpus import find_files
+from keystitch.pipelines.tasks import load_task
 
 ROWS = pa.table(
     {"keywords": ["storm", "secret", "ferry"], "market": ["u k/%", "u k/%", None], "max_chars": [20, 20, 90]}
@@ -89,3 +94,21 @@ def test_other_table_formats_are_refused(tmp_path, mark, name):
 def test_the_names_of_hive_partitions_are_columns(tmp_path):
     pq.write_to_dataset(ROWS, tmp_path, partition_cols=["market", "max_chars"])
     assert sorted(read(tmp_path)) == [("ferry", None, 90), ("secret", "u k/%", 20), ("storm", "u k/%", 20)]
+
+
+def test_a_corpus_has_no_deleted_text(tmp_path):
+    write_deltalake(tmp_path, pa.table({"text": ["The storm came.", "This one is deleted."]}))
+    DeltaTable(tmp_path).delete("text like '%deleted%'")
+    [path] = find_files([str(tmp_path)])
+    records = load_task(DEFAULT_TASK, PrepareSettings(), "k2s").records(path)
+    assert [record.values for record in records] == [{"text": "The storm came."}]
+
+
+@pytest.mark.engines
+def test_a_delta_table_in_an_object_store(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", s3["AWS_DEFAULT_REGION"])
+    write_deltalake(tmp_path, ROWS)
+    DeltaTable(tmp_path).delete("keywords = 'secret'")
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        storage.write_bytes(f"s3://bucket/lake/{file.relative_to(tmp_path)}", file.read_bytes())
+    assert read("s3://bucket/lake") == [("storm", "u k/%", 20), ("ferry", None, 90)]
