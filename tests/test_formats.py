@@ -157,6 +157,14 @@ def test_a_half_finished_server_job_asks_only_for_its_open_rows(released, server
     assert read_system(out).summary["usage"]["calls"] == 9 + server.answered
 
 
+def test_an_unreadable_shard_without_a_checksum_is_made_again_from_its_saved_rows(released, server, cli):
+    path = released / "half-served/part-000000.parquet"
+    path.write_bytes(b"PAR1" + bytes(200) + path.read_bytes()[204:])
+    status, _, err = cli("generate", "plain.csv", *server.options, "--out", "half-served")
+    assert status == 0 and "part-000000.parquet cannot be read" in err, err
+    assert sorted(server.rows_asked()) == sorted(WORDS[8:])
+
+
 def test_a_failed_row_is_retried_alone(released, server, cli):
     status, _, err = cli("generate", "plain.csv", *server.options, "--out", "one-failed", "--retry-failed")
     assert status == 0 and server.rows_asked() == ["w7"], err

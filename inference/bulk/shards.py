@@ -110,7 +110,15 @@ class Shards:
         path, receipt = self.rows_path(shard), self.receipt(shard)
         if not self._is_ours(receipt):
             return f"{path} was written by another job"
-        return storage.damage(path, receipt.get("bytes"), receipt.get("checksum"))
+        if (problem := storage.damage(path, receipt.get("bytes"), receipt.get("checksum"))) or "checksum" in receipt:
+            return problem
+        try:  # earlier releases recorded no checksum
+            self.rows(shard)
+        except (ValueError, OSError) as error:
+            if getattr(error, "errno", None):  # the store has failed, not the file
+                raise
+            return f"{path} cannot be read"
+        return None
 
     def rows(self, shard: int) -> list[dict[str, Any]]:
         with storage.reading(self.rows_path(shard)) as file:

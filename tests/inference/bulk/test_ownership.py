@@ -34,7 +34,8 @@ def server(tmp_path, monkeypatch):
 
 
 def contents(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file() and path.parent.name != "_lease")
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 
 def assert_only_the_last_job_shows(out):
@@ -61,9 +62,7 @@ def test_a_paused_job_writes_nothing_once_another_has_its_folder(cli, server, tm
         finally:
             first.send_signal(signal.SIGCONT)
         assert "lost its lease" in first.stderr.read() and first.wait() == 1
-    assert {
-        path: one for path, one in contents(tmp_path).items() if path.suffix != ".partial"
-    }.items() <= before.items()
+    assert contents(tmp_path) == before
     server.write = obedient
     assert cli(*server.job, "--out", out, *change).status == 0
     assert_only_the_last_job_shows(tmp_path / out)
