@@ -165,6 +165,19 @@ def test_an_unreadable_shard_without_a_checksum_is_made_again_from_its_saved_row
     assert sorted(server.rows_asked()) == sorted(WORDS[8:])
 
 
+@pytest.mark.parametrize("out", ["half-served", "one-failed"])
+def test_a_key_that_was_stored_with_a_job_is_removed_and_the_job_goes_on(released, server, cli, out):
+    for path in released.glob(f"{out}/_*.json"):
+        record = json.loads(path.read_text())
+        settings = json.loads(record["job"]["server"]) | {"extra_body": {"api_key": "hunter2hunter2"}}
+        record["job"]["server"] = json.dumps(settings, separators=(",", ":"))
+        path.write_text(json.dumps(record))
+    options = ["--set", "server.extra_body={api_key: hunter2hunter2}", *["--retry-failed"] * (out == "one-failed")]
+    status, _, err = cli("generate", "plain.csv", *server.options, "--out", out, *options)
+    assert status == 0 and "w0" not in server.rows_asked(), err
+    assert not any("hunter2" in path.read_text() for path in released.glob(f"{out}/_*.json"))
+
+
 def test_a_failed_row_is_retried_alone(released, server, cli):
     status, _, err = cli("generate", "plain.csv", *server.options, "--out", "one-failed", "--retry-failed")
     assert status == 0 and server.rows_asked() == ["w7"], err

@@ -35,6 +35,16 @@ def protect_inputs(out: str, inputs: Iterable[str]) -> None:
     storage.protect_inputs(inputs, [*claims.owned_paths(folder, _OWNED), *[out] * (folder != out)])
 
 
+def _remove_stored_secrets(folder: str) -> None:
+    """Earlier releases recorded `server.extra_body` whole, with any key in it."""
+    for path in claims.owned_paths(folder, (summaries.SUMMARY, claims.FILE)):
+        job = (record := storage.read_json(path)).get("job", {})
+        for one in (job, *job.get("earlier", [])):
+            if (text := one.get("server")) and credentials.hidden(text) != text:
+                one["server"] = credentials.hidden(text)
+                storage.write_json(path, record)
+
+
 def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
     folder = summaries.job_folder(out)
     if folder != out:
@@ -239,6 +249,7 @@ def generate(
         found = scan_requests(paths, decoding.columns(columns or Columns()), lines, out, resumed)
         job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
         with claims.exclusively(folder, console.say, out):
+            _remove_stored_secrets(folder)
             if not retry_failed:
                 _claim(out, job, overwrite=overwrite)
             shards, open_rows = Shards(folder, not is_file, found.passed, claims.names(folder)), found.rows

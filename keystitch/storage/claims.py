@@ -8,7 +8,7 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from keystitch import storage
-from keystitch.errors import KeystitchError, UsageError
+from keystitch.errors import UsageError
 from keystitch.storage.lease import Busy, holding
 
 FORMAT_VERSION = 1
@@ -44,12 +44,6 @@ def recorded(folder: str) -> JobIdentity | None:
     """The identity of the job that owns `folder`, if one does."""
     path = storage.join(folder, FILE)
     return storage.read_record(path, Owner, FORMAT_VERSION)["job"] if storage.exists(path) else None
-
-
-def check_owner(folder: str, job: JobIdentity | None) -> None:
-    """For a worker, before it commits. One that was cut off can outlive its command, and the folder's change of job."""
-    if recorded(folder) != job:
-        raise KeystitchError(f"{folder}: another job has taken it over")
 
 
 def names(folder: str) -> tuple[str, ...]:

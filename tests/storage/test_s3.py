@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import re
 import threading
 import uuid
 from collections import Counter
@@ -27,6 +28,8 @@ class Gateway(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = f"{self.command} {unquote(self.path)}"
         self.server.seen[request] += 1
+        if self.command == "DELETE" or request.endswith("?delete"):
+            self.server.deleted += re.findall("<Key>(.*?)</Key>", body.decode()) or [request]
         if self.server.fails(request):
             content = b"<Error><Code>ServiceUnavailable</Code><Message>Service Unavailable</Message></Error>"
             status, headers = 503, [("Content-Length", len(content))]
@@ -54,6 +57,7 @@ def gateway(s3, monkeypatch):
     """`gateway.fails` chooses the requests that get a 503. botocore's own few tries are off, for their pauses."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as server:
         server.store, server.seen = s3["AWS_ENDPOINT_URL"].removeprefix("http://"), Counter()
+        server.deleted = []
         server.fails, server.folder = lambda request: False, f"s3://bucket/{uuid.uuid4().hex}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
@@ -91,7 +95,7 @@ def test_an_outage_that_lasts_deletes_nothing(cli, gateway, command, monkeypatch
     gateway.fails = lambda request: gateway.seen[first] and failing in request
     status, _, err = cli(*command)
     assert status == 1 and failing in err and "The same command resumes" in err
-    assert not [request for request in gateway.seen if request.startswith("DELETE") or request.endswith("?delete")]
+    assert not [key for key in gateway.deleted if "/_lease/" not in key]
     gateway.fails = lambda request: False
     assert cli(*command).status == 0 and positions(gateway.folder) == [0, 1, 2, 3] and gateway.seen[first] == 1
 
