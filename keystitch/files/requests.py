@@ -191,7 +191,7 @@ class Columns:
 
     @functools.lru_cache(maxsize=64)  # noqa: B019
     def _misspelling(self, names: tuple[str, ...]) -> str | None:
-        columns, keys = self._for_table(names), set[str]()
+        columns, keys, problems = self._for_table(names), set[str](), []
         for column in names:
             first = re.sub(r"\.\d+$", "", column)  # the second of two columns is called `avoid.1`
             is_repeated = column_key(first) in keys and not is_output(names)
@@ -202,11 +202,11 @@ class Columns:
                 others = [name for name in names if self._meaning(name)[0] == meant]
                 read = " ".join(f"--column {shlex.quote(f'{meant}={name}')}" for name in (*others, column))
                 can_read = not others or meant in ("keywords", "avoid")
-                return (
+                problems.append(
                     f"unknown field {column!r}. Did you mean {meant!r}? Rename it{f', or add `{read}`' * can_read}. "
                     f"If the column is your own, `--column {shlex.quote(f'{_PASS}={column}')}` passes it on."
                 )
-        return None
+        return " Also: ".join(problems[:10]) or None
 
     def check_spelling(self, names: Iterable[str], place: str) -> None:
         """Refuse a column that seems to be meant as a field, since passing it on would drop a constraint."""

@@ -20,12 +20,13 @@ def test_a_good_text_gets_its_spans():
 def test_every_rule_that_fails_is_named():
     request = {"keywords": ["art", "ferry", "storm"], "avoid": ["cheap"], "max_words": 3, "max_chars": 9}
     request |= {"min_sentences": 2, "starts_with": "The", "ends_with": "!"}
-    assert failed(request, "Cheap storm ferry <unk> artist 12", grounded=True, no_figures=True) == [
+    assert failed(request, "Cheap storm ferry <unk> artist 2", grounded=True, no_figures=True) == [
         ("keywords", [24, 30]),
         ("order", [12, 17]),
         ("avoid", [0, 5]),
         ("control_mark", [18, 23]),
-        *((rule, None) for rule in ("max_words", "max_chars", "min_sentences", "starts_with", "ends_with", "grounded")),
+        *((rule, None) for rule in ("max_words", "max_chars", "min_sentences", "starts_with", "ends_with")),
+        ("grounded", [31, 32]),
         ("no_figures", [31, 32]),
     ]
 

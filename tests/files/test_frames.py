@@ -21,7 +21,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_table_gives_its_rows(kind):
     requests = [Columns().row(record, 0).request() for record in records_of(KINDS[kind]())]
-    assert [(one.keywords, one.max_words, one.avoid) for one in requests] == [
+    assert [(one.keywords, one.values.get("max_words"), one.values.get("avoid", ())) for one in requests] == [
         ((("storm",), ("ferry",)), 9, ()),
         ((("rain",),), None, ("cheap",)),
     ]

@@ -24,7 +24,7 @@ Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&
 
 def read(path):
     rows = read_rows(find_requests([str(path)]), Columns())
-    return [(row.request().keywords[0][0], row.extra["market"], row.request().max_chars) for row in rows]
+    return [(row.request().keywords[0][0], row.extra["market"], row.request().values.get("max_chars")) for row in rows]
 
 
 def commit(table, *actions):

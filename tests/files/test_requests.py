@@ -124,14 +124,14 @@ def test_naming_and_unmapping_columns(rows):
     content = "sku,brand,item,source,text,limit\nA1,Acme,rain boots,web,old,9\n"
     [row] = rows("a.csv", content, "id=sku", "source=", "max_words=limit", keywords=["item", "brand"])
     assert parsed([row]) == [("A1", (("rain boots",), ("Acme",)))]
-    assert (row.request().max_words, row.request().source) == (9, None)
+    assert (row.request().values.get("max_words"), row.request().source) == (9, None)
     own = {"sku": "A1", "brand": "Acme", "item": "rain boots", "source": "web", "input_text": "old", "limit": "9"}
     assert list(row.extra.items()) == list(own.items())
 
 
 def test_a_bad_cell_fails_its_own_row(rows):
     good, bad = rows("a.csv", "keywords,min_sentences\ncoffee,3\ntea,2-3\n")
-    assert good.request().min_sentences == 3
+    assert good.request().values.get("min_sentences") == 3
     with pytest.raises(RowError, match="line 3: min_sentences must be a whole number"):
         bad.request()
 
@@ -147,9 +147,9 @@ def test_a_misspelt_field_stops_the_job_and_the_advice_works(rows, name, content
     with pytest.raises(UsageError, match="Did you mean 'avoid'") as refusal:
         rows(name, content)
     read, pass_on = (shlex.split(options)[1::2] for options in re.findall("`(.*?)`", str(refusal.value)))
-    assert rows(name, None, *read)[-1].request().avoid == ("barn", "hay")
+    assert rows(name, None, *read)[-1].request().values.get("avoid", ()) == ("barn", "hay")
     row = rows(name, None, *pass_on)[-1]
-    assert (row.request().avoid, row.extra) == (("barn",), {"Avoids": "hay"})
+    assert (row.request().values.get("avoid", ()), row.extra) == (("barn",), {"Avoids": "hay"})
 
 
 @pytest.mark.parametrize("option", ["pass=instruction", "instruction="])
@@ -264,7 +264,10 @@ def test_a_line_in_another_encoding_is_one_error_row(rows):
 def test_lists_as_data_frames_print_them(rows):
     [row] = rows("a.csv", "keywords,avoid,reference\n['storm' 'ferry'],['said' 'the'],\"['A storm, a ferry.']\"\n")
     assert words([row]) == [["storm", "ferry"]]
-    assert (row.request().avoid, row.request().references) == (("said", "the"), ("A storm, a ferry.",))
+    assert (row.request().values.get("avoid", ()), row.request().references) == (
+        ("said", "the"),
+        ("A storm, a ferry.",),
+    )
 
 
 def test_floats_for_integers(rows, warnings, tmp_path):
@@ -280,7 +283,7 @@ def test_floats_for_integers(rows, warnings, tmp_path):
 
 def test_a_missing_value_is_never_a_keyword(rows):
     [quoted] = rows("a.csv", '"","keyword1","keyword2","max_words"\n"1","storm",NA,NA\n')
-    assert words([quoted]) == [["storm"]] and quoted.request().max_words is None
+    assert words([quoted]) == [["storm"]] and quoted.request().values.get("max_words") is None
     content = "keyword1,keyword2,source,starts_with\nstorm,NaN,N/A,NaN\nNaN,,,\nstorm,NA,,\nstorm,,,None\n"
     good, *unclear = rows("a.csv", content, defaults={"instruction": "Write."})
     assert (words([good]), good.request().source, good.request().starts_with) == ([["storm"]], None, None)
@@ -321,7 +324,7 @@ def test_a_merged_cell_holds_for_each_of_its_rows(rows, tmp_path):
         book.active.append(row)
     book.active.merge_cells("B2:B3")
     book.save(tmp_path / "a.xlsx")
-    assert [row.request().avoid for row in rows("a.xlsx")] == [("cheap",), ("cheap",), ()]
+    assert [row.request().values.get("avoid", ()) for row in rows("a.xlsx")] == [("cheap",), ("cheap",), ()]
 
 
 @pytest.mark.parametrize("placeholder", [0, ""])
@@ -334,7 +337,7 @@ def test_a_formula_without_a_result_fails_its_row(rows, tmp_path, placeholder):
             sheet.write_formula(cell, "=30*2", value=result)
     unknown, known = rows("a.xlsx")
     assert "max_chars (cell B2) holds a formula" in unknown.problem
-    assert (known.request().max_chars, known.extra) == (60, {"note": "=30*2"})
+    assert (known.request().values.get("max_chars"), known.extra) == (60, {"note": "=30*2"})
 
 
 def test_a_line_of_text_is_split_as_a_cell_is(rows):
@@ -363,7 +366,7 @@ def test_cells_are_read_as_they_show(rows, tmp_path):
     book.save(tmp_path / "a.xlsx")
     *found, fraction, failed = rows("a.xlsx")
     assert words(found) == [["20%"], ["$19.90"], ["May 1, 2026"]]
-    assert (found[0].extra, found[0].request().max_chars) == ({"share": 0.2}, 1200)
+    assert (found[0].extra, found[0].request().values.get("max_chars")) == ({"share": 0.2}, 1200)
     assert failed.problem == "keywords holds #N/A, a formula's error"
     assert "the number format '# ?/?', which cannot be read" in fraction.problem
 
@@ -403,7 +406,7 @@ def test_a_folder_of_requests_is_read_without_its_clutter(tmp_path, warnings):
 
 def test_a_bound_may_group_its_thousands(rows):
     found = rows("a.tsv", "keywords\tmax_chars\nowl\t1,200\nowl\t1\xa0200\nowl\t1200.0\n")
-    assert [row.request().max_chars for row in found] == [1200] * 3
+    assert [row.request().values.get("max_chars") for row in found] == [1200] * 3
 
 
 def test_an_empty_file_of_examples_is_refused(tmp_path):
@@ -417,3 +420,13 @@ def test_an_empty_file_of_examples_is_refused(tmp_path):
 def test_files_in_an_object_store(s3, name):
     storage.write_bytes(path := f"s3://bucket/requests/{name}", SAVED[name])
     assert parsed(read_rows([path], Columns())) == EXPECTED
+
+
+def test_every_column_that_resembles_a_field_is_named_at_once(rows):
+    names = ["avoid_words", "max_characters", "max_sentence", "start_with", "banned_words", "negative_keywords"]
+    names += ["max_length", "ends_wth", "instructions"]
+    with pytest.raises(UsageError) as refusal:
+        rows("a.csv", f"keywords,{','.join(names)}\nstorm\n")
+    assert re.findall("pass=(.*?)`", str(refusal.value)) == names
+    [row] = rows("a.csv", None, *(f"pass={name}" for name in names))
+    assert list(row.extra) == names and not row.problem
