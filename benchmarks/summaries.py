@@ -35,7 +35,7 @@ def with_right_triples(model: str, rows: list[dict[str, Any]]) -> list[dict[str,
         source, summary = row["source"], parse_request(row, 0, source_suffices=True).references[0]
         tree, its_tree = parser.parse([source, summary])
         choices = predictor.example(source, tree, summary, its_tree)
-        kept = list(itertools.compress(choices.triples, choices.kept)) if choices else []
+        kept = list(itertools.compress(choices.triples, choices.labels)) if choices else []
         given.append(row | {"relations": kept})
     return given
 

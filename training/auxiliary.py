@@ -18,6 +18,7 @@ from keystitch.files import dataset
 from keystitch.files.dataset import Dataset, Group
 from keystitch.models import bundle, loading, networks
 from keystitch.models.identifiers import folders
+from keystitch.models.identifiers.layers import by_length
 from keystitch.text import edits
 from keystitch.text.pairs import BLANK, Pair
 from keystitch.training.loop import TrainSpec
@@ -61,14 +62,9 @@ class _Reader:
         return self.data.row_groups(split, self.kind)
 
     def cut(self, examples: Sequence[Any], settings: TrainSettings) -> list[Examples]:
-        batches: list[list[Any]] = []
-        for example in sorted(examples, key=lambda example: example.size):
-            if example.size > settings.max_pair_tokens:
-                break
-            if not batches or (len(batches[-1]) + 1) * example.size > settings.batch_tokens:
-                batches.append([])
-            batches[-1].append(example)
-        return list(map(Examples, batches))
+        fitting = [example for example in examples if example.size <= settings.max_pair_tokens]
+        batches = by_length([example.size for example in fitting], settings.batch_tokens)
+        return [Examples([fitting[index] for index in batch]) for batch in batches]
 
 
 @dataclass(frozen=True)

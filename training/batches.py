@@ -41,11 +41,8 @@ class Tensors(NamedTuple):
     kept: torch.Tensor | None = None  # (pairs, prompt positions), true where an entity starts that the target has
 
 
-def _padded(rows: Sequence[Ids], filler: int) -> torch.Tensor:
-    table = np.full((len(rows), max(map(len, rows))), filler, np.int64)
-    for index, row in enumerate(rows):
-        table[index, : len(row)] = row
-    return torch.from_numpy(table)
+def _padded(rows: Sequence[Ids]) -> torch.Tensor:
+    return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).long()
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Batch:
 
     def tensors(self, device: torch.device) -> Tensors:
         rows = [pair.target if self.encoder_decoder else np.concatenate(pair) for pair in self.pairs]
-        coded = _padded(rows, 0)
+        coded = _padded(rows)
         tokens = torch.where(coded < 0, ~coded, coded)
         ends = torch.tensor([len(row) for row in rows])[:, None]
         starts = ends - torch.tensor([len(pair.target) for pair in self.pairs])[:, None]
@@ -74,7 +71,7 @@ class Batch:
         inputs = {"input_ids": tokens[:, :-1]}  # padding is on the right, where a causal model does not look
         kept = None
         if self.encoder_decoder:
-            prompts = _padded([pair.prompt for pair in self.pairs], 0)
+            prompts = _padded([pair.prompt for pair in self.pairs])
             lengths = torch.tensor([len(pair.prompt) for pair in self.pairs])[:, None]
             kept = (prompts < 0).to(device)
             inputs = {

@@ -119,7 +119,7 @@ def _gpt2(model: Any, kernels: Kernels) -> Network:
 
 
 def _llama(model: Any, kernels: Kernels) -> Network | None:
-    return llamas.read_llama(model.config.to_dict(), model.state_dict(), kernels)
+    return llamas.read_llama(model.config, model.state_dict(), kernels)
 
 
 READERS = {"t5": _t5, "bart": _bart, "marian": _bart, "gpt2": _gpt2, **dict.fromkeys(llamas.FAMILIES, _llama)}

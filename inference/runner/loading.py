@@ -17,6 +17,11 @@ from keystitch.models import networks
 from keystitch.models.bundle import Bundle
 from keystitch.models.weights import Weights
 
+_LLAMA_SETTINGS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "hidden_act", "rms_norm_eps", "tie_word_embeddings", "bos_token_id", "eos_token_id"),
+)
+
 
 class Loaded(NamedTuple):
     config: Any
@@ -27,19 +32,26 @@ class Loaded(NamedTuple):
     """The Transformers model, if there was a need for it."""
 
 
+def _read_config(folder: Path) -> Any:
+    """Return the configuration. Importing Transformers takes seconds, so a plain Llama's is taken as it stands."""
+    stated = storage.read_json(str(folder / "config.json"))
+    rope = stated.get("rope_parameters") or {"rope_type": "default", "rope_theta": stated.get("rope_theta")}
+    is_scaled = rope.get("rope_type") != "default" or any(map(stated.get, ("rope_scaling", "partial_rotary_factor")))
+    needs_defaults = None in (rope.get("rope_theta"), *map(stated.get, _LLAMA_SETTINGS))
+    if stated.get("model_type") != "llama" or is_scaled or needs_defaults:
+        return networks.read_config(folder)
+    return SimpleNamespace(**stated | {"rope_parameters": rope, "is_encoder_decoder": False})
+
+
 def _directly(folder: Path, kernels: Kernels) -> Loaded | None:
     """Return None if anything is unusual. Transformers then loads the folder, or finds what is wrong with it."""
+    if (config := _read_config(folder)).model_type not in llamas.FAMILIES:
+        return None
     try:
-        config = storage.read_json(str(folder / "config.json"))
-        if "text_config" in config:  # which leaves most of its values to Transformers' defaults
-            config = networks.read_config(folder).to_dict()
-        if config.get("model_type") not in llamas.FAMILIES or not {"bos_token_id", "eos_token_id"} <= config.keys():
-            return None
         network = llamas.read_llama(config, Weights(folder, mapped=kernels.keeps_stored_weights), kernels)
     except (OSError, UsageError, SafetensorError):
         return None
-    plain = SimpleNamespace(**config | {"is_encoder_decoder": False, "name_or_path": str(folder)})
-    return Loaded(plain, kernels, network) if network else None
+    return Loaded(config, kernels, network) if network else None
 
 
 def load(bundle: Bundle, precision: str, device: torch.device) -> Loaded:

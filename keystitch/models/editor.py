@@ -9,12 +9,14 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
+from keystitch.models.networks import EDITOR_TYPE
+
 #: What a place scores for following on from the last token, before training says otherwise.
 _FOLLOWING = 3.0
 
 
 class EditorConfig(transformers.PreTrainedConfig):
-    model_type = "keystitch-editor"
+    model_type = EDITOR_TYPE
 
     vocab_size: int = 1
     embedding_width: int = 300
@@ -79,8 +81,8 @@ class _Encoder(nn.Module):
         in_table = ((input_ids == self.table_token).cumsum(1) > 0) & present
         in_text = present & ~in_table
         # Whether the other side has a token is what tells a missing fact from an unsupported one.
-        across = (in_table[:, :, None] != in_table[:, None]) & present[:, None]
-        shared = ((input_ids[:, :, None] == input_ids[:, None]) & across).any(2, keepdim=True)
+        on_other_side = (in_table[:, :, None] != in_table[:, None]) & present[:, None]
+        shared = ((input_ids[:, :, None] == input_ids[:, None]) & on_other_side).any(2, keepdim=True)
         embedded = torch.cat((self.dropout(self.embedding(input_ids)), shared), 2)
         return (self.text(embedded, in_text) + self.table(embedded, in_table),)
 
@@ -155,7 +157,5 @@ class Editor(transformers.PreTrainedModel):
         return decode(tokens, cache)
 
 
-@functools.cache
-def register() -> None:
-    transformers.AutoConfig.register(EditorConfig.model_type, EditorConfig)
-    transformers.AutoModelForSeq2SeqLM.register(EditorConfig, Editor)
+transformers.AutoConfig.register(EDITOR_TYPE, EditorConfig)
+transformers.AutoModelForSeq2SeqLM.register(EditorConfig, Editor)

@@ -9,12 +9,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
+from keystitch import storage
 from keystitch.errors import UsageError, first_line
 from keystitch.models import loading, weights
 from keystitch.models.bundle import Bundle
 from keystitch.models.vocabulary import Vocabulary
 from keystitch.text.pairs import EOS, KEPT, KEYWORD, START, TEXT, Piece
 
+EDITOR_TYPE = "keystitch-editor"
 _HIDDEN_DROPOUTS = ("dropout", "dropout_rate", "resid_pdrop", "embd_pdrop", "attn_pdrop")
 #: Where Transformers, compressed-tensors and MLX record in `config.json` that the weights are quantised.
 QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -83,13 +85,13 @@ def weights_folder(bundle: Bundle) -> Path:
 def read_config(folder: Path) -> Any:
     """Return the model's configuration. For a model that also reads images, it is that of the text model."""
     import transformers
+    from huggingface_hub.errors import StrictDataclassError
 
-    from keystitch.models import editor
-
-    editor.register()
+    if storage.read_json(str(folder / "config.json")).get("model_type") == EDITOR_TYPE:
+        from keystitch.models import editor  # noqa: F401 - it registers itself, and takes seconds to import
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         raise UsageError(f"{folder}: not a model that Transformers knows ({first_line(error)})") from error
     if config.is_encoder_decoder or (text := getattr(config, "text_config", None)) is None:
         return config

@@ -1,7 +1,7 @@
 """Which edit each word of a draft needs: the token classifier of X-MCMC-C (He and Li, AAAI 2021)."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,22 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from keystitch.models.identifiers.layers import WordEncoder, Words, by_length, projection
+from keystitch.models.identifiers.layers import Labelled, WordEncoder, by_length, projection
 from keystitch.text.edits import Edit
-
-
-class Labelled(NamedTuple):
-    words: Words
-    labels: Sequence[int]
-    """One for each word, and one for the draft's end."""
-
-    @property
-    def size(self) -> int:
-        return len(self.words.tokens)
-
-    @property
-    def targets(self) -> int:
-        return len(self.labels)
 
 
 class EditClassifier(nn.Module):
@@ -35,6 +21,7 @@ class EditClassifier(nn.Module):
         self.classifier = nn.Sequential(hidden, nn.Linear(config["width"], len(Edit)))
 
     def example(self, draft: Sequence[str], labels: Sequence[int] = ()) -> Labelled:
+        """There is a label for each word, and one for the draft's end."""
         return Labelled(self.encoder.read([word.strip() for word in draft]), labels)
 
     def _logits(self, examples: Sequence[Labelled]) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +21,11 @@ def padded(rows: Sequence[Sequence[Any]], filler: Any, device: torch.device) -> 
     return torch.tensor([[*row, *[filler] * (longest - len(row))] for row in rows], device=device)
 
 
-def by_length(lengths: Sequence[int]) -> list[list[int]]:
-    """Indices in batches of like length."""
+def by_length(lengths: Sequence[int], budget: int = _BATCH_WORDS) -> list[list[int]]:
+    """Return the indices in batches of like length, each within `budget` once it is padded."""
     batches: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if not batches or (len(batches[-1]) + 1) * lengths[index] > _BATCH_WORDS:
+        if not batches or (len(batches[-1]) + 1) * lengths[index] > budget:
             batches.append([])
         batches[-1].append(index)
     return batches
@@ -59,6 +60,22 @@ class Words(NamedTuple):
     tokens: list[int]
     edges: list[tuple[int, int, int]]
     """Each word's first token, last token and letter case."""
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A training example for a network that reads words."""
+
+    words: Words
+    labels: Sequence[int]
+
+    @property
+    def size(self) -> int:
+        return len(self.words.tokens)
+
+    @property
+    def targets(self) -> int:
+        return len(self.labels)
 
 
 class WordEncoder(nn.Module):

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from keystitch.models.identifiers.layers import Biaffine, WordEncoder, Words, by_length, padded, projection
+from keystitch.models.identifiers.layers import Biaffine, Labelled, WordEncoder, Words, by_length, padded, projection
 from keystitch.text import mentions, relations
 from keystitch.text.mentions import Span
 from keystitch.text.relations import Arc, Graph, RelationQuery
@@ -18,18 +19,9 @@ _ROOT, _AHEAD, _FIRST = 0, 1, 2
 _REACH = 16
 
 
-class Tree(NamedTuple):
-    words: Words
+@dataclass(frozen=True)
+class Tree(Labelled):
     heads: list[int]
-    labels: list[int]
-
-    @property
-    def size(self) -> int:
-        return len(self.words.tokens)
-
-    @property
-    def targets(self) -> int:
-        return len(self.heads)
 
 
 def attach(choices: Sequence[Sequence[int]]) -> list[int]:
@@ -82,8 +74,8 @@ class Parser(nn.Module):
         places = {arc.dependent: place for place, arc in enumerate(graph.arcs, _FIRST)} | {relations.ROOT: _ROOT}
         return Tree(
             self.encoder.read([graph.text[slice(*arc.dependent)] for arc in graph.arcs]),
-            [places.get(arc.head, _AHEAD) for arc in graph.arcs],
             [self._numbers.get(arc.label, -1) for arc in graph.arcs],
+            [places.get(arc.head, _AHEAD) for arc in graph.arcs],
         )
 
     def forward(self, trees: Sequence[Tree]) -> Tensor:
@@ -152,11 +144,8 @@ class Parser(nn.Module):
                     cells += [(number, row, *pair, self._numbers[label]) for pair in itertools.product(*sides)]
             numbers, rows, above, below, labels = torch.tensor(cells, device=scores.device).T
             links = scores[rows, below, above + _FIRST].exp()
-            types = (
-                self.labeller(dependents[rows, below], heads[rows, above + _FIRST])
-                .softmax(1)
-                .gather(1, labels[:, None])
-            )
+            chances = self.labeller(dependents[rows, below], heads[rows, above + _FIRST]).softmax(1)
+            types = chances.gather(1, labels[:, None])
             for number, link, kind in zip(numbers.tolist(), links.tolist(), types[:, 0].tolist(), strict=True):
                 answers[number] = max(answers[number], (link, kind), key=lambda pair: pair[0] * pair[1])
         return answers

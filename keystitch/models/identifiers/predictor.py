@@ -1,13 +1,14 @@
 """Which of a source's dependencies its summary keeps (RESEAL, appendix C.2)."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from keystitch.models.identifiers.layers import WordEncoder, Words, projection
+from keystitch.models.identifiers.layers import Labelled, WordEncoder, projection
 from keystitch.text.relations import ROOT, Arc, Triple
 
 _LABEL_WIDTH = 200
@@ -15,20 +16,13 @@ _LABEL_WIDTH = 200
 _FUNCTION_LABELS = ("aux", "case", "cc", "cop", "det", "expl", "mark", "punct")
 
 
-class Choices(NamedTuple):
-    words: Words
+@dataclass(frozen=True)
+class Choices(Labelled):
+    """A source's arcs. Each is labelled with whether the summary keeps it."""
+
     arcs: list[tuple[int, int, int]]
-    """Head, dependent and label."""
+    """The head, the dependent and the relation of each arc."""
     triples: list[Triple]
-    kept: list[bool]
-
-    @property
-    def size(self) -> int:
-        return len(self.words.tokens)
-
-    @property
-    def targets(self) -> int:
-        return len(self.arcs)
 
 
 def _triple(text: str, arc: Arc) -> Triple:
@@ -56,23 +50,22 @@ class Predictor(nn.Module):
         triples = [_triple(text, arc) for arc in arcs]
         return Choices(
             self.encoder.read([text[slice(*arc.dependent)] for arc in tree]),
+            [tuple(map(str.lower, triple)) in shared for triple in triples],
             [(places[arc.head], places[arc.dependent], self._numbers[arc.label]) for arc in arcs],
             triples,
-            [tuple(map(str.lower, triple)) in shared for triple in triples],
         )
 
     def _logits(self, examples: Sequence[Choices]) -> Tensor:
         words = self.encoder([example.words for example in examples])[1]
         cells = [(row, *arc) for row, example in enumerate(examples) for arc in example.arcs]
         rows, heads, dependents, labels = torch.tensor(cells, device=words.device).T
-        return self.classifier(torch.cat((words[rows, heads], words[rows, dependents], self.label(labels)), 1))[
-            :, 0
-        ].float()
+        features = torch.cat((words[rows, heads], words[rows, dependents], self.label(labels)), 1)
+        return self.classifier(features)[:, 0].float()
 
     def forward(self, examples: Sequence[Choices]) -> Tensor:
         """The summed loss."""
         logits = self._logits(examples)
-        wanted = logits.new_tensor([kept for example in examples for kept in example.kept])
+        wanted = logits.new_tensor([kept for example in examples for kept in example.labels])
         return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
 
     @torch.inference_mode()
@@ -84,7 +77,7 @@ class Predictor(nn.Module):
         return list(zip(self._chances(example), example.triples, strict=True)) if example else []
 
     def measure(self, examples: Sequence[Choices], threshold: float) -> dict[str, float]:
-        pairs = [pair for one in examples for pair in zip(self._chances(one), one.kept, strict=True)]
+        pairs = [pair for one in examples for pair in zip(self._chances(one), one.labels, strict=True)]
         chosen = [kept for probability, kept in pairs if probability > threshold]
         wanted = sum(kept for _, kept in pairs)
         return {"precision": 100 * sum(chosen) / max(len(chosen), 1), "recall": 100 * sum(chosen) / max(wanted, 1)}

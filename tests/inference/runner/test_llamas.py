@@ -36,7 +36,7 @@ CONFIGS = {
     "qwen2, windowed": {**WINDOWED, "rope_scaling": {"type": "yarn", "factor": 4.0, **ORIGINAL}},
     "mistral, a switch that only Qwen has": {"sliding_window": 9, "use_sliding_window": False},
     "smollm3": {"no_rope_layers": [1, 0, 1], "rope_theta": 5e6, "rope_scaling": None, "sliding_window": None},
-    "smollm3, by interval": {"no_rope_layer_interval": 2},
+    "smollm3, by interval": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
     "qwen3": {**WINDOWED, "head_dim": 16},
     "gemma": {"hidden_act": "gelu", "head_dim": 16, "num_key_value_heads": 1},
     "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
@@ -93,7 +93,7 @@ def test_each_family_has_transformers_logits(tmp_path, name):
         assert loaded.model is None
         assert max(gap(loaded, model, prompts(shared)) for shared in (0, 36)) < 2e-4
     # An adapter's model comes from Transformers.
-    network = llamas.read_llama(model.config.to_dict(), model.state_dict(), loaded.kernels)
+    network = llamas.read_llama(model.config, model.state_dict(), loaded.kernels)
     assert gap(loaded._replace(network=network), model, prompts(36)) < 2e-4
 
 
@@ -103,7 +103,6 @@ def test_each_family_has_transformers_logits(tmp_path, name):
         ("llama", {"is_causal": False}),
         ("llama", {"partial_rotary_factor": 0.5}),
         ("mistral", {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}),
-        ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
     ],
 )
 def test_a_feature_that_our_pass_lacks_is_left_to_transformers(tmp_path, name, changes):
