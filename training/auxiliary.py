@@ -75,7 +75,7 @@ class AuxiliaryNetwork:
     reader: _Reader
     measure: Callable[[list[Group]], dict[str, float]]
     rate_factor: float = 1.0
-    """Of all but a pretrained encoder."""
+    """Multiplies the learning rate of all weights but a pretrained encoder's."""
 
     def train_spec(self) -> TrainSpec:
         weights = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
@@ -126,7 +126,7 @@ def _parser(recipe: Recipe, data: Dataset) -> AuxiliaryNetwork:
 
 @torch.no_grad()
 def _borrow_embeddings(table: torch.Tensor, generator: bundle.Bundle) -> None:
-    """The main directions of the generator's, which know of the many words that a treebank lacks."""
+    """Start from the principal components of the generator's embeddings, which know words that a treebank lacks."""
     known = networks.load_generator(generator).get_input_embeddings().weight[: len(table)]
     known = torch.nn.functional.normalize(known - known.mean(0))
     directions = torch.linalg.eigh(known.T @ known)[1].flip(1)[:, : table.shape[1]]
@@ -135,7 +135,7 @@ def _borrow_embeddings(table: torch.Tensor, generator: bundle.Bundle) -> None:
 
 
 def _lstm(recipe: Recipe, data: Dataset, scratch_tokenizer: str | None) -> AuxiliaryNetwork:
-    """On the generator's vocabulary (appendix C.4.2)."""
+    """Build the LSTM identifier on the generator's vocabulary (RESEAL, appendix C.4.2)."""
     start = loading.resolve(recipe.model.pretrained) if recipe.model.pretrained else None
     tokenizer_json = networks.tokenizer_json(networks.weights_folder(start)) if start else str(scratch_tokenizer)
     config = recipe.identifier.lstm.model_dump(exclude={"train"}) | {
@@ -174,7 +174,7 @@ def _predictor(recipe: Recipe, data: Dataset, device: torch.device) -> Auxiliary
 
 
 def _classifier(recipe: Recipe, data: Dataset) -> AuxiliaryNetwork:
-    """It learns from the generator's sentences, corrupted with each other's words."""
+    """Build the classifier of edits. It learns from the generator's sentences, corrupted with each other's words."""
     network, config, tokenizer_json = _over_encoder("classifier", recipe.classifier, [edit.name for edit in edits.Edit])
 
     def encode(group: Group) -> list[Any]:

@@ -55,7 +55,7 @@ class Batch:
         return sum(len(pair.target) - 1 for pair in self.pairs)
 
     def cells(self) -> tuple[int, int]:
-        """Positions that hold a token, and all positions, padding included."""
+        """Return how many positions hold a token, and how many there are with padding."""
         sides = np.array([(len(pair.prompt), len(pair.target) - 1) for pair in self.pairs])
         sides = sides if self.encoder_decoder else sides.sum(1, keepdims=True)
         return int(sides.sum()), int(sides.max(0).sum() * len(sides))
@@ -102,7 +102,7 @@ def encode_pairs(pairs: Sequence[Pair], layout: Layout) -> list[Encoded]:
 
 
 def cut_batches(pairs: Sequence[Encoded], layout: Layout, settings: TrainSettings) -> list[Batch]:
-    """Pairs of like length, as many as fit the token budget. Overlong pairs are left out."""
+    """Batch pairs of like length, as many as fit the token budget. Overlong pairs are left out."""
     sides = np.array([(len(pair.prompt), len(pair.target) - 1) for pair in pairs]).reshape(-1, 2)
     lengths = sides.max(1) if layout.encoder_decoder else sides.sum(1)
     # Sorting by exact length would leave the shorter side ragged, so near lengths count as one and it decides.
@@ -135,7 +135,7 @@ class PairReader:
         return cut_batches(examples, self.layout, settings)
 
     def token_counts(self) -> torch.Tensor:
-        """How often each token is a target, in a sample. Decoding takes its shortlist from this."""
+        """Count how often each token is a target, in a sample. Decoding takes its shortlist from this."""
         pairs = (pair for group in self.groups("train") for pair in self.encode(group))
         sample = itertools.islice(pairs, _COUNTED_GROUPS * dataset.GROUP_PAIRS)
         tokens = np.concatenate([pair.target for pair in sample])

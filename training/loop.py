@@ -29,7 +29,7 @@ class TrainSpec:
     """What one network is to learn, and from what."""
 
     objective: torch.nn.Module
-    """From a batch to its summed loss."""
+    """Takes a batch and returns its summed loss."""
     weights: dict[str, torch.nn.Parameter]
     reader: Reader
     rate_factors: Mapping[str, float] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class TrainSpec:
 
 
 def share_done(state: State, settings: TrainSettings) -> float:
-    """How far the run is towards the nearest of its limits."""
+    """Return how far the run is towards the nearest of its limits."""
     limits = [
         (state.epochs, settings.epochs),
         (state.step, settings.max_steps),
@@ -93,7 +93,7 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(process_group.device.type, enabled=self.mixed == torch.float16)
 
     def step(self, number: int, global_batch: Sequence[Batch], rate: float) -> float:
-        """One update from all workers' batches. Returns this worker's part of the summed loss."""
+        """Take one optimiser step on all workers' batches, and return this worker's part of the summed loss."""
         self.objective.train()
         # DDP averages over workers, and the loss is to be an average over all their tokens.
         scale = self.process_group.size / sum(batch.target_tokens for batch in global_batch)

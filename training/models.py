@@ -59,7 +59,7 @@ class TrainableGenerator:
 
 
 def train_tokenizer(data: Dataset, size: int) -> str:
-    """A joint byte-level BPE, so that any keyword can be spelt."""
+    """Train a joint byte-level BPE, so that any keyword can be spelt."""
 
     def texts() -> Iterator[str]:
         for group in data.row_groups("train")[:_TOKENIZER_GROUPS]:
@@ -79,7 +79,7 @@ def train_tokenizer(data: Dataset, size: int) -> str:
 
 
 def _assign_tags(tokenizer_json: str, names: list[str], known: dict[str, int]) -> dict[str, int]:
-    """A token for each tag: T5's sentinels, which it was pretrained to fill in, or else ids past the tokenizer's."""
+    """Give each tag a token: one of T5's sentinels, which it learnt to fill in, or else an id past the rest."""
     tokenizer = Tokenizer.from_str(tokenizer_json)
     sentinels = (tokenizer.token_to_id(f"<extra_id_{index}>") for index in range(2 * len(SLOTS)))
     spare = itertools.chain(filter(None, sentinels), itertools.count(max(tokenizer.get_vocab().values()) + 1))
@@ -132,14 +132,14 @@ def _from_scratch(settings: ModelSettings, names: list[str], tokenizer_json: str
 
 @torch.no_grad()
 def _start_new_rows(model: Any, rows: list[int], ordinary: int) -> None:
-    """Near the mean token, so that a new tag neither swamps the softmax nor looks like any other."""
+    """Start new tags near the mean token, so that each neither swamps the softmax nor looks like another."""
     for table in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
         known = table[:ordinary]
         table[rows] = known.mean(0) + 0.5 * known.std(0) * torch.randn(len(rows), table.shape[1])
 
 
 def _chat_frame(start: bundle.Bundle, tokenizer_json: str) -> tuple[bundle.ChatFrame, int] | None:
-    """With its end token. A model that has been trained on tags goes on with them."""
+    """Return the chat frame and its end token, or None. A model that was trained on tags goes on with them."""
     if not start.description:
         return read_frame(start.folder, Vocabulary(tokenizer_json, {}))
     frame = start.description.get("chat")

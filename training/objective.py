@@ -25,7 +25,7 @@ class Objective(torch.nn.Module):
         self.label_smoothing = label_smoothing
 
     def _tagging_loss(self, batch: Tensors, encoded: torch.Tensor) -> torch.Tensor:
-        """Whether each entity is kept, told at its first token (RESEAL, appendix C.4.1)."""
+        """Return the loss of predicting, at each entity's first token, whether it is kept (RESEAL, appendix C.4.1)."""
         assert batch.kept is not None
         before = batch.inputs["input_ids"][:, :-1]
         starts = (before == self.tags[HEAD.kind]) | (before == self.tags[TAIL.kind])

@@ -37,7 +37,7 @@ def check_packable(config: Any, settings: TrainSettings) -> None:
 
 
 def _branch(tree: Tree, pair: Encoded) -> list[int]:
-    """The positions of a pair's prompt. Those that `tree` lacks are added."""
+    """Return the positions of a pair's prompt, and add to `tree` those that it lacks."""
     path = [-1]
     for token in pair.prompt.tolist():
         path.append(tree.setdefault((path[-1], token), len(tree)))
@@ -79,7 +79,7 @@ class PackedBatch:
 
 
 def _by_prompt(pairs: Sequence[Encoded], most_tokens: int) -> list[list[Encoded]]:
-    """A few pairs at a time that have one prompt, in the order of their first."""
+    """Group a few pairs at a time that have the same prompt, in the order of each group's first."""
     groups: list[list[Encoded]] = []
     latest: dict[bytes, list[Encoded]] = {}
     for pair in pairs:

@@ -21,7 +21,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def gather(self, item: Item) -> list[Item]:
-        """Every worker's `item`, by rank."""
+        """Return every worker's `item`, by rank."""
         if self.size == 1:
             return [item]
         items: list[Any] = [None] * self.size

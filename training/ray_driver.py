@@ -53,7 +53,7 @@ def _ray_storage(folder: str) -> dict[str, Any]:
 
 
 def _fit(job: WorkerJob, device: str, ray_folder: str, failure_path: str, scratch: str) -> bool:
-    """On the cluster as it is now. False if the workers found no room, as when a node is lost for good."""
+    """Train on the cluster as it is now. Return False if the workers found no room, as when a node is lost."""
     from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
     from ray.train.v2._internal.execution.failure_handling.default import RETRYABLE_CONTROLLER_ERRORS

@@ -24,7 +24,7 @@ class _FileBackend(_TorchBackend):
 
 @dataclass
 class SingleMachineConfig(TorchConfig):
-    """Through a file. PyTorch's usual TCP store listens on every interface, and asks DNS for each peer's name."""
+    """Workers meet through a file. PyTorch's TCP store listens on every interface, and asks DNS about each peer."""
 
     folder: str = ""
 
@@ -48,7 +48,7 @@ class _NetworkBackend(_TorchBackend):
 
 @dataclass
 class SeveralHostsConfig(TorchConfig):
-    """Over the network that Ray uses. Gloo would go by the host's name, which on Debian and Ubuntu is loopback."""
+    """Workers meet on Ray's network. Gloo would go by the host's name, which on Debian and Ubuntu is loopback."""
 
     @property
     def backend_cls(self) -> type:

@@ -27,13 +27,13 @@ class Batch(Protocol):
 
     @property
     def target_tokens(self) -> int:
-        """What the loss is averaged over."""
+        """Return the count that the loss is averaged over."""
 
     def cells(self) -> tuple[int, int]:
-        """Positions that hold a token, and all positions, padding included."""
+        """Return how many positions hold a token, and how many there are with padding."""
 
     def tensors(self, device: torch.device) -> Any:
-        """What the objective takes."""
+        """Return the batch as the objective takes it."""
 
 
 class Reader(Protocol):
@@ -47,7 +47,7 @@ class Reader(Protocol):
     def encode(self, group: Group) -> Sequence[Any]: ...
 
     def cut(self, examples: Sequence[Any], settings: TrainSettings) -> Sequence[Batch]:
-        """Examples of like length, as many as fit the token budget. Overlong ones are left out."""
+        """Batch examples of like length, as many as fit the token budget. Overlong ones are left out."""
 
 
 class Position(NamedTuple):
@@ -68,7 +68,7 @@ class SampledBatch(NamedTuple):
 def stream(
     reader: Reader, settings: TrainSettings, seed: int, start: Position, process_group: ProcessGroup
 ) -> Iterator[SampledBatch]:
-    """The endless sequence of batches from `start` on, the same on every worker."""
+    """Yield batches without end from `start` on. Every worker gets the same ones."""
     groups = reader.groups("train")
     windows = math.ceil(len(groups) / WINDOW_GROUPS)
 

@@ -50,7 +50,7 @@ class WorkerJob:
             storage.write_json(storage.join(self.out, parts.RESULT), content)
 
     def _fit(self, train_spec: loop.TrainSpec, process_group: ProcessGroup) -> dict[str, Any] | None:
-        """The result, on the leading worker."""
+        """Train, and return the result on the leading worker and None on the others."""
         checkpoints = Checkpoints(self.out, claims.recorded(self.out))
         state = loop.fit(train_spec, self.recipe.train, self.recipe.seed, checkpoints, process_group, self._report)
         nodes = set(process_group.gather(process_group.node))

@@ -60,7 +60,7 @@ def _t5(model: Any, kernels: Kernels) -> Network:
 
 
 def _bart(model: Any, kernels: Kernels) -> Network:
-    """BART, and Marian, which differs in its embeddings."""
+    """Read BART, or Marian, which differs only in its embeddings."""
 
     def layer(parts: Any) -> Layer:
         own = parts.self_attn
@@ -126,7 +126,7 @@ READERS = {"t5": _t5, "bart": _bart, "marian": _bart, "gpt2": _gpt2, **dict.from
 
 
 def read_network(model: Any, kernels: Kernels) -> Network | None:
-    """None for any other architecture, which is then run by Transformers itself."""
+    """Return None for an architecture that our pass lacks. Transformers then runs it."""
     reader = READERS.get(model.config.model_type)
     if reader is None or getattr(model.config, "scale_attn_by_inverse_layer_idx", False):
         return None

@@ -21,12 +21,12 @@ class Mask(NamedTuple):
 
 
 def send(tensor: Tensor, like: Tensor) -> Tensor:
-    """From the host to the device, without waiting for the device."""
+    """Move a tensor from the host to the device, without waiting for the device."""
     return tensor.to(like.device, non_blocking=True)
 
 
 def bias(visible: Tensor, like: Tensor, by_position: Tensor | None = None) -> Tensor:
-    """From booleans on the host, with a dimension for the heads put in second place."""
+    """Turn booleans on the host into an additive mask, with a second dimension for the heads."""
     shown = like if by_position is None else by_position
     return torch.where(send(visible, like)[:, None], shown, torch.finfo(like.dtype).min / 2).contiguous()
 
@@ -39,7 +39,7 @@ class Packing:
         self.cells = None if len(slots) == shape[0] * shape[1] else slots * shape[1] + places
 
     def grid(self, rows: Tensor) -> Tensor:
-        """(tokens, heads, size) to (slots, heads, places, size)."""
+        """Rearrange (tokens, heads, size) as (slots, heads, places, size)."""
         if self.cells is not None:
             rows = rows.new_zeros(self.shape[0] * self.shape[1], *rows.shape[1:]).index_copy_(0, self.cells, rows)
         return rows.unflatten(0, self.shape).transpose(1, 2)
@@ -49,12 +49,12 @@ class Packing:
         return rows if self.cells is None else rows.index_select(0, self.cells)
 
     def _grouped_product(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """Each row times its slot's matrix for its key head, as a grid."""
+        """Multiply each row by its slot's matrix for its key head, and return the products as a grid."""
         grouped = self.grid(rows).reshape(self.shape[0], self.stack.key_heads, -1, rows.shape[2])
         return (grouped @ matrices).view(self.shape[0], self.stack.heads, self.shape[1], -1)
 
     def _by_hand(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, prefix: Tensor | None) -> Tensor:
-        """One softmax over both parts. The prefix is multiplied once for all tokens, with no padding."""
+        """Take one softmax over the prefix and the slot. The prefix is multiplied once for all tokens."""
         stack, tokens = self.stack, len(queries)
         queries = queries * stack.scale
         own = self._packed(capped(self._grouped_product(queries, keys.mT), stack.attention_cap).add_(mask.own))
@@ -73,7 +73,7 @@ class Packing:
         return (mixed.unflatten(1, (stack.key_heads, -1)) + from_prefix.transpose(0, 1)).flatten(1, 2)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, prefix: Tensor | None = None) -> Tensor:
-        """`prefix` is (keys or values, key heads, columns, size)."""
+        """Return attention's output for each token. `prefix` is (keys or values, key heads, columns, size)."""
         stack = self.stack
         if prefix is not None or stack.attention_cap:
             return self._by_hand(queries, keys, values, mask, prefix).flatten(1)

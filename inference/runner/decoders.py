@@ -27,7 +27,7 @@ class Feed(NamedTuple):
 
 
 class Decoder(Protocol):
-    """Slots in use are always 0 to n - 1."""
+    """The scheduler steps a decoder. Each search holds a slot, and the slots in use are always 0 to n - 1."""
 
     refills: bool
     """Whether searches may be admitted while others are under way."""
@@ -45,7 +45,7 @@ class Decoder(Protocol):
         """Free a slot. The last one in use takes its place."""
 
     def step(self, feed: Feed) -> Tensor:
-        """What the next token's scores are computed from, a row per hypothesis."""
+        """Feed one token for each hypothesis, and return a row for each, from which `Head` computes scores."""
 
 
 def _widened(tensor: Tensor, dimension: int, size: int, spare: int = _GROWTH) -> Tensor:
@@ -101,7 +101,7 @@ class CachedDecoder:
     def _masks(
         self, stack: Stack, visible: Tensor, distances: Tensor, slots: Tensor, positions: Tensor
     ) -> dict[int | None, Mask]:
-        """One for each size of window. `slots` and `positions` are those of the packed tokens."""
+        """Return a mask for each size of window. `slots` and `positions` are those of the packed tokens."""
         columns, by_position, masks = torch.arange(len(self.prefix)), stack.bias_at(distances), {}
         in_prefix = columns < self.prefix_lengths[slots, None]
         for window in {layer.window for layer in stack.layers}:
@@ -114,7 +114,7 @@ class CachedDecoder:
         return self.prefix_cache[layer] if self.prefix else None
 
     def _cache_prefix(self, prefix: Sequence[int]) -> None:
-        """While no slot is in use. The first one is borrowed to read it."""
+        """Prefill the shared prefix. This borrows the first slot, so no slot may be in use."""
         self._prefill_group([prefix])
         known = int(self.prefix_lengths[0])
         new = self.cache[:, :, 0, :, : len(prefix) - known]
@@ -190,7 +190,7 @@ class CachedDecoder:
                 tensor[slot] = tensor[self.used]
 
     def _place(self, feed: Feed, beams: int) -> tuple[Tensor, Tensor]:
-        """Give each hypothesis its parent's columns and a free one. Returns that one, and the masks cut to size."""
+        """Give each hypothesis its parent's columns and a free one. Return the free ones and the masks."""
         self.visible = _widened(self.visible, 1, beams, spare=0)
         inherited = self.visible[feed.slots, feed.parents]
         self.visible[: self.used] = False
@@ -232,7 +232,7 @@ class CachedDecoder:
 
 
 class TransformersDecoder:
-    """Any other architecture, through its own forward pass and cache. It gives logits, and cannot refill."""
+    """Runs any other architecture through its own forward pass and cache. It gives logits, and cannot refill."""
 
     refills = False
 

@@ -35,13 +35,13 @@ def _chunks(weights: Sequence[Tensor], size: int) -> list[Tensor]:
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Transform:
-    """float32, with the weights laid out once. The usual product does that on every call, which costs small batches."""
+    """Lay float32 weights out once. The usual product does that on every call, which slows small batches."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 128)
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.contiguous(), packed, bias, "none", [], "")
 
 
 def _widening(weights: Sequence[Tensor], bias: Tensor | None) -> Transform:
-    """float32 from 16-bit weights that stay where they are, mapped from disk. Widening them loses nothing."""
+    """Compute in float32 from 16-bit weights, which stay mapped from disk. Widening them loses nothing."""
     few, many = _chunks(weights, _CHUNK), _chunks(weights, 8 * _CHUNK)
 
     def linear(rows: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ class Kernels:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of activations."""
+        """Return the type of the activations."""
         return _DTYPES.get(self.precision, torch.float32)
 
     @property
@@ -126,7 +126,7 @@ class Kernels:
         return tensor.to(self.device, self.dtype)
 
     def linear(self, weights: Sequence[Tensor], bias: Tensor | None = None) -> Transform:
-        """One projection whose outputs are those of all `weights`, side by side."""
+        """Return one projection whose outputs are those of all `weights`, side by side."""
         bias = None if bias is None else self.place(bias)
         if self.precision == "int8":
             return _int8(weights, bias, rotate=self.rotate)

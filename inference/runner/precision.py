@@ -9,7 +9,7 @@ from keystitch.models.decoding import Decoding
 
 
 def resolve(decoding: Decoding, device: torch.device, *, one_text: bool) -> str:
-    """The fastest precision that was not seen to lose quality. One text is written before weights are quantised."""
+    """Return the fastest precision that was not seen to lose quality. For one text, quantising does not pay."""
     if decoding.settings.precision != "auto":
         return decoding.settings.precision
     if device.type == "cuda":

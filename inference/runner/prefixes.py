@@ -12,7 +12,7 @@ def common_length(one: Sequence[int], other: Sequence[int]) -> int:
 
 
 def best_prefix(prompts: Sequence[Sequence[int]], present: Sequence[int]) -> Sequence[int]:
-    """The prefix that leaves the fewest tokens to read. `present` has been read, and stays unless it is beaten."""
+    """Return the prefix that leaves the fewest tokens to prefill. `present` is cached, so it costs nothing."""
 
     def saved(prefix: Sequence[int]) -> int:
         return sum(common_length(prefix, prompt) for prompt in prompts)

@@ -21,7 +21,7 @@ _LEAST = -1e30
 
 
 def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, but faster on a CPU: the best `count` entries lie in the `count` blocks with the best maxima."""
+    """Do `topk` faster on a CPU. The best `count` entries lie in the `count` blocks with the best maxima."""
     if logits.shape[1] % _BLOCK or logits.shape[1] < 4 * count * _BLOCK:
         return logits.topk(min(count, logits.shape[1]))
     blocks = logits.unflatten(1, (-1, _BLOCK))
@@ -43,19 +43,19 @@ class Scores:
 
     @functools.cached_property
     def _on_host(self) -> tuple[Tensor, Tensor]:
-        """Fetched for the whole batch when a row first needs it, which is a second wait for the device at most."""
+        """Fetch the whole batch's logits when a row first needs them, so a step waits at most twice."""
         if self._all.is_cpu:
             return self._all, self._shift
         both = torch.cat((self._all, self._shift), 1).cpu()
         return both[:, :-1], both[:, -1:]
 
     def whole(self, row: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        """Every token's log-probability, and the tokens."""
+        """Return every token's log-probability, and the tokens."""
         logits, shift = self._on_host
         return (logits[row] - shift[row]).numpy(), self._tokens
 
     def ranked(self, row: int, depth: int | None) -> Iterator[tuple[float, int]]:
-        """Tokens from the likeliest down, to `depth` or to the last."""
+        """Yield tokens from the likeliest down, to `depth` or to the last."""
         yield from zip(self.top_values[row], self.top_tokens[row], strict=True)
         values, places = _top(self._all[row : row + 1], depth or len(self._tokens))
         given = set(self.top_tokens[row])

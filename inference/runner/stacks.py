@@ -37,7 +37,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Block:
-    """A residual block: a norm, a projection in, something between, a projection out."""
+    """A residual block has a norm and two projections, with attention or an activation between them."""
 
     norm: Transform
     into: Transform
@@ -53,7 +53,7 @@ class Layer:
     """Keys and values for `cross_attention`, from the encoder's output."""
     rotary: Rotary | None = None
     head_norm: Transform | None = None
-    """Of the queries' heads and then the keys'."""
+    """Normalises the queries' heads and then the keys'."""
     window: int | None = None
     """A token attends to this many, itself included."""
 
@@ -67,7 +67,7 @@ def gated(activation: Transform) -> Transform:
 
 
 def capped(values: Tensor, cap: float | None) -> Tensor:
-    """Gemma 2's soft cap, in place."""
+    """Apply Gemma 2's soft cap, in place."""
     return values.div_(cap).tanh_().mul_(cap) if cap else values
 
 
@@ -90,7 +90,7 @@ class Stack:
     """Whether a layer's two blocks read the same input, as in Phi 1 and 2."""
 
     def bias_at(self, distances: Tensor) -> Tensor | None:
-        """T5's position bias: (rows, queries, keys) to (rows, heads, queries, keys)."""
+        """Return T5's position bias, as (rows, heads, queries, keys), for distances (rows, queries, keys)."""
         if self.distance_bias is None:
             return None
         places = distances.clamp(-MAX_DISTANCE, MAX_DISTANCE) + MAX_DISTANCE

@@ -35,7 +35,7 @@ def read_template(folder: Path) -> str | None:
 
 @functools.cache
 def _compile(template: str) -> Any:
-    """In a sandbox, with what Transformers gives to templates. Its `generation` tags only mark text for training."""
+    """Compile in a sandbox, with the names that Transformers offers. `generation` tags only matter in training."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def refuse(message: str) -> None:
@@ -63,7 +63,7 @@ class ChatFormat:
         self._frame = functools.cache(self._render)
 
     def _render(self, roles: tuple[str, ...], *, is_open: bool = True) -> list[int | str]:
-        """Control tokens, and the text between them, in which placeholders stand for the messages."""
+        """Return control tokens and the text between them, in which placeholders stand for the messages."""
         chat = [{"role": role, "content": f"\ue000{index}\ue001"} for index, role in enumerate(roles)]
         try:
             template = _compile(self.template)
@@ -92,7 +92,7 @@ class ChatFormat:
         ]
 
     def end_tokens(self) -> set[int]:
-        """The tokenizer's end token, and the one with which the template closes a reply."""
+        """Return the tokenizer's end token, and the one with which the template closes a reply."""
         frame = self._render(("user", "assistant"), is_open=False)
         reply = next(at for at, part in enumerate(frame) if isinstance(part, str) and "\ue0001\ue001" in part)
         closing = [part for part in frame[reply:] if isinstance(part, int)][:1]

@@ -19,7 +19,7 @@ _MESSAGE, _REPLY = "\ue002", "\ue003"
 
 
 def read_frame(folder: Path, vocabulary: Vocabulary) -> tuple[ChatFrame, int] | None:
-    """The template around one message, and the token that closes a reply. None for a model that has no template."""
+    """Return the template around one message and the token that closes a reply, or None without a template."""
     if (template := chat.read_template(folder)) is None:
         return None
     render = chat.ChatFormat(folder, template, vocabulary).parts
@@ -46,7 +46,7 @@ class ChatLayout(Layout):
         return functools.lru_cache(maxsize=64)(self.vocabulary.encode)  # the template's text recurs
 
     def ids(self, pieces: Sequence[Piece]) -> list[int]:
-        """The whole prompt of a source."""
+        """Return the whole prompt for a source."""
         (*opening, before), (after, *closing) = self.chat["opening"], self.chat["closing"]
         parts = [*opening, f"{before}{prompts.in_words(pieces)}{after}", *closing]
         return [token for part in parts for token in ([part] if isinstance(part, int) else self._encode(part))]

@@ -34,7 +34,7 @@ Indices = NDArray[np.int64]
 
 
 def serialise(batches: Iterable[Sequence[Sequence[int]]], end: int) -> bytes:
-    """Batches of sentences, as one row of tokens with the `end` token before and after each sentence."""
+    """Store the sentences as one row of tokens, with the `end` token before and after each sentence."""
     rows = (np.array([token for tokens in batch for token in (*tokens, end)], np.int32) for batch in batches)
     tokens = np.concatenate([np.array([end], np.int32), *rows])
     return numpy.save({"tokens": tokens}, {"format_version": str(FORMAT_VERSION)})
@@ -69,7 +69,7 @@ class Datastore:
         return found
 
     def retrieve(self, keywords: Iterable[Iterable[Sequence[int]]]) -> "Neighbours | None":
-        """For each keyword, given as its spellings: those of its sentences that have most of the other keywords."""
+        """Find, for each keyword's spellings, the sentences that also have most of the other keywords."""
         return self._retrieve(tuple(tuple(map(tuple, spellings)) for spellings in keywords))
 
     def _search(self, keywords: Sequence[Sequence[Sequence[int]]]) -> "Neighbours | None":
@@ -111,7 +111,7 @@ class Neighbours:
         return nats
 
     def predict(self, text: Sequence[int], next_keywords: Sequence[int], weight: float) -> dict[int, float]:
-        """The likeliest tokens after `text`. The probability that they leave is the network's to share out."""
+        """Return the likeliest tokens after `text`. The network shares out the probability that they leave."""
         history, end = [self._store.end, *text], self._store.end
         rows = np.flatnonzero(self._before == history[-1])
         if not len(rows := rows[self._tokens[rows] != end] if next_keywords else rows):

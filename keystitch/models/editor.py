@@ -104,7 +104,7 @@ class Editor(transformers.PreTrainedModel):
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """PyTorch's own suit an LSTM."""
+        """Keep PyTorch's own initial weights, which suit an LSTM."""
 
     def get_encoder(self, modality: str | None = None) -> nn.Module:
         return self.encoder

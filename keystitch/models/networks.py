@@ -59,7 +59,7 @@ class Layout:
         return [token for kind, text in pieces for token in (encode(text) if kind in texts else [tags[kind]])]
 
     def frame(self, source: list[int]) -> tuple[list[int], int]:
-        """What is read before decoding starts, and the token from which the target's first is predicted."""
+        """Return the prompt to prefill, and the token from which the target's first token is predicted."""
         if self.encoder_decoder:
             return [*source, self.vocabulary.tags[EOS.kind]], self.first_token
         return [self.first_token, *source], self.vocabulary.tags[START.kind]
@@ -75,7 +75,7 @@ def _set_dropout(config: Any, rate: float) -> None:
 
 
 def weights_folder(bundle: Bundle) -> Path:
-    """Where the full weights and the tokenizer are: in the bundle, or in the hub model under its adapter."""
+    """Return the folder of the full weights and the tokenizer. For an adapter, that is its base model's."""
     if folder := bundle.part("generator"):
         return folder
     base = bundle.description["base"]
@@ -159,7 +159,7 @@ def load_pretrained(
 
 
 def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool = False) -> Any:
-    """The Transformers model in float32. An adapter is merged in, unless it is to be trained further."""
+    """Return the Transformers model in float32. An adapter is merged in, unless it is to be trained further."""
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -194,7 +194,7 @@ def end_token(config: Any) -> int:
 
 
 def new_tagger(model: Any, start: Bundle | None) -> torch.nn.Module:
-    """From the encoder's state at an entity to whether the text keeps it. It has the weights of `start`, if any."""
+    """Build the layer that predicts whether a text keeps an entity. It has the weights of `start`, if any."""
     tagger = torch.nn.Sequential(
         torch.nn.LayerNorm(width := model.config.hidden_size, elementwise_affine=False), torch.nn.Linear(width, 1)
     )

@@ -21,7 +21,7 @@ _DATA = "bundle"
 
 
 def check_alias(alias: str) -> None:
-    """MLflow's own rules, which it applies only when the trained model is registered."""
+    """Apply MLflow's rules for an alias now. MLflow would apply them only after training."""
     if not re.fullmatch(r"[\w-]{1,255}", alias) or re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
         raise UsageError(
             f"tracking.alias: MLflow refuses {alias!r}. An alias has letters, digits, - and _, and is neither `latest` "
@@ -70,7 +70,7 @@ def _signature(*, with_inputs: bool) -> Any:
 
 
 def _example(model: bundle.Bundle) -> Any:
-    """The task's example for the command line, as a row."""
+    """Return the task's example for the command line, as a row."""
     import pandas
 
     words = shlex.split(TASKS[model.task].example)
@@ -119,7 +119,7 @@ def register(store: Any, run_id: str, model: bundle.Bundle, name: str, alias: st
 
 
 def download_version(reference: str) -> tuple[str, Path]:
-    """`models:/name@alias` or `models:/name/version`, as the latter, and the bundle's folder."""
+    """Download a registered model. Return its reference as `models:/name/version`, and its folder."""
     uri = os.environ.get("MLFLOW_TRACKING_URI") or os.environ.get("MLFLOW_REGISTRY_URI")
     if not uri:
         raise UsageError(f"{reference}: set MLFLOW_TRACKING_URI to its store, such as sqlite:///runs/demo/mlflow.db")

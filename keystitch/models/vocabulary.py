@@ -13,14 +13,14 @@ from keystitch.errors import UsageError
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """The characters that byte-level BPE writes for bytes: printable ones as themselves, the rest from U+0100 on."""
+    """Map byte-level BPE's characters to bytes. Printable bytes stand for themselves, and the rest follow U+00FF."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
 
 
 def _without_added_spaces(step: Any) -> Any:
-    """A normaliser or pre-tokeniser that neither adds a space in front nor drops one."""
+    """Return a normaliser or pre-tokeniser like `step` that neither adds a space in front nor drops one."""
     if step is None or step["type"] in ("WhitespaceSplit", "Prepend", "Strip"):
         return None
     if step["type"] == "Metaspace":
@@ -81,7 +81,7 @@ class Vocabulary:
 
     @functools.cached_property
     def spellings(self) -> dict[int, bytes]:
-        """The bytes that each ordinary token writes. Some are only part of a character."""
+        """Return the bytes that each ordinary token writes. Some are only part of a character."""
         alphabet = defaultdict(int, {ord(character): byte for character, byte in _byte_alphabet().items()})
 
         def spell(piece: str, token: int) -> bytes:

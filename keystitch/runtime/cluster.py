@@ -46,7 +46,7 @@ def session() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _private_home() -> Iterator[str]:
-    """The user's home, seen through links, plus the one file whose presence stops Ray's probe of cloud metadata."""
+    """Mirror the user's home in links, and add the file whose presence stops Ray's probe of cloud metadata."""
     marker = "ray_bootstrap_config.yaml"
     with tempfile.TemporaryDirectory(prefix="keystitch-home-") as folder:
         Path(folder, marker).write_text("{}\n")
@@ -58,7 +58,7 @@ def _private_home() -> Iterator[str]:
 
 
 def _init(**options: Any) -> None:
-    """`ray.init`, without its handler for SIGTERM, which aborts the process before anything is cleaned up."""
+    """Call `ray.init`, and undo its handler for SIGTERM, which would abort before anything is cleaned up."""
     import ray
 
     handler = signal.getsignal(signal.SIGTERM)
@@ -89,7 +89,7 @@ def _start_embedded(cleanup: contextlib.ExitStack) -> None:
 
 
 def connect(address: str | None) -> None:
-    """Inside a `session`. A connection that the caller has made is used as it is."""
+    """Join or start a cluster. Call it inside a `session`. A connection that the caller made is used as it is."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
     address = address or os.environ.get("RAY_ADDRESS")
@@ -147,19 +147,19 @@ def check_shared(address: str | None, folder: str) -> None:
 
 
 def tracking_environment() -> dict[str, str]:
-    """What a worker needs to find `models:/name/version`."""
+    """Return the variables that a worker needs to find `models:/name/version`."""
     return {name: os.environ[name] for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI") if name in os.environ}
 
 
 def become_worker(environment: Mapping[str, str]) -> None:
-    """In a worker's process, which may start at any time of a job, and so while the store or MLflow is down."""
+    """Set up a worker's process. It may start at any time of a job, even while the store or MLflow is down."""
     os.environ.update(environment)
     storage.work_for_a_driver()
     mlflow_client.be_patient()
 
 
 def _thread_limit() -> str:
-    """The user's `OMP_NUM_THREADS`. Ray sets it to 1 for a submitted job's driver, whatever the workers have."""
+    """Return the user's `OMP_NUM_THREADS`. Ray sets it to 1 for a submitted job's driver, which is ignored."""
     limit, job = os.environ.get("OMP_NUM_THREADS", ""), os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
     if job and limit == "1":
         return str((json.loads(job).get("runtime_env") or {}).get("env_vars", {}).get("OMP_NUM_THREADS", ""))

@@ -10,7 +10,7 @@ import psutil
 
 
 def cores() -> int:
-    """Cores that this process may run on, within its container's quota."""
+    """Return how many cores this process may run on, within its container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -19,7 +19,7 @@ def cores() -> int:
 
 
 def memory_bytes() -> int:
-    """Within its container's limit."""
+    """Return the memory that this process may use, within its container's limit."""
     size = int(psutil.virtual_memory().total)
     with contextlib.suppress(OSError, ValueError):
         size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -35,7 +35,7 @@ def end_processes(processes: list[psutil.Process]) -> None:
 
 @contextlib.contextmanager
 def no_children_left() -> Iterator[None]:
-    """Ends the processes that were started inside the block and outlive it, as engines' workers do after Ctrl-C."""
+    """End the processes that were started inside the block and outlive it, as engines' workers do after Ctrl-C."""
     before = set(psutil.Process().children())
     try:
         yield
@@ -49,7 +49,7 @@ def no_children_left() -> Iterator[None]:
 
 @contextlib.contextmanager
 def environment(**variables: str) -> Iterator[None]:
-    """Environment variables for the processes that are started inside the block."""
+    """Set environment variables for the processes that are started inside the block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

@@ -23,7 +23,7 @@ def client(uri: str) -> Any:
 
 
 def be_patient() -> None:
-    """MLflow's own default, which goes on trying for about four minutes."""
+    """Keep MLflow's own default for retries, which goes on trying for about four minutes."""
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "7")
 
 

@@ -54,6 +54,7 @@ def test_fp8_weights_keep_their_scales_on_a_gpu_that_has_fp8(llama, monkeypatch)
     quantizer = "transformers.quantizers.quantizer_finegrained_fp8"
     monkeypatch.setattr(f"{quantizer}.is_torch_xpu_available", lambda: True)  # so that it does not widen them unasked
     assert answer(llama, precision="float32") == (text, pytest.approx(score, abs=1e-4))
+    assert "quantization_config" not in networks.load_generator(Bundle("fp8", llama)).config.to_dict()
 
 
 @pytest.mark.parametrize(
@@ -117,3 +118,14 @@ def test_a_templates_date_does_not_follow_the_clock(tmp_path):
         [Message("user", "x")]
     )
     assert rendered == ["01 January 2026 x"]
+
+
+def test_a_changed_byte_in_trained_weights_is_refused(tmp_path, chat_model):
+    recipe = tiny_recipe(method="single-pass", model={"pretrained": chat_model})
+    generator = training.build_generator(recipe, "single-pass", None)
+    training.export(generator, recipe, tiny_data(tmp_path, method="single-pass"), {}, str(tmp_path / "trained"))
+    path = tmp_path / "trained/generator/model.safetensors"
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(UsageError, match="does not match its checksum"):
+        answer(tmp_path / "trained")

@@ -25,20 +25,20 @@ class EditClassifier(nn.Module):
         return Labelled(self.encoder.read([word.strip() for word in draft]), labels)
 
     def _logits(self, examples: Sequence[Labelled]) -> Tensor:
-        """(words and ends, edits). A draft's end is told from the vector of the draft as a whole."""
+        """Return logits as (words and ends, edits). A draft's end is classified from the whole draft's vector."""
         whole, words = self.encoder([example.words for example in examples])
         rows = [(words[row, : len(one.words.edges)], whole[row, None]) for row, one in enumerate(examples)]
         return self.classifier(torch.cat([part for parts in rows for part in parts])).float()
 
     def forward(self, examples: Sequence[Labelled]) -> Tensor:
-        """The summed loss."""
+        """Return the summed loss."""
         logits = self._logits(examples)
         wanted = torch.tensor([label for one in examples for label in one.labels], device=logits.device)
         return functional.cross_entropy(logits, wanted, reduction="sum")
 
     @torch.inference_mode()
     def chances(self, draft: Sequence[str]) -> NDArray[np.float64]:
-        """(words + 1, edits)."""
+        """Return the probabilities as (words + 1, edits)."""
         return self._logits([self.example(draft)]).softmax(1).cpu().double().numpy()
 
     @torch.inference_mode()

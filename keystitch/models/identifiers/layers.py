@@ -47,12 +47,12 @@ class Biaffine(nn.Module):
         return nn.functional.pad(rows, (0, 1), value=1.0)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        """Row against row: (pairs, outputs)."""
+        """Score each row of `first` against the same row of `second`, as (pairs, outputs)."""
         mixed = (self._with_one(first) @ self.weight.flatten(0, 1).T).unflatten(1, self.weight.shape[:2])
         return (mixed * self._with_one(second)[:, None]).sum(2)
 
     def sides(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        """With one output: two sets of rows whose dot products are the scores, for when there are many pairs."""
+        """Return two sets of rows whose dot products are the first output's scores. This suits many pairs."""
         return self._with_one(first) @ self.weight[0].T, self._with_one(second)
 
 
@@ -108,7 +108,7 @@ class WordEncoder(nn.Module):
         return Words([self._frame[0], *itertools.chain.from_iterable(spelt), self._frame[-1]], edges)
 
     def forward(self, sentences: Sequence[Words]) -> tuple[Tensor, Tensor]:
-        """(sentences, width) for each as a whole, and (sentences, words, width)."""
+        """Return a vector for each sentence, and the words' vectors as (sentences, words, width)."""
         device = self.case.weight.device
         tokens = padded([sentence.tokens for sentence in sentences], -1, device)
         first, last, case = padded([sentence.edges for sentence in sentences], (0, 0, 0), device).unbind(2)

@@ -52,7 +52,7 @@ class _Prefix:
     state: Tensor | None = None  # (2, layers, width): the LSTM's output and its cell
 
     def back_to(self, end: int) -> "_Prefix":
-        """The shortest prefix of this one that has `end` characters or more."""
+        """Return the shortest prefix of this one that has `end` characters or more."""
         prefix = self
         while prefix.before and prefix.before.end >= end:
             prefix = prefix.before
@@ -82,7 +82,7 @@ class Lstm(nn.Module):
         self.register_load_state_dict_post_hook(lambda loaded, _: loaded.freeze())
 
     def freeze(self) -> None:
-        """Makes it ready to answer queries: each layer's four gates become one linear layer."""
+        """Prepare for queries, by making one linear layer of each LSTM layer's four gates."""
         self.gates = nn.ModuleList()
         for of_input, of_output, *biases in self.lstm.all_weights:
             gates = nn.Linear(2 * self.lstm.hidden_size, 4 * self.lstm.hidden_size, device="meta")
@@ -91,7 +91,7 @@ class Lstm(nn.Module):
             self.gates.append(gates)
 
     def _classify(self, spans: Tensor, pairs: Tensor, labelled: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits that each pair is linked, and of the labels of the `labelled` ones. A span is two outputs, joined."""
+        """Return each pair's logit of a link, and the `labelled` pairs' logits of labels."""
         heads, tails = self.head(self.dropout(spans)), self.tail(self.dropout(spans))
         above, below, steps = pairs[:, 0], pairs[:, 1], pairs[:, 2].clamp(-_REACH, _REACH) + _REACH
         left, right = self.link.sides(heads, tails)
@@ -123,7 +123,7 @@ class Lstm(nn.Module):
         )
 
     def forward(self, examples: Sequence[Pairs]) -> Tensor:
-        """The summed loss."""
+        """Return the summed loss."""
         device = self.distance.device
         tokens = padded([example.tokens for example in examples], 0, device)
         outputs = functional.pad(self.lstm(self.dropout(self.embedding(tokens)))[0], (0, 0, 1, 0))
@@ -140,7 +140,7 @@ class Lstm(nn.Module):
         return linking + functional.cross_entropy(labels, wanted[wanted >= 0], reduction="sum")
 
     def _prefix(self, text: str, unread: dict[_Prefix, int]) -> _Prefix:
-        """`unread` gets the prefixes that are new, each with how many new ones come before it."""
+        """Return the prefix for `text`. Each new prefix is added to `unread`, with the count of new ones before it."""
         steps = []
         while (prefix := self._recent.get(text) or self._older.get(text)) is None and (last := _LAST_STEP.match(text)):
             steps.append(last[0])
@@ -157,7 +157,7 @@ class Lstm(nn.Module):
         return prefix
 
     def _read(self, prefixes: Sequence[_Prefix]) -> None:
-        """Each goes on from the state of the one before it. On so few rows, PyTorch's LSTM is several times slower."""
+        """Compute each prefix's state from the one before it. On so few rows, PyTorch's LSTM is much slower."""
         prefixes = sorted(prefixes, key=lambda prefix: -len(prefix.tokens))
         states = torch.stack([prefix.before.state for prefix in prefixes])  # type: ignore[union-attr, misc]
         for place in range(len(prefixes[0].tokens)):
@@ -173,7 +173,7 @@ class Lstm(nn.Module):
 
     @torch.inference_mode()
     def _answers(self, queries: Sequence[RelationQuery], *, labelled: bool = True) -> tuple[Tensor, Tensor]:
-        """The probability of each query's link, and of every label."""
+        """Return the probability of each query's link, and of every label."""
         if len(self._recent) > _REMEMBERED:
             self._older, self._recent = self._recent, {}
         unread: dict[_Prefix, int] = {}
@@ -211,7 +211,7 @@ class Lstm(nn.Module):
         return [(link * kind, 1.0) for link, kind in pairs] if self.facts else list(pairs)
 
     def _truth(self, graph: Graph) -> dict[RelationQuery, set[str]]:
-        """The labels of each pair that training would see. A text with an unknown label has none."""
+        """Return the labels of each pair that training would see. A text with an unknown label has none."""
         arcs = [arc for arc in graph.arcs if arc.head != ROOT]
         if any(arc.label and arc.label not in self._numbers for arc in arcs):
             return {}
@@ -222,7 +222,7 @@ class Lstm(nn.Module):
         return {RelationQuery(graph.text, head, "", tail): labels for (head, tail), labels in truth.items()}
 
     def measure(self, graphs: Sequence[Graph]) -> dict[str, float]:
-        """Labelled precision and recall, with the weights as they are now."""
+        """Return labelled precision and recall, with the weights as they are now."""
         self.freeze()
         found = wanted = right = 0
         cases = (case for graph in graphs for case in self._truth(graph).items())

@@ -54,7 +54,7 @@ class Parser(nn.Module):
         self.labeller = Biaffine(narrow, len(self.labels))
 
     def _point(self, sentences: Sequence[Words]) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probabilities (sentences, words, heads), and what labels are told from: of dependents, and of heads."""
+        """Return log-probabilities (sentences, words, heads), and the dependents' and heads' label features."""
         whole, words = self.encoder(sentences)
         places = torch.arange(words.shape[1], device=words.device)
         present = places < torch.tensor([len(sentence.edges) for sentence in sentences], device=words.device)[:, None]
@@ -79,7 +79,7 @@ class Parser(nn.Module):
         )
 
     def forward(self, trees: Sequence[Tree]) -> Tensor:
-        """The summed loss."""
+        """Return the summed loss."""
         scores, dependents, heads = self._point([tree.words for tree in trees])
         wanted = padded([tree.heads for tree in trees], -1, scores.device)
         labels = padded([tree.labels for tree in trees], -1, scores.device)
@@ -93,7 +93,7 @@ class Parser(nn.Module):
 
     @torch.inference_mode()
     def parse(self, texts: Sequence[str], words: Sequence[Sequence[Span]] | None = None) -> list[list[Arc]]:
-        """Each whole text's tree, with an arc per word."""
+        """Return each whole text's tree, with an arc for each word."""
         spans = words or list(map(relations.split_words, texts))
         trees: list[list[Arc]] = [[] for _ in texts]
         for batch in by_length(list(map(len, spans))):
@@ -113,7 +113,7 @@ class Parser(nn.Module):
         return trees
 
     def measure(self, graphs: Sequence[Graph]) -> dict[str, float]:
-        """Attachment scores with the treebank's own words, punctuation and label subtypes included."""
+        """Return attachment scores on the treebank's own words, punctuation and label subtypes included."""
         trees = self.parse(
             [graph.text for graph in graphs], [[arc.dependent for arc in graph.arcs] for graph in graphs]
         )

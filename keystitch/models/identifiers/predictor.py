@@ -41,7 +41,7 @@ class Predictor(nn.Module):
     def example(
         self, text: str, tree: Sequence[Arc], summary: str = "", its_tree: Sequence[Arc] = ()
     ) -> Choices | None:
-        """The arcs that could be kept. Those that the summary has too are the positives."""
+        """Return the arcs that could be kept. Those that the summary has too are the positives."""
         places = {arc.dependent: place for place, arc in enumerate(tree)}
         arcs = [arc for arc in tree if arc.head != ROOT and arc.label.partition(":")[0] not in _FUNCTION_LABELS]
         if not (arcs := [arc for arc in arcs if arc.label in self._numbers]):
@@ -63,7 +63,7 @@ class Predictor(nn.Module):
         return self.classifier(features)[:, 0].float()
 
     def forward(self, examples: Sequence[Choices]) -> Tensor:
-        """The summed loss."""
+        """Return the summed loss."""
         logits = self._logits(examples)
         wanted = logits.new_tensor([kept for example in examples for kept in example.labels])
         return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
