@@ -12,7 +12,6 @@ from safetensors.torch import load, save
 
 from keystitch import storage
 from keystitch.errors import UsageError
-from keystitch.storage import claims
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
@@ -44,8 +43,6 @@ class State:
 @dataclass(frozen=True)
 class Checkpoints:
     out: str
-    job: claims.JobIdentity | None = None
-    """The job that owns `out`."""
 
     def _path(self, step: int, *names: str) -> str:
         return storage.join(self.out, FOLDER, f"step-{step:09}", *names)

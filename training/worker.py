@@ -7,7 +7,6 @@ from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.files.dataset import Dataset
 from keystitch.models import bundle
-from keystitch.storage import claims
 from keystitch.training import auxiliary, loop, models, parts
 from keystitch.training.checkpoints import FOLDER, Checkpoints, State
 from keystitch.training.process_group import ProcessGroup
@@ -51,7 +50,7 @@ class WorkerJob:
 
     def _fit(self, train_spec: loop.TrainSpec, process_group: ProcessGroup) -> dict[str, Any] | None:
         """Train, and return the result on the leading worker and None on the others."""
-        checkpoints = Checkpoints(self.out, claims.recorded(self.out))
+        checkpoints = Checkpoints(self.out)
         state = loop.fit(train_spec, self.recipe.train, self.recipe.seed, checkpoints, process_group, self._report)
         nodes = set(process_group.gather(process_group.node))
         if not process_group.is_leader:

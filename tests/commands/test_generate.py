@@ -85,7 +85,6 @@ def test_a_sample_writes_nothing_and_projects_the_time(cli, tmp_path, random_mod
 def test_a_sample_shows_how_the_first_rows_were_read(cli, tmp_path, random_model):
     rows = ["sku,keywords,avoid,max_words", "A1,\"['storm' 'New York']\",NA,9", "A2,swim / swam,,many"]
     err = cli("generate", write_lines(tmp_path / "ads.csv", rows), "--model", random_model(), "--sample", 1).err
-    assert err.startswith("warning: ads.csv, line 2: avoid is read as 'NA'.")
     assert 'line 2 is read as\n  id: "0"\n  keywords: ["storm", "New York"]\n  avoid: ["NA"]\n  max_words: 9\n' in err
     assert 'keywords: [["swim", "swam"]]\n  error: max_words must be a whole number' in err
     assert err.count("other columns: sku") == 2

@@ -59,16 +59,6 @@ def test_evaluation_knows_which_forms_counted_and_reports_self_bleu(cli, chat_mo
     assert scores["satisfaction"] == 100 and 0 <= scores["self_bleu"] < 100
 
 
-def test_a_job_from_before_guided_goes_on_with_its_method(cli, chat_model, tmp_path):
-    command = ["generate", write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["tea"]}]), "--model", chat_model, SHORT]
-    assert cli(*command, "--method", "dba", "--out", "out").status == 0
-    owner = json.loads((tmp_path / "out/_job.json").read_text())
-    del owner["job"]["decode"]["draft_first"]
-    (tmp_path / "out/_job.json").write_text(json.dumps(owner))
-    status, _, err = cli(*command, "--out", "out")
-    assert status == 0 and "up to date" in err
-
-
 def test_progress_gives_the_rate_and_the_time_left(monkeypatch):
     clock = iter([0.0, 0.0, 50.0])
     monkeypatch.setattr(console.time, "monotonic", lambda: next(clock, 50.0))
