@@ -1,4 +1,4 @@
-"""What all settings share. `docs/recipes.md` lists every one, and a test keeps that page complete."""
+"""What all settings share. `docs/reference/settings.md` is generated from their descriptions."""
 
 import unicodedata
 from collections.abc import Mapping

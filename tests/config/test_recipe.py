@@ -1,11 +1,6 @@
-import json
-from pathlib import Path
-
 import pytest
 
 from keystitch import UsageError
-from keystitch.config.base import Settings
-from keystitch.config.recipe import Recipe
 from keystitch.files.recipes import SHIPPED, load_recipe
 
 
@@ -56,22 +51,6 @@ def test_a_bad_recipe_names_the_cause(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_text(content)
     with pytest.raises(UsageError, match=message):
         load_recipe(str(tmp_path / "bad.yaml"))
-
-
-def described(kind, prefix=""):
-    for name, field in kind.model_fields.items():
-        if isinstance(field.default, Settings) and not field.description:
-            yield from described(type(field.default), f"{prefix}{name}.")
-        else:
-            default = "{}" if isinstance(field.default, Settings) else json.dumps(field.default).strip('"')
-            yield f"| `{prefix}{name}` | `{default}` | {' '.join(field.description.split())} |"
-
-
-def test_the_docs_list_every_setting():
-    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text(encoding="utf-8")
-    assert [line for line in page.partition("## Settings")[2].splitlines() if line.startswith("| `")] == sorted(
-        described(Recipe), key=page.find
-    )
 
 
 @pytest.mark.parametrize(
