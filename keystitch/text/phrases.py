@@ -35,6 +35,7 @@ _UNFINISHED_MARKUP = r"<(?:/?[A-Za-z][^<>]{0,310}|/)?|\](?:\([^()<>\s]{0,300})?"
 _PHRASE_GAP = regex.compile(rf"((?<!{_SPACE_OR_DASH}|^){_SPACE_OR_DASH}++(?!$)|\s+)")
 
 _ALIKE = str.maketrans(dict.fromkeys("’‘ʹʻʼ´′", "'") | dict.fromkeys("“”„", '"') | dict.fromkeys(f"{_HYPHENS}−", "-"))
+_BACKTICK_IN_WORD = re.compile(r"(?<=\w)`(?=\w)")
 _NOT_IN_KEY = regex.compile(rf"{_HIDDEN}|(?<=i)\u0307|(?<=\p{{Greek}}\p{{M}}?)\u0301")
 #: Turkish I is the capital of ı, and Greek drops its accents in capitals. So keys leave those differences out.
 _AMBIGUOUS_LETTER, _AMBIGUOUS_CAPITALS = regex.compile(r"[iIıİ\p{Greek}]"), "IΑΕΗΙΟΥΩΪΫ"
@@ -108,6 +109,8 @@ class Phrases:
 
     def spans(self, text: str, start: int = 0) -> Iterator[tuple[int, int]]:
         """Yield the longest match at each place from `start` on. Matches may overlap."""
+        if "`" in text:
+            text = _BACKTICK_IN_WORD.sub("'", text)
         pattern = _ASCII_PIECE if text.isascii() else _PIECE
         low = start
         for piece in pattern.findall(text, start):

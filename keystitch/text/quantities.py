@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
-from keystitch.text import languages, units
+from keystitch.text import languages, scripts, units
 from keystitch.text.units import NO_UNIT
 
 #: What has no one value stays a string: a version such as `4.4.2`, or `thousands`.
@@ -30,6 +30,8 @@ _DIGITS = r"""(?=[\d.¼-¾⅐-⅞])(?:
   | (?P<version>\d+(?:\.\d+){2,})
   | (?P<plain>(?<!\d,)\d+,\d+END|\d+(?:\.\d+)?|(?<![\w.)])\.\d+)
 )""".replace("END", r"(?![.,]?\d)").replace("ITEM", ITEM_NUMBER)
+#: In any language this full stop parts thousands, since a price has two decimals at most.
+_THOUSANDS_OF_EUROS = re.compile(r"[1-9]\d{0,2}\.\d{3}\s?(?:€|EUR|Euro)")
 _MAX_DIGITS = 40
 _WORD = re.compile(r"[^\W\d_]+")
 _WORD_LANGUAGES = ("da", "de", "en", "es", "fr", "it", "nl", "pt")  # those that text2num reads
@@ -100,6 +102,14 @@ class Reader:
 
     def read(self, text: str) -> list[Quantity]:
         """Return the quantities of `text` in order."""
+        if (shown := scripts.visible(text)) != text:
+            places = [place for place, character in enumerate(text) if scripts.visible(character)]
+            return [
+                one._replace(
+                    start=places[one.start], end=places[one.end - 1] + 1, value_end=places[one.value_end - 1] + 1
+                )
+                for one in self.read(shown)
+            ]
         text = text if text.isascii() else text.translate(_SAME_WIDTH_ASCII)
         found: list[Quantity] = []
         for one in sorted([*self._in_digits(text), *self._in_words(text)], key=lambda one: one.value_end):
@@ -124,6 +134,8 @@ class Reader:
             elif match["time"]:
                 meridiem, unit_end = self.units.after(text, end)
                 yield Quantity(start, unit_end, written, end, frozenset(_time_readings(written, meridiem)))
+            elif _THOUSANDS_OF_EUROS.match(text, start):
+                yield self._quantity(text, start, end, Fraction(written.replace(".", "")))
             else:
                 value = _fraction(written) if match["fraction"] else self._decimal(written, bool(match["grouped"]))
                 yield self._quantity(text, start, end, value)

@@ -82,6 +82,8 @@ def _spellings(language: str) -> Iterator[tuple[str, str]]:
                     for length in ("long", "short")[: 1 + is_main]:
                         written = format_unit(count, f"{kind}-{unit}", length, locale=locale)  # type: ignore[arg-type]
                         yield written.replace(str(count), "", 1), unit
+                        if locale.language == "de" and written.endswith(("e", "er")):  # the dative: `in 3 Jahren`
+                            yield written.replace(str(count), "", 1) + "n", unit
             for currency in CURRENCIES if is_main else ():
                 name, symbol = get_currency_name(currency, count, locale), get_currency_symbol(currency, locale)
                 signs = [sign for sign in symbol if unicodedata.category(sign) == "Sc"]

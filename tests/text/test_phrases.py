@@ -19,7 +19,7 @@ def found(phrases, text, start=0):
         ("money back", ["money](https://example.com) back", 'money<span class="a"> _back', "money—back"]),
         ("waterproof", ["water-proof", "water\xadproof", "water\u200bproof", "water<wbr>proof", "𝐰𝐚𝐭𝐞𝐫proof"]),
         ("οδός", ["ΟΔΟΣ", "Οδός"]),
-        ("don't", ["donʼt", "DON’T", "don´t"]),
+        ("don't", ["donʼt", "DON’T", "don´t", "don`t"]),
         ("No.1", ["Ｎｏ．１", "no. 1"]),
         ("ｾｰﾙ", ["セール"]),
         ("バッグ", ["ﾊﾞｯｸﾞ"]),
