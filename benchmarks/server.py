@@ -10,8 +10,8 @@ from typing import Any, get_args
 from keystitch import storage
 from keystitch.config.server import Repair, ServerSettings
 from keystitch.evaluation import scoring
-from keystitch.inference.remote.dialect import SamplingParams
-from keystitch.inference.remote.model import ServerEngine
+from keystitch.inference.engines.server.dialect import SamplingParams
+from keystitch.inference.engines.server.engine import ServerEngine
 from keystitch.models.served import ServedDecoding
 from keystitch.requests import prompts
 from keystitch.requests.request import Request, parse_request

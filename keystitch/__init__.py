@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
-    from keystitch.api import evaluate, prepare, retrain, run, train
+    from keystitch.api import evaluate, generate, prepare, retrain, run, train
     from keystitch.constraints.base import Constraint, Violation
     from keystitch.inference.generator import Generator
     from keystitch.inference.processor import KeywordLogitsProcessor
@@ -29,6 +29,7 @@ __all__ = [
     "__version__",
     "check",
     "evaluate",
+    "generate",
     "prepare",
     "retrain",
     "run",
@@ -37,7 +38,7 @@ __all__ = [
 
 #: Imported when they are first asked for, since some take seconds.
 _MODULES = {
-    **dict.fromkeys(("prepare", "train", "evaluate", "run", "retrain"), "api"),
+    **dict.fromkeys(("prepare", "train", "generate", "evaluate", "run", "retrain"), "api"),
     "Generator": "inference.generator",
     "KeywordLogitsProcessor": "inference.processor",
     "check": "requests.checking",

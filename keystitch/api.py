@@ -12,16 +12,19 @@ from typing import Any
 from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.config.validation import merge, validate
+from keystitch.constraints.base import Constraint
 from keystitch.errors import UsageError
 from keystitch.evaluation import scoring
 from keystitch.evaluation.comparison import Comparison
 from keystitch.evaluation.systems import read_system
 from keystitch.files.dataset import Dataset
 from keystitch.files.recipes import load_recipe
+from keystitch.files.requests import Columns
+from keystitch.files.summaries import Summary
 from keystitch.models.bundle import ModelDescription
 from keystitch.runtime import tracking
 from keystitch.storage.lease import Busy
-from keystitch.workflows import before_after, retraining, stages
+from keystitch.workflows import before_after, generation, retraining, stages
 from keystitch.workflows import run as all_stages
 from keystitch.workflows.series import Decision, Series
 
@@ -86,6 +89,34 @@ def train(
     return TrainedModel(
         folder, description, comparison, parent.tracker.viewer_command() if parent.tracker.uri else None
     )
+
+
+def generate(
+    requests: Path | Iterable[Path],
+    out: Path,
+    *,
+    model: Path | None = None,
+    method: str | None = None,
+    recipe: Recipe | Path | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    constraints: Iterable[Constraint] = (),
+    encoding: str | None = None,
+    overwrite: bool = False,
+    retry_failed: bool = False,
+    **changes: Any,
+) -> Summary:
+    """Write a row to `out` for each request in the files, and return the job's summary.
+
+    `columns` says which column holds a field, as `--column` does. `defaults` are fields for the rows that leave them
+    blank, and `constraints` are your own, beside those that the recipe names.
+    """
+    settings = _recipe(recipe, changes)
+    assignments = [f"{field}={name}" for field, names in (columns or {}).items() for name in _paths(names)]
+    reading = Columns.from_options(assignments, (), encoding=encoding, defaults=dict(defaults or {}))
+    flags = {"constraints": (*settings.decode.constraints, *constraints)} if constraints else {}
+    name, how = os.fspath(model) if model else None, {"overwrite": overwrite, "retry_failed": retry_failed}
+    return generation.generate_files(settings, _paths(requests), os.fspath(out), name, method, flags, reading, **how)
 
 
 def evaluate(

@@ -18,8 +18,8 @@ from keystitch.files.requests import Columns, find_requests
 from keystitch.inference.bulk import repair, retries
 from keystitch.inference.bulk.scan import RequestScan, scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
+from keystitch.inference.rows import RowWriter
 from keystitch.models.decoding import Decoding
-from keystitch.models.served import ServedDecoding
 from keystitch.runtime import console, credentials
 from keystitch.storage import claims
 
@@ -98,7 +98,7 @@ def pinned_version(model: str | None, out: str) -> str | None:
 
 
 class Stopped(KeystitchError):
-    """By its server, or at `max_calls`. No row has failed for it."""
+    """The job was stopped by its server, or at `max_calls`. No row has failed for it."""
 
     def __init__(self, cause: str, done: tuple[int, int], usage: Mapping[str, int]) -> None:
         kept = "{:,} of {:,} rows are done".format(*done)
@@ -136,7 +136,6 @@ def _run(
     todo = sorted(set(range(count)) - shards.finished())
     if not todo:
         return
-    is_served = isinstance(decoding, ServedDecoding)  # one process keeps a server busy, and can count its calls
     with console.progress("generate") as advance:
         pace = console.pace("rows", rows)
 
@@ -144,15 +143,13 @@ def _run(
             advance(done / rows, pace(done))
 
         is_large = settings.actors or settings.gpus or rows >= RAY_FROM_ROWS
-        if settings.engine == "ray" or (settings.engine == "auto" and is_large and not is_served):
+        if settings.engine == "ray" or (settings.engine == "auto" and is_large and decoding.for_workers()):
             from keystitch.inference.bulk.ray_driver import run_on_ray
 
             for done in run_on_ray(shards, todo, decoding, settings, ray):
                 report(round(rows * (1 - (len(todo) - done) / count)))
             return
-        from keystitch.inference.generator import Generator
-
-        generator = Generator(decoding, settings.device, settings.batch_size)
+        writer = RowWriter(decoding, settings.device, settings.batch_size)
         saved = sum(len(shards.progress(shard)[1]) for shard in shards.begun() & set(todo))
         counter = itertools.count(rows - min(rows, round(rows * len(todo) / count)) + saved)
 
@@ -162,10 +159,10 @@ def _run(
         on_row()
         try:
             for shard in todo:
-                shards.generate(shard, generator, on_row)
+                shards.generate(shard, writer, on_row)
         except KeystitchError as error:
-            if is_served and type(error) is KeystitchError:
-                raise Stopped(str(error), _rows_done(shards), generator.usage) from None
+            if writer.engine.usage and type(error) is KeystitchError:
+                raise Stopped(str(error), _rows_done(shards), writer.engine.usage) from None
             raise
 
 

@@ -1,11 +1,13 @@
 """Ray Data around the bulk job. Only shard numbers flow through it; each actor commits its own shards."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keystitch.config.generate import GenerateSettings
 from keystitch.errors import KeystitchError, UsageError, message
 from keystitch.inference.bulk.shards import Shards
+from keystitch.inference.rows import RowWriter
 from keystitch.models.decoding import Decoding
 from keystitch.runtime import cluster
 from keystitch.storage import fences
@@ -13,20 +15,21 @@ from keystitch.storage import fences
 
 class _Actor:
     def __init__(
-        self, shards: Shards, held: fences.Fences, model: dict[str, Any], settings: GenerateSettings, threads: int
+        self,
+        shards: Shards,
+        held: fences.Fences,
+        configure: Callable[[], Decoding],
+        environment: dict[str, str],
+        settings: GenerateSettings,
+        threads: int,
     ) -> None:
         import torch
 
-        from keystitch.inference.generator import Generator
-
         torch.set_num_threads(threads)
         self.shards, self.fences, self.problem = shards, held, ""
-        cluster.become_worker(model["environment"])
+        cluster.become_worker(environment)
         try:
-            decoding = Decoding.choose(model["reference"], model["method"], model["settings"], inherit=False)
-            if decoding.bundle.fingerprint != model["fingerprint"]:
-                raise UsageError(f"{model['reference']}: is another model on a worker than on the driver")
-            self.generator = Generator(decoding, settings.device, settings.batch_size)
+            self.writer = RowWriter(configure(), settings.device, settings.batch_size)
         except UsageError as error:  # raised here, Ray would restart the actor and bury the message
             self.problem = str(error)
 
@@ -35,7 +38,7 @@ class _Actor:
         try:
             with fences.enforcing(self.fences):  # an actor that has lost its cluster lives on for a while
                 for shard in [] if self.problem else batch["shard"]:
-                    self.shards.generate(int(shard), self.generator)
+                    self.shards.generate(int(shard), self.writer)
         except (KeystitchError, OSError) as error:
             failure = message(error)
         return {"problem": [self.problem] * len(batch["shard"]), "failure": [failure] * len(batch["shard"])}
@@ -44,7 +47,7 @@ class _Actor:
 def run_on_ray(
     shards: Shards, todo: Sequence[int], decoding: Decoding, settings: GenerateSettings, address: str | None
 ) -> Iterator[int]:
-    """Yields the number of shards that are done, as it grows."""
+    """Yield the number of shards that are done, as it grows."""
     with cluster.session():
         cluster.connect(address)
         cluster.check_shared(address, shards.folder)
@@ -53,13 +56,10 @@ def run_on_ray(
         share = cluster.divide(
             settings.actors, settings.device, most=len(todo), may_share_gpus=True, gpus_wanted=settings.gpus
         )
-        model = {
-            "reference": decoding.bundle.reference,
-            "fingerprint": decoding.bundle.fingerprint,
-            "method": decoding.method,
-            "settings": decoding.settings.model_dump(),
-            "environment": cluster.tracking_environment(),
-        }
+        for constraint in decoding.constraints:  # so that the workers need not have the user's module
+            module = sys.modules.get(type(constraint).__module__)
+            if module and module.__name__ != "__main__":
+                ray.cloudpickle.register_pickle_by_value(module)
         if share.gpus:  # an actor that cannot use its GPU must say so, not run on the CPU
             settings = settings.model_copy(update={"device": "cuda"})
         context = ray.data.DataContext.get_current()
@@ -67,7 +67,14 @@ def run_on_ray(
         context.op_resource_reservation_enabled = False  # there is one operator, and it may have everything
         work = ray.data.from_items([{"shard": shard} for shard in todo], override_num_blocks=len(todo)).map_batches(
             _Actor,
-            fn_constructor_args=(shards, fences.current(), model, settings, share.threads),
+            fn_constructor_args=(
+                shards,
+                fences.current(),
+                decoding.for_workers(),
+                cluster.tracking_environment(),
+                settings,
+                share.threads,
+            ),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=share.workers, max_tasks_in_flight_per_actor=1),
             num_cpus=share.cpus,

@@ -11,7 +11,7 @@ from keystitch.errors import RowError
 from keystitch.files import outputs, spool
 from keystitch.files.requests import Columns, Row, find_requests
 from keystitch.inference.bulk.scan import scan_requests
-from keystitch.inference.generator import Generator
+from keystitch.inference.rows import RowWriter
 from keystitch.models.decoding import Decoding
 from keystitch.requests.request import FIELDS, read_field
 from keystitch.runtime import console
@@ -62,11 +62,11 @@ def sample(
         chosen = {(2 * index + 1) * total // (2 * count) for index in range(count)}
         lines.seek(0)
         requests = [Row(**spool.parse(line)) for position, line in enumerate(lines) if position in chosen]
-    generator = Generator(decoding, settings.device, settings.batch_size)
-    if not (before := generator.usage):
-        generator._generate_rows(requests[:1])  # a first row pays for tables that the others share
+    writer = RowWriter(decoding, settings.device, settings.batch_size)
+    if not (before := writer.engine.usage):
+        writer.write_all(requests[:1])  # a first row pays for tables that the others share
     started, cpu_started = time.perf_counter(), time.process_time()
-    rows, scale = generator._generate_rows(requests), total / count
+    rows, scale = writer.write_all(requests), total / count
     seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
-    usage = {name: scale * (used - before[name]) for name, used in generator.usage.items()}
+    usage = {name: scale * (used - before[name]) for name, used in writer.engine.usage.items()}
     return Sample(rows, total, scale * seconds, scale * cpu_seconds, usage)

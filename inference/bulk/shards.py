@@ -22,7 +22,7 @@ from keystitch.files.requests import Row
 from keystitch.files.summaries import Receipt
 
 if TYPE_CHECKING:
-    from keystitch.inference.generator import Generator
+    from keystitch.inference.rows import RowWriter
 
 WORK = "_work"
 PROGRESS_VERSION = 1
@@ -142,34 +142,34 @@ class Shards:
         return {row["row"]: row for row in rows if not row["error"]}
 
     def _answer(
-        self, shard: int, requests: list[Row], generator: "Generator", on_row: Callable[[], None]
+        self, shard: int, requests: list[Row], writer: "RowWriter", on_row: Callable[[], None]
     ) -> tuple[Counter[str], list[dict[str, Any]]]:
-        """The calls that the shard has taken in all its tries, and its rows."""
+        """Return the calls that the shard has taken in all its tries, and its rows."""
         earlier, rows = self.progress(shard)
         kept, next_save = rows | self.answered(shard), 0.0
 
         def usage() -> Counter[str]:
-            earlier.update(generator._uncounted_usage())
+            earlier.update(writer.new_usage())
             return earlier
 
         try:
-            for request, row in generator._answer_rows([one for one in requests if one.position not in kept]):
+            for request, row in writer.write([one for one in requests if one.position not in kept]):
                 rows[request.position] = {"row": request.position, **row}
                 on_row()
-                if generator.usage and (now := time.monotonic()) >= next_save:
+                if writer.engine.usage and (now := time.monotonic()) >= next_save:
                     self.save_progress(shard, usage(), rows.values())
                     next_save = now + _SAVE_PAUSE * (time.monotonic() - now)
         finally:
-            if generator.usage:
+            if writer.engine.usage:
                 self.save_progress(shard, usage(), rows.values())
         return earlier, [kept.get(one.position) or rows[one.position] for one in requests]
 
-    def generate(self, shard: int, generator: "Generator", on_row: Callable[[], None] = lambda: None) -> None:
+    def generate(self, shard: int, writer: "RowWriter", on_row: Callable[[], None] = lambda: None) -> None:
         if storage.exists(self.receipt_path(shard)):
             return
         started, cpu_started = time.time(), time.process_time()
         requests = [Row(**content) for content in spool.read(self.requests_path(shard))]
-        usage, rows = self._answer(shard, requests, generator, on_row)
+        usage, rows = self._answer(shard, requests, writer, on_row)
         failed = [row for row in rows if row["error"]]
         receipt: Receipt = {
             "errors": Counter(row["error_code"] for row in failed),
@@ -179,6 +179,6 @@ class Shards:
             "seconds": time.time() - started,
             "cpu_seconds": time.process_time() - cpu_started,
         }
-        if generator._precision:
-            receipt["precision"] = generator._precision
+        if writer.engine.precision:
+            receipt["precision"] = writer.engine.precision
         self.commit(shard, rows, receipt | ({"usage": usage} if usage else {}))

@@ -3,6 +3,7 @@
 from keystitch.inference.engines.base import Engine
 from keystitch.models.decoding import Decoding
 from keystitch.models.served import ServedDecoding
+from keystitch.requests.request import Request
 from keystitch.text.relations import RelationIdentifier
 
 
@@ -11,9 +12,18 @@ def load_engine(
 ) -> Engine:
     """Each engine is imported only when it is chosen, since torch and the server's client take seconds."""
     if isinstance(decoding, ServedDecoding):
-        from keystitch.inference.remote.model import ServerEngine
+        from keystitch.inference.engines.server.engine import ServerEngine
 
         return ServerEngine(decoding)
     from keystitch.inference.engines.local import LocalEngine
 
     return LocalEngine(decoding, device, batch_size, identifier, one_text=one_text)
+
+
+def show_prompt(decoding: Decoding, request: Request) -> str:
+    """Return what the model would read for a request. No weights are loaded, and no server is called."""
+    if isinstance(decoding, ServedDecoding):
+        return "\n\n".join(f"[{role}]\n{content}" for role, content in decoding.conversation(request))
+    from keystitch.inference.methods import preview
+
+    return preview.show_prompt(decoding, request)

@@ -1,5 +1,6 @@
 """`generate`: one request from the command line, or files of them."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -24,16 +25,17 @@ from keystitch.errors import KeystitchError, UsageError
 if TYPE_CHECKING:
     from keystitch.config.recipe import Recipe
     from keystitch.files.requests import Columns
+    from keystitch.files.summaries import Summary
     from keystitch.models.decoding import Decoding
 
 
 def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", columns: "Columns", *, as_json: bool) -> None:
     from keystitch.files import outputs
-    from keystitch.inference.generator import Generator
+    from keystitch.inference.rows import RowWriter
     from keystitch.runtime import console
 
-    generator = Generator(decoding, recipe.generate.device, recipe.generate.batch_size, one_text=True)
-    [row] = generator._generate_rows([decoding.columns(columns).row(request, 0)])
+    writer = RowWriter(decoding, recipe.generate.device, recipe.generate.batch_size, one_text=True)
+    [row] = writer.write_all([decoding.columns(columns).row(request, 0)])
     if as_json:
         print(outputs.as_json(row), file=console.stdout())
     elif row["text"]:
@@ -51,7 +53,7 @@ def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", column
 def _show_prompt(requests: list[str] | dict[str, Any], decoding: "Decoding", columns: "Columns") -> None:
     from keystitch.errors import RowError
     from keystitch.files.requests import find_requests, read_rows
-    from keystitch.models.served import ServedDecoding
+    from keystitch.inference.engines.loading import show_prompt
     from keystitch.runtime import console
 
     if not decoding.is_prompted_in_words:
@@ -61,31 +63,23 @@ def _show_prompt(requests: list[str] | dict[str, Any], decoding: "Decoding", col
     if (row := next(iter(rows), None)) is None:
         raise UsageError(f"{', '.join(requests)}: no requests in it")
     try:
-        if isinstance(decoding, ServedDecoding):
-            shown = "\n\n".join(f"[{role}]\n{content}" for role, content in decoding.conversation(row.request()))
-        else:
-            from keystitch.inference.methods.preview import show_prompt
-
-            shown = show_prompt(decoding, row.request())
-        print(shown, file=console.stdout())
+        print(show_prompt(decoding, decoding.request(row)), file=console.stdout())
     except RowError as error:
         raise UsageError(str(error)) from None
 
 
-def _many(
-    requests: list[str], out: str | None, decoding: "Decoding", recipe: "Recipe", columns: "Columns", **how: bool
-) -> None:
+def _many(run: Callable[[str], "Summary"], out: str | None, max_error_rate: float) -> None:
+    """Without an `out`, the job writes to a scratch file, which is then printed."""
     import shutil
     import tempfile
 
     from keystitch.inference.bulk.job import Stopped
-    from keystitch.runtime import console, tracking
-    from keystitch.workflows import stages
+    from keystitch.runtime import console
 
-    with tempfile.TemporaryDirectory() as scratch, tracking.parent_run(recipe.tracking, recipe.name, None) as parent:
+    with tempfile.TemporaryDirectory() as scratch:
         target = f"{scratch}/rows.jsonl" if out in (None, "-") else str(out)
         try:
-            summary = stages.generate(parent, recipe, requests, target, decoding, columns=columns, **how)
+            summary = run(target)
         except Stopped as stop:
             if target == out:
                 raise
@@ -97,7 +91,7 @@ def _many(
                 shutil.copyfileobj(rows, console.stdout())
     if "usage" in summary:
         console.say(f"{console.usage(summary['usage'])}; {summary['usage']['calls'] / summary['rows']:.2f} calls a row")
-    exit_on_errors(summary, recipe.generate.max_error_rate)
+    exit_on_errors(summary, max_error_rate)
 
 
 def _sample(requests: list[str], count: int, decoding: "Decoding", recipe: "Recipe", columns: "Columns") -> None:
@@ -235,10 +229,8 @@ def generate(
         from keystitch.config.tasks import TASKS
         from keystitch.files.cells import alternatives, split_triple
         from keystitch.files.recipes import load_recipe
-        from keystitch.files.requests import Columns, find_requests
-        from keystitch.models.decoding import Decoding
-        from keystitch.models.served import ServedDecoding
-        from keystitch.runtime import mlflow_client
+        from keystitch.files.requests import Columns
+        from keystitch.workflows import generation
 
         decode = rules.settings | given(outputs=outputs, beam=beam, seed=seed)
         decode |= given(length_penalty=length_penalty, temperature=temperature, top_p=top_p, precision=precision)
@@ -248,39 +240,35 @@ def generate(
         running |= given(max_error_rate=max_error_rate, gpus=gpus)
         serving = given(url=server, concurrency=concurrency, max_calls=max_calls)
         settings = load_recipe(recipe, assignments or (), given(decode=decode, generate=running, server=serving))
-        is_served = bool(settings.server.url or serving)
-        if is_served and settings.server.max_calls and requests and not sample and out in (None, "-"):
+        if serving and not settings.server.url:
+            raise UsageError("the server's settings need its address: give --server or server.url")
+        if settings.server.url and settings.server.max_calls and requests and not sample and out in (None, "-"):
             raise UsageError("--max-calls needs --out, where the rows that are done can be kept")
         defaults = rules.defaults | given(source=source)
         columns = Columns.from_options(
             column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
         )
-        if out and not (sample or show_prompt):
-            from keystitch.inference.bulk import job as bulk
-
-            stated = [settings.decode, *(changes.decode for changes in settings.by_method.values())]
-            files = [entry for one in stated for entry in one.examples or () if isinstance(entry, str)]
-            bulk.protect_inputs(out, find_requests(files))
-            model = model if overwrite or is_served else bulk.pinned_version(model, out)
-        with mlflow_client.using(settings.tracking.uri):
-            decoding = (ServedDecoding if is_served else Decoding).for_recipe(model, method, settings, decode, columns)
-            if not requests:
-                if (
-                    not (keywords or relations or decoding.settings.instruction)
-                    and TASKS[decoding.bundle.task].main_field != "source"
-                ):
-                    raise UsageError(
-                        "give keywords (-k storm -k ferry) or relations too. A source alone needs an --instruction."
-                    )
-                asked = given(
-                    keywords=list(map(alternatives, keywords or ())),
-                    relations=list(map(split_triple, relations or ())) or None,
-                )
-            if show_prompt:
-                _show_prompt(requests or asked, decoding, columns)
-            elif not requests:
-                _one(asked, decoding, settings, columns, as_json=as_json)
-            elif sample:
-                _sample(requests, sample, decoding, settings, columns)
-            else:
-                _many(requests, out, decoding, settings, columns, overwrite=overwrite, retry_failed=retry_failed)
+        if requests and not (sample or show_prompt):
+            how = {"overwrite": overwrite, "retry_failed": retry_failed}
+            _many(
+                lambda target: generation.generate_files(
+                    settings, requests, target, model, method, decode, columns, **how
+                ),
+                out,
+                settings.generate.max_error_rate,
+            )
+            return
+        decoding = generation.configure(settings, model, method, decode, columns)
+        has_task = keywords or relations or decoding.settings.instruction
+        if not (requests or has_task or TASKS[decoding.bundle.task].main_field == "source"):
+            raise UsageError(
+                "give keywords (-k storm -k ferry) or relations too. A source alone needs an --instruction."
+            )
+        triples = list(map(split_triple, relations or ()))
+        asked = given(keywords=list(map(alternatives, keywords or ())), relations=triples or None)
+        if show_prompt:
+            _show_prompt(requests or asked, decoding, columns)
+        elif requests and sample:
+            _sample(requests, sample, decoding, settings, columns)
+        else:
+            _one(asked, decoding, settings, columns, as_json=as_json)

@@ -1,23 +1,26 @@
 """Which method and settings a model is decoded with. Known without loading it, since a job's identity has them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from keystitch.config.generate import PROMPT_SETTINGS, DecodeSettings
 from keystitch.config.methods import CHAT_METHOD, METHODS, RELATION_METHOD, Method, MethodSpec, methods_for
 from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS
 from keystitch.config.validation import merge, validate
 from keystitch.constraints import custom
 from keystitch.constraints.base import Constraint
 from keystitch.errors import UsageError, suggestion
 from keystitch.files.bans import read_bans
 from keystitch.files.examples import read_examples
-from keystitch.files.requests import Columns
+from keystitch.files.requests import Columns, Row
 from keystitch.models import chat, loading
 from keystitch.models.bundle import STARTER, Bundle
 from keystitch.models.identifiers import spacy_parser
 from keystitch.models.loading import DEFAULT_MODEL
+from keystitch.requests.request import Request
 from keystitch.storage import Location, fingerprint
 
 _NAME_A_MODEL = f"Without --model, the model is {DEFAULT_MODEL}. Name another, such as --model {STARTER}."
@@ -219,6 +222,20 @@ class Decoding:
         defaults = {**instruction, **given.defaults}
         return replace(given, task=self.bundle.task, template=self.settings.template, defaults=defaults)
 
+    @functools.cached_property
+    def _values(self) -> dict[str, Any]:
+        return self.settings.model_dump()
+
+    def request(self, row: Row) -> Request:
+        """Return a row's request under this job's constraints, or raise its `RowError`."""
+        request = row.request(source_suffices=TASKS[self.bundle.task].main_field == "source")
+        return request.for_job(self._values, self.constraints)
+
+    def for_workers(self) -> Callable[[], "Decoding"] | None:
+        """Return a small picklable function that rebuilds this on another machine, or None if one process suffices."""
+        settings = self.settings.model_dump() | {"constraints": self.constraints}
+        return functools.partial(_rebuilt, self.bundle.reference, self.bundle.fingerprint, self.method, settings)
+
     @property
     def method_name(self) -> str:
         """Names the method in output rows."""
@@ -229,3 +246,10 @@ class Decoding:
         """Names the model in output rows. A folder's place is no part of it."""
         reference = self.bundle.reference
         return f"{reference.rpartition('/')[2] if reference.startswith('/') else reference}#{self.bundle.fingerprint}"
+
+
+def _rebuilt(reference: str, expected: str, method: str, settings: Mapping[str, Any]) -> Decoding:
+    decoding = Decoding.choose(reference, method, settings, inherit=False)
+    if decoding.bundle.fingerprint != expected:
+        raise UsageError(f"{reference}: is another model on a worker than on the driver")
+    return decoding

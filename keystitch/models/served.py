@@ -71,6 +71,9 @@ class ServedDecoding(Decoding):
             "server": credentials.hidden(self.server.model_dump_json(include=IDENTITY_SETTINGS)),
         }
 
+    def for_workers(self) -> None:
+        """One process keeps a server busy, and can count its calls."""
+
     @property
     def method_name(self) -> str:
         return "server"

@@ -30,7 +30,7 @@ from keystitch.workflows import answers, before_after, stages
 from keystitch.workflows.run import METRICS, REPORT
 
 #: The recipe's decode settings that say what is asked for, and so hold for the teacher too.
-_ASKED = {*JOB_FIELDS, "instruction", "template"}
+_ASKED = {*JOB_FIELDS, "constraints", "instruction", "template"}
 _TEACHER, _SELECTION = "teacher", "selection"
 
 

@@ -84,7 +84,7 @@ def test_a_job_keeps_the_precision_that_auto_took_on_its_first_machine(run, monk
         def noted(self, shard, generator, *rest):
             if shard == stop_at:
                 raise KeyboardInterrupt
-            taken.append(generator._precision)
+            taken.append(generator.engine.precision)
             generate(self, shard, generator, *rest)
 
         def resolve(decoding, *_, **__):

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from keystitch.errors import KeystitchError, RowError
 from keystitch.inference.engines.base import Candidate, Result
-from keystitch.inference.remote.endpoint import Endpoint
-from keystitch.inference.remote.repair import Repairer
+from keystitch.inference.engines.server.endpoint import Endpoint
+from keystitch.inference.engines.server.repair import Repairer
 from keystitch.models.served import ServedDecoding
 from keystitch.requests.request import Request
 

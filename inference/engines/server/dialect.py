@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keystitch.errors import KeystitchError, UsageError
-from keystitch.inference.remote.client import CallFailed, Client
-from keystitch.inference.remote.replies import Completion, escaped
+from keystitch.inference.engines.server.client import CallFailed, Client
+from keystitch.inference.engines.server.replies import Completion, escaped
 from keystitch.requests.prompts import Message
 
 #: What a server may reject, and how its message then names it. Without a name, the first four are given up in turn.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from keystitch.config.server import Repair
 from keystitch.errors import UsageError
-from keystitch.inference.remote.client import CallFailed, Client
-from keystitch.inference.remote.dialect import Dialect, Prompt, SamplingParams
-from keystitch.inference.remote.replies import Reply, read_reply
+from keystitch.inference.engines.server.client import CallFailed, Client
+from keystitch.inference.engines.server.dialect import Dialect, Prompt, SamplingParams
+from keystitch.inference.engines.server.replies import Reply, read_reply
 from keystitch.models.served import ServedDecoding
 from keystitch.requests.prompts import Message
 from keystitch.requests.request import parse_request

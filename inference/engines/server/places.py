@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 import regex
 
 from keystitch.constraints.base import Violation
+from keystitch.inference.engines.server.replies import Step
 from keystitch.inference.matching.matcher import Matcher
-from keystitch.inference.remote.replies import Step
 from keystitch.requests.request import Request
 from keystitch.text import mentions, sentences
 

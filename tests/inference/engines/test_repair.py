@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from keystitch import Generator, KeystitchError, UsageError
-from keystitch.inference.remote.places import Move, RepairPlanner
-from keystitch.inference.remote.replies import Completion, Step, read_reply
+from keystitch.inference.engines.server.places import Move, RepairPlanner
+from keystitch.inference.engines.server.replies import Completion, Step, read_reply
 from keystitch.requests.request import parse_request
 from support.checker import check
 from support.stand_in import forgetful, obedient, serving

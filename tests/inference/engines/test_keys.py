@@ -5,7 +5,7 @@ import os
 import pytest
 
 from keystitch import Generator, UsageError
-from keystitch.inference.remote.keys import key_for
+from keystitch.inference.engines.server.keys import key_for
 from keystitch.runtime import credentials
 from support.servers import SECRET
 from support.stand_in import serving

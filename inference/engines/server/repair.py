@@ -10,12 +10,12 @@ from keystitch.config.server import Repair
 from keystitch.constraints.base import Violation
 from keystitch.errors import ErrorCode, RowError
 from keystitch.inference.engines.base import RETRY_TEMPERATURE, Candidate
-from keystitch.inference.remote.client import CallFailed
-from keystitch.inference.remote.dialect import SamplingParams
-from keystitch.inference.remote.endpoint import Endpoint
-from keystitch.inference.remote.grammar import keyword_grammar
-from keystitch.inference.remote.places import Move, RepairPlanner
-from keystitch.inference.remote.replies import Reply, Step
+from keystitch.inference.engines.server.client import CallFailed
+from keystitch.inference.engines.server.dialect import SamplingParams
+from keystitch.inference.engines.server.endpoint import Endpoint
+from keystitch.inference.engines.server.grammar import keyword_grammar
+from keystitch.inference.engines.server.places import Move, RepairPlanner
+from keystitch.inference.engines.server.replies import Reply, Step
 from keystitch.requests import prompts
 from keystitch.requests.prompts import Message
 from keystitch.requests.request import Request

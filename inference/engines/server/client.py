@@ -14,8 +14,8 @@ from pydantic import ValidationError
 
 from keystitch.config.server import ServerSettings
 from keystitch.errors import KeystitchError, UsageError, first_line, suggestion
-from keystitch.inference.remote import keys
-from keystitch.inference.remote.replies import Completion
+from keystitch.inference.engines.server import keys
+from keystitch.inference.engines.server.replies import Completion
 from keystitch.runtime import credentials
 from keystitch.storage import threads
 
