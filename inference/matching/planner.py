@@ -24,6 +24,8 @@ from keystitch.text import mentions, scripts, sentences
 OVERRUN_TOKENS = 12
 #: Nats for a keyword that comes before its turn.
 _OUT_OF_TURN = 5.0
+#: Characters that are kept free for each end mark and each first word that a lower bound on sentences still needs.
+_SENTENCE_CHARS = 4
 _BAD_SPACE = regex.compile(r"(?r)(?:\S  |\n\s*\n\s*\n|\s{9})$")
 _TAKES_FULL_STOP = regex.compile(r"[\p{L}\p{N}\p{M}\p{S}\p{Pe}\p{Pf}%\"'*]")
 
@@ -208,11 +210,15 @@ class Planner:
             if path.keyword in match.missing
         )
         tokens_needed_now = needed_now[2] + matcher.filler_words(match) - max(begun, default=0)
+        keeps_reserve: NDArray[np.bool_] | bool = True
         if lacking.sentences:  # each takes an end mark, and then a word
             is_between = self._opens_sentence(match, "The")
-            advances = 1 + traits["opens_sentence"] if is_between else traits["ends_sentence"]
-            needed[:, 2] += 2 * int(lacking.sentences) - advances
-            tokens_needed_now += 2 * lacking.sentences - is_between
+            advances = traits["opens_sentence"] if is_between else traits["ends_sentence"]
+            to_go = 2 * int(lacking.sentences) - is_between
+            needed[:, 2] += to_go - advances
+            tokens_needed_now += to_go
+            has_chars = added[:, 0] + needed[:, 0] + _SENTENCE_CHARS * to_go <= room.chars
+            keeps_reserve = advances | is_step | (has_chars & (words + lacking.sentences <= room.words))
         is_last_sentence = room.sentences <= 0 or self.style.one_sentence
         if is_last_sentence and not self.is_complete(state) and not match.text[-1:].isdigit():
             is_open &= is_step | ~traits["ends_sentence"]
@@ -220,8 +226,10 @@ class Planner:
             needed[:, 0] += (needed[:, 0] > 0) | ~traits["ends_sentence"]
         fits = added + needed <= (room.chars, room.words, self.budget - state.tokens)
         is_nearer = (needed[:, 2] < tokens_needed_now) & (state.tokens < self.budget + OVERRUN_TOKENS)
-        has_room = self._within_sentences(state, traits) & fits[:, 0] & fits[:, 1] & (fits[:, 2] | is_nearer)
-        return Mask(is_open, has_room, undoes, traits)
+        has_room = (
+            (is_step | self._within_sentences(state, traits)) & fits[:, 0] & fits[:, 1] & (fits[:, 2] | is_nearer)
+        )
+        return Mask(is_open, has_room & keeps_reserve, undoes, traits)
 
     def advance(self, state: GuidedState, token: int) -> tuple[GuidedState, float] | None:
         """Return the state after `token` and the nats that the style charges for it, or None if it may not follow."""

@@ -398,6 +398,7 @@ class Steering(_Selector):
         finished = list(filter(None, map(self._ending_here, beam)))
         credits = self._current_credits(options[0].hypothesis.state)
         alive = self._beam(beam, credits)
-        if not alive and not self._best:
+        is_stuck = all(one.state.match.is_provisional and not one.state.under_way for one in alive)
+        if is_stuck and not self._best:
             alive = self._beam([self._candidates(option, scores, None) for option in options], credits)
         return [*finished, *alive]

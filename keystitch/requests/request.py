@@ -53,11 +53,11 @@ class Request:
     source: str | None = None
     instruction: str | None = None
     references: tuple[str, ...] = ()
-    values: Mapping[str, Any] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The row's fields for constraints other than the keywords, parsed."""
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The job's fields for constraints."""
-    custom: tuple[Constraint, ...] = ()
+    custom: tuple[Constraint, ...] = field(default=(), hash=False)
     """Constraints that no field gives, such as a user's own."""
     relation_words: int = 0
     """How many of the keywords, at their end, come from relations. These may stand anywhere in the text."""
