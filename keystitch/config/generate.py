@@ -47,7 +47,7 @@ class DecodeSettings(ConstraintSettings):
     revisions: Annotated[int, Field(ge=0, le=20)] = 3
     """How often a text that fails verification is written again, before its row fails."""
     beam: Annotated[int, Field(ge=1, le=128)] = 5
-    """Hypotheses kept per request; 1 is greedy search. `guided` has [defaults of its own](guided.md#settings)."""
+    """Hypotheses kept per request; 1 is greedy search. Some methods have a default of their own."""
     length_penalty: float = 1.0
     """The summed log-probability is divided by the length to this power."""
     keyword_weight: Share = 1.0

@@ -34,7 +34,7 @@ class Recipe(Settings):
     corpus: tuple[str, ...] = ()
     """Files, folders or globs; `package:NAME/PATH` reads from an installed package."""
     task: Task = DEFAULT_TASK
-    """What is learnt: `keywords` (to sentence), `instructions` ([requests to texts](pipeline.md#chat-models)), or one
+    """What is learnt: `keywords` (to sentence), `instructions` ([requests to texts](training.md#chat-models)), or one
     of the [relation tasks](relations.md)."""
     method: Method = "single-pass"
     """How it is learnt and decoded. For a relation task, the default is `reseal`."""

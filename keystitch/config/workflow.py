@@ -20,7 +20,7 @@ class EvaluateSettings(Settings):
     bootstrap_samples: PositiveInt = 1000
     """Resamples behind the intervals, when several outputs are compared."""
     before_after_rows: NonNegativeInt = 32
-    """Held-out rows on which a model is [compared with the one that it started from](pipeline.md#before-and-after)."""
+    """Held-out rows on which a model is compared with the one that it started from."""
     judge: str | None = None
     """The parser behind UC and LC: a spaCy folder, or `stanza:LANGUAGE`. Unset, `keystitch run` trains spaCy's on the
     treebank."""
@@ -40,7 +40,7 @@ class TrackingSettings(Settings):
     alias: str = "latest-run"
     """Alias given to each model version that is registered."""
     input_signature: bool = False
-    """Declare the request's fields in a [registered model's signature](servers.md#mlflow-models-serve)."""
+    """Declare the request's fields in a [registered model's signature](training.md#tracking-and-serving)."""
     wait_minutes: NonNegativeFloat = 3.0
     """How long to wait for an MLflow that is down: at the end of a command, and where retraining needs it."""
 

@@ -1,7 +1,7 @@
 # Revising drafts to agree with triples, with a small LSTM editor. Give it enriched WebNLG or WebEdit as the corpus.
 name: fact-editing
 task: fact-editing
-method: dba  # as good as reseal here, and cheaper; see docs/applications.md
+method: dba  # as good as reseal here, and cheaper; see docs/relations.md
 compare: [base, reseal]
 prepare: {min_words: 1, max_words: 128, deduplicate: true}
 model:

@@ -25,17 +25,17 @@ train:
   checkpoint_every_steps: 50
 decode:
   whole_sentences: true
-  one_sentence: true
-  figure_penalty: 1
-  discourage: [according to]
+  one_sentence: true  # second sentences are filler
+  figure_penalty: 1  # so are made-up years and counts
+  discourage: [according to]  # or a quarter of the texts begin with it
   discourage_penalty: 4
   words_per_keyword: 6.7
   length_penalty: 0.4
   shortfall_penalty: 1.5
   beam: 10
-  keyword_banks: true
+  keyword_banks: true  # or keywords stand side by side, with no words to join them
   keyword_credit: 2
   no_repeat_words: 3
-  repetition_penalty: 2
+  repetition_penalty: 2  # or a word comes back without sense
   max_tokens: 64
   beam_margin: 8

@@ -1,7 +1,7 @@
 # Sentence summaries with t5-small, on two cores. Set identifier.trained to a model of the placement recipe.
 name: summarization
 task: summarization
-method: dba  # as good as reseal here, and cheaper; see docs/applications.md
+method: dba  # as good as reseal here, and cheaper; see docs/relations.md
 compare: [base, reseal]
 prepare: {min_words: 1, deduplicate: true, validation: 200}
 model:
