@@ -62,7 +62,7 @@ def serving(command, log, ready, **variables):
             list(map(str, command)), stdout=file, stderr=file, env=environment, cwd=log.parent, start_new_session=True
         )
     try:
-        wait_for(lambda: ready() or process.poll() is not None)
+        wait_for(lambda: ready() or process.poll() is not None, seconds=600, pause=0.2)
         assert process.poll() is None, log.read_text()
         yield process
     finally:
