@@ -178,6 +178,17 @@ def test_a_damaged_model_is_refused_and_saved_again_from_its_checkpoint(data, tm
     assert Generator.load(tmp_path).generate([["storm"]])[0]["text"]
 
 
+def test_a_damaged_auxiliary_network_is_not_copied_into_the_model_again(tmp_path, auxiliary_settings):
+    classifier = auxiliary_settings["predictor"] | {"train": {"max_steps": 2}}
+    recipe, model = tiny_recipe(method="mcmc", classifier=classifier), tmp_path / "model"
+    first = train(recipe, data := tiny_data(tmp_path, method="mcmc"), str(model))
+    for folder in ("classifier", "training/classifier/network"):
+        flip_a_bit(next((model / folder).glob("*.safetensors")))
+    with pytest.raises(UsageError, match="classifier"):
+        Generator.load(model)
+    assert train(recipe, data, str(model), overwrite=True)["checksums"] == first["checksums"]
+
+
 @pytest.mark.parametrize("name", [bundle.STARTER, bundle.CHAT_STARTER])
 def test_the_shipped_models_have_checksums(name):
     description = bundle.read_description(folder := str(bundle.shipped_folder(name)))
