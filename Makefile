@@ -30,7 +30,8 @@ lint: .venv/.with-dev
 	$(BIN)/ruff format --check .
 	rm -rf .cache/lint && mkdir -p .cache/lint/keystitch
 	ln -s "$(CURDIR)"/keystitch/* "$(CURDIR)"/pipelines "$(CURDIR)"/training "$(CURDIR)"/inference .cache/lint/keystitch
-	cd .cache/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy keystitch ../../benchmarks
+	ln -s "$(CURDIR)"/benchmarks .cache/lint
+	cd .cache/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy keystitch benchmarks
 	cd .cache/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache
 
 format: .venv/.with-dev

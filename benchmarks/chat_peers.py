@@ -1,25 +1,47 @@
-"""What users do without `guided`: prompt, prompt and retry, or mask with llguidance.
+"""What people do with a chat model without keystitch: prompt it, prompt and retry, or mask it with llguidance.
 
-They get the prompt of `guided` and run on the same forward pass, so only the choice of tokens differs.
+Every peer gets the prompt of `guided`.
 """
 
+import copy
 import hashlib
+import itertools
 import re
+import tempfile
+from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+import torch
+import transformers
 
+from benchmarks.quality import Texts, is_satisfied
+from benchmarks.timing import cpu_time
 from keystitch import Generator
 from keystitch.inference.engines.local import LocalEngine
+from keystitch.inference.engines.server.dialect import SamplingParams
+from keystitch.inference.methods.prompting import Prompter
+from keystitch.inference.runner.prefixes import common_length
 from keystitch.inference.runner.scores import Scores
 from keystitch.inference.search.scheduler import Job, Search
 from keystitch.inference.search.selection import Hypothesis, Options
+from keystitch.requests import prompts
 from keystitch.requests.request import Request
 
 RETRIES, TEMPERATURE = 7, 0.7
+#: The most tokens that a peer writes for a row of each set.
+MAX_TOKENS = {"commongen-dev": 96, "e2e-dev": 128, "commongen-hard": 400, "ifeval-lexical": 768}
+_TRANSFORMERS_BATCH, _CTRANSLATE2_BATCH = 32, 64
 _OTHER, _ANY = "[^A-Za-z0-9]", "(?s:.*)"
+
+
+def prompter_of(generator: Generator) -> Prompter:
+    prompter = cast(LocalEngine, generator._engine).model.prompter
+    assert prompter, "the benchmark needs a decoder-only model that keystitch has not trained"
+    return prompter
 
 
 class _NoRules:
@@ -38,7 +60,7 @@ class _NoRules:
 
 @dataclass
 class _OneToken:
-    """`choose` gives the next token, or None to stop."""
+    """A selector that takes the token that `choose` returns, and stops at None."""
 
     choose: Callable[[Scores, int, tuple[int, ...]], int | None]
     end_tokens: Sequence[int]
@@ -53,12 +75,8 @@ class _OneToken:
         return [Hypothesis(0.0, len(written) + 1, (*written, token), token)]
 
 
-def is_satisfied(request: Request, text: str | None) -> bool:
-    return bool(text) and not any(request.violations(text or ""))
-
-
-def grammar(request: Request, most_chars: int | None) -> str:
-    """One terminal: the intersection of a regular expression for each constraint."""
+def _grammar(request: Request, most_chars: int | None) -> str:
+    """Return a grammar of one terminal, which is the intersection of a regular expression for each constraint."""
 
     def literal(text: str) -> str:
         return re.sub(r"([\\/.^$|?*+()\[\]{}])", r"\\\1", text)
@@ -67,7 +85,8 @@ def grammar(request: Request, most_chars: int | None) -> str:
         return f"({_ANY}{_OTHER})?({'|'.join(map(literal, words))})({_OTHER}{_ANY})?"
 
     parts = [f"/{having(choices)}/" for choices in request.keywords]
-    avoid, least, most = (request.values.get(name) for name in ("avoid", "min_words", "max_words"))
+    avoid = [*request.values.get("avoid", ()), *request.settings.get("avoid", ())]
+    least, most = request.values.get("min_words"), request.values.get("max_words")
     parts += [f"~/{having(avoid)}/i"] if avoid else []
     parts += [f"/{_ANY}{literal(request.ends_with)}/"] if request.ends_with else []
     if least or most:
@@ -77,13 +96,12 @@ def grammar(request: Request, most_chars: int | None) -> str:
     return f"start: TEXT\nTEXT: {' & '.join(parts)}"
 
 
-class ChatPeers:
-    def __init__(self, generator: Generator, folder: str, limit: int, most_chars: int | None) -> None:
-        """`limit` is in tokens. `most_chars` bounds the grammar, without which a masked model may never comply."""
-        engine = cast(LocalEngine, generator._engine)
-        assert engine.model.prompter
-        self.scheduler, self.prompter = engine.scheduler, engine.model.prompter
-        self.folder, self.limit, self.most_chars = folder, limit, most_chars
+class ForwardPassPeers:
+    """Peers that run on our own forward pass, so that only the choice of tokens differs. `limit` is in tokens."""
+
+    def __init__(self, generator: Generator, limit: int) -> None:
+        self.scheduler = cast(LocalEngine, generator._engine).scheduler
+        self.prompter, self.limit = prompter_of(generator), limit
 
     def _text(self, tokens: Sequence[int]) -> str:
         spellings = self.prompter.vocabulary.spellings
@@ -97,15 +115,15 @@ class ChatPeers:
         ]
         return self._text(finished.state)
 
-    def _all(self, jobs: Sequence[Job[str]]) -> list[str | None]:
+    def _all(self, jobs: Sequence[Job[str]]) -> Texts:
         texts = dict(self.scheduler.run(jobs))
         return [str(texts[index]) or None for index in range(len(jobs))]
 
-    def prompt(self, requests: Sequence[Request]) -> list[str | None]:
+    def prompt(self, requests: Sequence[Request]) -> Texts:
         return self._all([self._write(one, lambda scores, row, _: scores.top_tokens[row][0]) for one in requests])
 
-    def retry(self, requests: Sequence[Request], first: Sequence[str | None]) -> list[str | None]:
-        """Samples for the rows whose `first` text falls short. If none does better, that text stays."""
+    def retry(self, requests: Sequence[Request], first: Texts) -> Texts:
+        """Sample again for the rows whose `first` text falls short. If no sample does better, that text stays."""
 
         def job(request: Request, text: str) -> Job[str]:
             draws = np.random.default_rng(list(hashlib.sha256(request.id.encode()).digest()))
@@ -124,18 +142,17 @@ class ChatPeers:
 
         return self._all([job(request, text or "") for request, text in zip(requests, first, strict=True)])
 
-    def llguidance(self, requests: Sequence[Request]) -> list[str | None]:
+    def llguidance(self, requests: Sequence[Request], folder: str, most_chars: int | None) -> Texts:
         import llguidance.hf
-        import transformers
 
-        tokenizer = llguidance.hf.from_tokenizer(transformers.AutoTokenizer.from_pretrained(self.folder))
-        # A hundred times its defaults, under which nearly every row fails.
+        tokenizer = llguidance.hf.from_tokenizer(transformers.AutoTokenizer.from_pretrained(folder))
+        # These are a hundred times its defaults, under which nearly every row fails.
         limits = llguidance.LLParserLimits(
             initial_lexer_fuel=10**8, step_lexer_fuel=2 * 10**7, max_lexer_states=25 * 10**6
         )
 
         def job(request: Request) -> Job[str]:
-            rules = llguidance.LLMatcher.grammar_from_lark(grammar(request, self.most_chars))
+            rules = llguidance.LLMatcher.grammar_from_lark(_grammar(request, most_chars))
             matcher = llguidance.LLMatcher(tokenizer, rules, log_level=0, limits=limits)
 
             def choose(scores: Scores, row: int, written: tuple[int, ...]) -> int | None:
@@ -149,3 +166,120 @@ class ChatPeers:
             return (yield from self._write(request, choose))
 
         return self._all(list(map(job, requests)))
+
+
+def _best_dtype() -> torch.dtype:
+    """Return the faster of float32 and bfloat16. The latter only wins on a processor that has instructions for it."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        rows, weight = torch.ones(_TRANSFORMERS_BATCH, 1024, dtype=dtype), torch.ones(4096, 1024, dtype=dtype)
+        return cpu_time(lambda: [torch.nn.functional.linear(rows, weight) for _ in range(10)]).seconds
+
+    return min((torch.float32, torch.bfloat16), key=seconds)
+
+
+def split_prompts(prompter: Prompter, requests: Sequence[Request]) -> tuple[list[int], list[list[int]]]:
+    """Return the tokens that all the prompts start with, and the rest of each."""
+    encoded = list(map(prompter.encode, requests))
+    shared = min(common_length(encoded[0], prompt[:-1]) for prompt in encoded)
+    return encoded[0][:shared], [prompt[shared:] for prompt in encoded]
+
+
+def _decode(tokenizer: Any, tokens: Any) -> str:
+    return str(tokenizer.decode(tokens, skip_special_tokens=True)).strip()
+
+
+class TransformersPeer:
+    """Prompts the model on Transformers, and reads the prompts' shared start once."""
+
+    def __init__(self, prompter: Prompter, folder: str) -> None:
+        self.prompter, self.tokenizer = prompter, transformers.AutoTokenizer.from_pretrained(folder)
+        dtype = _best_dtype()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self.precision = str(dtype).removeprefix("torch.")
+
+    @torch.inference_mode()
+    def _sample(self, shared: list[int], cache: Any, rests: dict[int, list[int]], **options: Any) -> dict[int, str]:
+        order = sorted(rests, key=lambda row: len(rests[row]))
+        texts: dict[int, str] = {}
+        for start in range(0, len(order), _TRANSFORMERS_BATCH):
+            batch = order[start : start + _TRANSFORMERS_BATCH]
+            own = torch.nn.utils.rnn.pad_sequence([torch.tensor(rests[row]) for row in batch], True, -1, "left")
+            ids, repeated = torch.cat((torch.tensor([shared] * len(batch)), own), 1), copy.deepcopy(cache)
+            repeated.batch_repeat_interleave(len(batch))
+            ends = list(self.prompter.end_tokens)
+            written = self.model.generate(
+                ids.clamp(0), attention_mask=(ids >= 0).long(), cache=repeated, eos_token_id=ends, **options
+            )
+            texts |= {
+                row: _decode(self.tokenizer, new) for row, new in zip(batch, written[:, ids.shape[1] :], strict=True)
+            }
+        return texts
+
+    def write(self, requests: Sequence[Request], limit: int, first: Texts = ()) -> Texts:
+        """Make one greedy pass. Given its texts as `first`, retry those that fall short instead."""
+        shared, rests = split_prompts(self.prompter, requests)
+        with torch.inference_mode():
+            cache = self.model(torch.tensor([shared]), use_cache=True, logits_to_keep=1).cache
+        torch.manual_seed(0)
+        texts = dict(enumerate(first))
+        if not first:
+            texts |= self._sample(shared, cache, dict(enumerate(rests)), max_new_tokens=limit)
+        for _ in range(RETRIES if first else 0):
+            failing = {row: rests[row] for row in texts if not is_satisfied(requests[row], texts[row])}
+            drawn = self._sample(shared, cache, failing, max_new_tokens=limit, do_sample=True, temperature=TEMPERATURE)
+            texts |= {row: text for row, text in drawn.items() if is_satisfied(requests[row], text)}
+        return [texts[row] for row in range(len(requests))]
+
+
+class CTranslate2Peer:
+    """Prompts the model on CTranslate2 in int8, and reads the prompts' shared start once."""
+
+    def __init__(self, prompter: Prompter, folder: str) -> None:
+        import ctranslate2
+
+        self.prompter, self.tokenizer = prompter, transformers.AutoTokenizer.from_pretrained(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            ctranslate2.converters.TransformersConverter(folder).convert(scratch, quantization="int8", force=True)
+            self.converted = ctranslate2.Generator(scratch, compute_type="int8", intra_threads=1)
+
+    def write(self, requests: Sequence[Request], limit: int) -> Texts:
+        (shared, rests), names = split_prompts(self.prompter, requests), self.tokenizer.convert_ids_to_tokens
+        results: Any = self.converted.generate_batch(
+            list(map(names, rests)),
+            static_prompt=names(shared),
+            cache_static_prompt=True,
+            include_prompt_in_result=False,
+            max_batch_size=_CTRANSLATE2_BATCH,
+            max_length=limit,
+            end_token=list(self.prompter.end_tokens),
+        )
+        return [_decode(self.tokenizer, result.sequences_ids[0]) for result in results]
+
+
+class ServerPeer:
+    """Prompts a server through the generator's own client, and counts only its own calls."""
+
+    def __init__(self, generator: Generator, limit: int, concurrency: int) -> None:
+        self.engine: Any = generator._engine
+        self.limit, self.concurrency, self.probes = limit, concurrency, Counter(generator.usage)
+
+    @property
+    def usage(self) -> Counter[str]:
+        return self.engine.usage - self.probes
+
+    def _write(self, request: Request, temperature: float = 0.0, seed: int | None = None) -> str:
+        params = SamplingParams(self.limit, temperature, seed=seed)
+        return str(self.engine.endpoint.write(prompts.conversation(request, None, None), params).text)
+
+    def prompt(self, requests: Sequence[Request]) -> Texts:
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            return list(pool.map(self._write, requests))
+
+    def retry(self, requests: Sequence[Request], first: Texts) -> Texts:
+        def write(request: Request, text: str | None) -> str | None:
+            samples = (self._write(request, TEMPERATURE, seed) for seed in range(RETRIES))
+            return next((one for one in itertools.chain([text], samples) if is_satisfied(request, one)), text)
+
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            return list(pool.map(write, requests, first))

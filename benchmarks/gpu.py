@@ -1,19 +1,16 @@
-"""Checks and times training and every method on a GPU, in bfloat16 and float16. It downloads nothing.
+"""Checks and timings of training and of every method on a GPU. `make test-gpu` runs this file by its path."""
 
-The corpora are the tests' made-up ones. With `--device cpu`, tiny networks take the same path.
-"""
-
-import argparse
+import functools
 import math
 import sys
 import tempfile
-import time
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Annotated, Any, Literal, NamedTuple, cast
 from unittest import mock
 
 import torch
+import typer
 
 import keystitch
 from keystitch.config.methods import METHODS, RELATION_METHOD, pair_format_of, trained_as
@@ -23,9 +20,10 @@ from keystitch.models import bundle
 from keystitch.pipelines.job import prepare
 from keystitch.training.job import train
 
-from timing import report
-
+sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from benchmarks import options, output
+from benchmarks.timing import wall_time
 from support import corpora, models, tasks
 
 HALVES = ("bfloat16", "float16")
@@ -96,7 +94,7 @@ class Checks:
         return out
 
     def _waits_per_step(self, generator: keystitch.Generator, requests: list[dict[str, Any]]) -> float:
-        """How often the host waits for the GPU."""
+        """Return how often the host waits for the GPU in a step."""
         decoder = cast(LocalEngine, generator._engine).scheduler.decoder
         with mock.patch.object(decoder, "step", wraps=decoder.step) as step:
             with warnings.catch_warnings(record=True, action="always") as caught:
@@ -113,9 +111,7 @@ class Checks:
         for precision in ("float32", *HALVES):
             name, generator = f"{method}, {precision}", load(self.device, precision)
             waits = {"waits_per_step": self._waits_per_step(generator, requests[:16])} if self.device == "cuda" else {}
-            started = time.perf_counter()
-            rows = generator.generate(requests)
-            seconds = time.perf_counter() - started
+            seconds, rows = wall_time(functools.partial(generator.generate, requests))
             same = sum(row["text"] == text for row, text in zip(rows, exact, strict=False)) / len(exact)
             self.decoding[name] = {"rows_per_second": len(rows) / seconds, "same_as_cpu_percent": 100 * same, **waits}
             if failed := next((row["error"] for row in rows if row["error"]), None):
@@ -146,20 +142,22 @@ class Checks:
                 self.decode(method, trained[trained_as(method)] if spec.pair_format else chat, plain)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=SCALES, default="cuda")
-    parser.add_argument("--json", action="store_true", help="end each table with one line of JSON")
-    options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
+def gpu(
+    device: Annotated[
+        Literal["cuda", "cpu"], typer.Option(help="cpu takes the same path with tiny networks.")
+    ] = "cuda",
+    as_json: Annotated[bool, typer.Option("--json", help="Print each table as one line of JSON.")] = False,
+) -> None:
+    """Check and time training and every method, in bfloat16 and float16. It downloads nothing."""
+    if device == "cuda" and not torch.cuda.is_available():
         sys.exit("No check has run: PyTorch sees no GPU. `--device cpu` runs them with the CPU in its place.")
     with tempfile.TemporaryDirectory() as scratch:
-        checks = Checks(options.device, Path(scratch))
+        checks = Checks(device, Path(scratch))
         checks.run()
-    report(checks.training, {}, as_json=options.json)
-    report(checks.decoding, {}, as_json=options.json)
+    output.table("Training", checks.training, as_json=as_json)
+    output.table("Decoding", checks.decoding, as_json=as_json)
     sys.exit("\n".join(checks.failures) or 0)
 
 
 if __name__ == "__main__":
-    main()
+    options.run(gpu, sys.argv[1:], sys.argv[0])

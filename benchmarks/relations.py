@@ -1,59 +1,191 @@
-"""Dependency placement at beam 20: RESEAL's coverage against DBA's and Rerank's, and what it costs."""
+"""RESEAL against its baselines: on dependency placement, on a chat model, and on summaries."""
 
-import json
+import functools
+import itertools
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
 
 import torch
+import typer
 
-from keystitch import storage
+from benchmarks import data, output, quality
+from benchmarks.chat_peers import ForwardPassPeers
+from benchmarks.data import Row
+from benchmarks.options import Cache, ChatModel, Corpus, OptionalRows, Rows, Settings, Show, Turns
+from benchmarks.quality import Run
+from benchmarks.timing import Timed, cpu_time, race, wall_time
+from keystitch import Generator, storage
 from keystitch.commands.options import logged
+from keystitch.evaluation import judges, metrics, relation_metrics
+from keystitch.evaluation.systems import Answer
 from keystitch.files.recipes import load_recipe
-from keystitch.inference.generator import Generator
+from keystitch.models import loading
 from keystitch.models.decoding import Decoding
+from keystitch.models.identifiers import folders
+from keystitch.models.loading import DEFAULT_MODEL
 from keystitch.pipelines.job import prepare
-from keystitch.workflows import run
+from keystitch.text import relations
+from keystitch.text.relations import RelationQuery, Triple
+from keystitch.workflows import run as all_stages
 
-import trained
-from timing import race, report, timed
+ChatSystem = Literal["prompt", "words", "reseal", "reseal-spacy"]
+
+_TIMED_ROWS, _PROMPT_TOKENS = 150, 64
+_SUMMARISERS: dict[str, dict[str, Any]] = {
+    "dba": {"method": "dba"},
+    "reseal": {"method": "reseal", "prefer_met": True},
+    "reseal, by score": {"method": "reseal", "prefer_met": False},
+}
 
 
-def main() -> None:
-    parser = trained.parser(__doc__)
-    parser.add_argument("--rows", type=int, help="score only this many test requests; their order is random")
-    parser.add_argument("--timed-rows", type=int, default=150, help="test requests that are decoded in each timed run")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.set_defaults(corpus=str(trained.DATA / "ewt/*.conllu.xz"))
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    local = {"train": {"engine": "local"}, "tracking": {"enabled": False}}
-    recipe = load_recipe("placement", ["decode.precision=int8", *options.set], {"corpus": options.corpus, **local})
+def placement(
+    rows: OptionalRows = None,
+    turns: Turns = 3,
+    corpus: Corpus = data.TREEBANK,
+    cache: Cache = data.CACHE,
+    settings: Settings = None,
+) -> None:
+    """Run the `placement` recipe in int8, then time RESEAL against DBA on 150 test rows, on one thread.
+
+    With training, it takes about 80 CPU minutes.
+    """
+    torch.set_num_threads(1)
+    local = {"corpus": corpus, "train": {"engine": "local"}, "tracking": {"enabled": False}}
+    recipe = load_recipe("placement", ["decode.precision=int8", *(settings or ())], local)
     with logged():
-        out = storage.absolute(Path(options.cache, "placement"))
-        data, scored = prepare(recipe, f"{out}/data", overwrite=True), f"{out}/requests.jsonl"
-        lines = storage.read_bytes(data.requests("test")).splitlines(keepends=True)[: options.rows]
-        storage.write_bytes(scored, b"".join(lines))
-        settings = recipe.generate.model_copy(update={"requests": (scored,)})
-        outcome = run.run(recipe.model_copy(update={"generate": settings}), out)
-        requests = list(map(json.loads, lines[: options.timed_rows]))
+        out = storage.absolute(Path(cache, "placement"))
+        sample = data.read_jsonl(prepare(recipe, f"{out}/data", overwrite=True).requests("test"))[:rows]
+        data.write_jsonl(requests := f"{out}/requests.jsonl", sample)
+        generate = recipe.generate.model_copy(update={"requests": (requests,)})
+        outcome, timed_rows = (
+            all_stages.run(recipe.model_copy(update={"generate": generate}), out),
+            sample[:_TIMED_ROWS],
+        )
 
-        def decode(method: str) -> tuple[float, object]:
-            """With a newly loaded model, so that no run finds the states that the last one left."""
-            generator = Generator(
-                Decoding.choose(outcome.model, method, recipe.decode_changes("reseal"), inherit=False)
-            )
-            return timed(lambda: generator.generate(requests))()
+        def decode(method: str) -> Timed[list[Row]]:
+            """The model is loaded anew, so that no turn finds the states that the last one left."""
+            decoding = Decoding.choose(outcome.model, method, recipe.decode_changes("reseal"), inherit=False)
+            generator = Generator(decoding)
+            return wall_time(lambda: generator.generate(timed_rows))
 
-        seconds = race({"dba": lambda: decode("dba"), "reseal": lambda: decode("reseal")}, options.runs)
-        keys = ("keyword_coverage", "uc", "lc", "bleu_4")
-        rows = {one["name"]: {key: one["metrics"][key] for key in keys} for one in outcome.evaluation["systems"]}
-        for method, (taken, _) in seconds.items():
-            rows[method]["rows_per_second"] = len(requests) / taken
-        figures = {
-            f"{key}_{method}": rows[method][key] for key in ("lc", "bleu_4") for method in ("reseal", "dba", "rerank")
-        }
-        figures |= {"word_coverage_reseal": rows["reseal"]["keyword_coverage"]}
-        report(rows, {"reseal_time_vs_dba": seconds["reseal"][0] / seconds["dba"][0], **figures}, as_json=options.json)
+        times = race({method: functools.partial(decode, method) for method in ("dba", "reseal")}, turns)
+    keys = ("keyword_coverage", "uc", "lc", "bleu_4")
+    table = {one["name"]: {key: one["metrics"][key] for key in keys} for one in outcome.evaluation["systems"]}
+    for method, (seconds, _) in times.items():
+        table[method]["rows_per_second"] = len(timed_rows) / seconds
+    output.table(f"Dependency placement, {len(sample)} rows", table)
+    output.figures({"reseal_time_vs_dba": times["reseal"].seconds / times["dba"].seconds})
 
 
-if __name__ == "__main__":
-    main()
+def _pointer_parser(run: str) -> judges.Parse:
+    folder = loading.resolve(run).part("identifier")
+    assert folder
+    parser = folders.read(folder, torch.device("cpu"))
+
+    def parse(texts: Sequence[str]) -> list[set[Triple]]:
+        trees = zip(texts, parser.parse(texts), strict=True)
+        return [{(text[slice(*head)], label, text[slice(*word)]) for head, label, word in arcs} for text, arcs in trees]
+
+    return parse
+
+
+class _Agreeing:
+    """Finds every triple, so that the search has only the words to place."""
+
+    def __init__(self, labels: Collection[str]) -> None:
+        self.labels = labels
+
+    def score(self, queries: Sequence[RelationQuery]) -> list[tuple[float, float]]:
+        return [(1.0, 1.0)] * len(queries)
+
+
+def _measures(answers: Sequence[Answer], parsers: dict[str, judges.Parse]) -> dict[str, metrics.Measure]:
+    words = [(one.text or "", relations.entities(one.request.relations)) for one in answers if one.request]
+    found = [(sum(bool(relations.mentions(text, [word])) for word in own), len(own)) for text, own in words]
+    coverage = {
+        f"LC by {name}": relation_metrics.coverage(answers, parse, labelled=True) for name, parse in parsers.items()
+    }
+    others = {"BLEU-4": metrics.bleu(answers, 4), "mean words": metrics.mean_words(answers)}
+    return {"words %": metrics.ratio(found), **coverage, **others}
+
+
+def placement_chat(
+    run: str,
+    model: ChatModel = DEFAULT_MODEL,
+    systems: Annotated[list[ChatSystem] | None, typer.Option(help="Run only this system; may be repeated.")] = None,
+    split: Annotated[Literal["test", "dev"], typer.Option(help="dev is for tuning.")] = "test",
+    rows: Rows = 200,
+    settings: Settings = None,
+    show: Show = False,
+) -> None:
+    """Compare RESEAL on a chat model with prompting it, and with guiding only the words.
+
+    RUN is the output of `keystitch run placement`, which has the requests and both parsers. A parser is no fair judge
+    of the texts that it has guided.
+    """
+    torch.set_num_threads(1)
+    sample, changes = data.read_jsonl(f"{run}/data/{split}.requests.jsonl")[:rows], data.decode_changes(settings)
+    requests = data.parse(sample, changes)
+    parsers = {"spaCy": judges.load(f"{run}/judge"), "the pointer parser": _pointer_parser(run)}
+    identifiers = {"reseal": run, "reseal-spacy": f"spacy:{run}/judge"}
+    agreeing = _Agreeing({label for row in sample for _, label, _ in row["relations"]})
+
+    def write(system: str) -> Run:
+        generator = Generator.load(model, device="cpu", identifier=identifiers.get(system) or agreeing, **changes)
+        if system == "prompt":
+            return Run(*cpu_time(lambda: ForwardPassPeers(generator, _PROMPT_TOKENS).prompt(requests)))
+        return quality.generate(generator, sample)
+
+    runs = {"references": Run(0, [request.references[0] for request in requests])}
+    runs |= {system: write(system) for system in systems or get_args(ChatSystem)}
+    if show:
+        output.texts(requests, {system: one.texts for system, one in runs.items()})
+    table: dict[str, dict[str, output.Cell]] = {}
+    for system, (seconds, texts, _) in runs.items():
+        measures = _measures(quality.answers(requests, texts), parsers)
+        table[system] = {key: quality.estimate(measure) for key, measure in measures.items()}
+        table[system]["CPU seconds a row"] = seconds / len(sample)
+    output.table(f"{len(sample)} rows, with 95% bootstrap intervals", table)
+
+
+def _with_correct_arcs(model: str, rows: list[Row]) -> list[Row]:
+    """Give each row the arcs that a faultless predictor would keep: those of the source that the reference has too."""
+    bundle = loading.resolve(model)
+    parser, predictor = (
+        folders.read(bundle.part(name) or bundle.folder, torch.device("cpu")) for name in ("identifier", "predictor")
+    )
+    given = []
+    for row, request in zip(rows, data.parse(rows), strict=True):
+        source, summary = row["source"], request.references[0]
+        tree, its_tree = parser.parse([source, summary])
+        choices = predictor.example(source, tree, summary, its_tree)
+        kept = list(itertools.compress(choices.triples, choices.kept)) if choices else []
+        given.append(row | {"relations": kept})
+    return given
+
+
+def summaries(model: str, requests: str, rows: Rows = 100, show: Show = False) -> None:
+    """Compare RESEAL's summaries with DBA's, under the predicted arcs and under only the correct ones.
+
+    MODEL is of the `summarization` recipe, and REQUESTS is a file such as its data set's dev.requests.jsonl.
+    """
+    torch.set_num_threads(1)
+    predicted = data.read_jsonl(requests)[:rows]
+    for arcs, sample in {"predicted": predicted, "correct": _with_correct_arcs(model, predicted)}.items():
+        parsed, texts, rouge = data.parse(sample), {}, {}
+        table: dict[str, dict[str, output.Cell]] = {}
+        for name, changes in _SUMMARISERS.items():
+            written = Generator.load(model, device="cpu", precision="int8", **changes).generate(sample)
+            texts[name] = [one["text"] or "" for one in written]
+            rouge[name] = relation_metrics.rouge(quality.answers(parsed, texts[name]), "rouge2", None)
+            met, unmet = (sum(len(one[key] or ()) for one in written) for key in ("relations_met", "relations_unmet"))
+            table[name] = {
+                "ROUGE-2": rouge[name].value(),
+                "less DBA's": quality.estimate(rouge[name], rouge["dba"]),
+                "arcs met %": 100 * met / max(met + unmet, 1),
+                "texts unlike DBA's": sum(map(str.__ne__, texts[name], texts["dba"])),
+            }
+        if show:
+            output.texts(parsed, texts)
+        output.table(f"With the {arcs} arcs, {len(sample)} rows", table)

@@ -1,8 +1,6 @@
-"""Staged IPS as a competent user would write it on Transformers and on CTranslate2.
+"""T5 as a competent user would run it on Transformers and on CTranslate2: as a translator, and as staged IPS."""
 
-Both get our prompts. All requests go through a stage together, in batches of like length.
-"""
-
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +18,52 @@ from keystitch.text import pairs
 _TRANSFORMERS_BATCH, _CTRANSLATE2_BATCH = 8, 64
 _MAX_SEGMENT_TOKENS = 64
 
-#: Prompts to segments, each with the token that ended it.
+#: Takes prompts and returns their segments, each with the token that ended it.
 Translate = Callable[[list[list[int]]], list[list[int]]]
 
 
+def _to_ctranslate2(folder: str) -> Any:
+    """Return the model in `folder` as a translator in int8, on one thread."""
+    import ctranslate2
+
+    with tempfile.TemporaryDirectory() as scratch:
+        ctranslate2.converters.TransformersConverter(folder).convert(scratch, quantization="int8", force=True)
+        return ctranslate2.Translator(scratch, compute_type="int8", intra_threads=1)
+
+
+def transformers_translator(folder: str, sources: Sequence[str], beam: int, limit: int) -> Callable[[], list[str]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
+
+    def translate() -> list[str]:
+        texts: list[str] = []
+        for start in range(0, len(sources), _TRANSFORMERS_BATCH):
+            inputs = tokenizer(list(sources[start : start + _TRANSFORMERS_BATCH]), padding=True, return_tensors="pt")
+            written = model.generate(**inputs, num_beams=beam, early_stopping=True, max_new_tokens=limit)
+            texts += tokenizer.batch_decode(written, skip_special_tokens=True)
+        return texts
+
+    return translate
+
+
+def ctranslate2_translator(folder: str, sources: Sequence[str], beam: int, limit: int) -> Callable[[], list[str]]:
+    tokenizer, translator = transformers.AutoTokenizer.from_pretrained(folder), _to_ctranslate2(folder)
+
+    def translate() -> list[str]:
+        results = translator.translate_batch(
+            [tokenizer.convert_ids_to_tokens(tokenizer.encode(source)) for source in sources],
+            max_batch_size=_CTRANSLATE2_BATCH,
+            beam_size=beam,
+            max_decoding_length=limit,
+        )
+        return [tokenizer.convert_tokens_to_string(result.hypotheses[0]) for result in results]
+
+    return translate
+
+
 class StagedPeers:
+    """Both peers get our prompts. All requests go through a stage together, in batches of like length."""
+
     def __init__(self, folder: str, settings: DecodeSettings) -> None:
         found = loading.resolve(folder)
         self.settings, self.weights = settings, networks.weights_folder(found)
@@ -48,13 +87,13 @@ class StagedPeers:
                     texts[row] += ("" if self.ends[1] in tokens else " ") + requests[row][stage]
         return [text.strip() for text in texts]
 
-    def transformers(self, batch_size: int = _TRANSFORMERS_BATCH) -> Translate:
+    def transformers(self) -> Translate:
         @torch.inference_mode()
         def translate(prompts: list[list[int]]) -> list[list[int]]:
             order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
             segments: dict[int, list[int]] = {}
-            for start in range(0, len(order), batch_size):
-                batch = order[start : start + batch_size]
+            for start in range(0, len(order), _TRANSFORMERS_BATCH):
+                batch = order[start : start + _TRANSFORMERS_BATCH]
                 ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(prompts[index]) for index in batch], True, -1)
                 written = self.model.generate(
                     input_ids=ids.clamp(0),
@@ -70,23 +109,16 @@ class StagedPeers:
 
         return translate
 
-    def ctranslate2(self, scratch: Path, threads: int, batch_size: int = _CTRANSLATE2_BATCH) -> Translate:
-        import ctranslate2
-
+    def ctranslate2(self, scratch: Path) -> Translate:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.weights)
         for part in (self.model, tokenizer):
             part.save_pretrained(scratch / "merged")
-        converter = ctranslate2.converters.TransformersConverter(str(scratch / "merged"))
-        converter.convert(str(scratch / "converted"), quantization="int8", force=True)
-        # A batch per thread is its fastest way to use several.
-        translator = ctranslate2.Translator(
-            str(scratch / "converted"), compute_type="int8", inter_threads=threads, intra_threads=1
-        )
+        translator = _to_ctranslate2(str(scratch / "merged"))
 
         def translate(prompts: list[list[int]]) -> list[list[int]]:
-            results: Any = translator.translate_batch(
+            results = translator.translate_batch(
                 [tokenizer.convert_ids_to_tokens(prompt) for prompt in prompts],
-                max_batch_size=batch_size,
+                max_batch_size=_CTRANSLATE2_BATCH,
                 beam_size=self.settings.beam,
                 length_penalty=self.settings.length_penalty,
                 end_token=tokenizer.convert_ids_to_tokens(self.ends),

@@ -1,0 +1,1 @@
+"""The measurements behind the figures in the README and the manual. Run `python -m benchmarks --help`."""
