@@ -19,7 +19,6 @@ BENCHMARKS = {
     },
     "methods": {
         "decode": "Decoding speed of the trained methods, and of a bulk job on Ray.",
-        "tradeoffs": "What each setting that changes the text gains and costs.",
         "host": "The time of a decoding step that is spent outside the network.",
         "train": "Training speed of single-pass against staged, and the loop's overhead.",
     },
@@ -30,14 +29,12 @@ BENCHMARKS = {
     "trained": {
         "e2e": "A model of the `e2e` recipe against guiding a larger one.",
         "starter-chat": "A model of the `starter-chat` recipe against guiding its base.",
-        "free-order": "The starter model in free order against the order as given.",
         "learning-curve": "BLEU against training time.",
         "copying": "How many texts share a run of ten words with the corpus.",
     },
     "relations": {
         "placement": "RESEAL's coverage and time against those of DBA and Rerank.",
         "placement-chat": "RESEAL on a chat model against prompting it and guiding only the words.",
-        "summaries": "RESEAL's summaries against DBA's, under predicted and under correct arcs.",
     },
     "starter_corpus": {"starter-corpus": "Write the corpus on which the shipped `starter-chat` model is trained."},
     "gpu": {"gpu": "Check and time training and every method on a GPU."},

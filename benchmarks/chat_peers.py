@@ -268,7 +268,7 @@ class ServerPeer:
     def usage(self) -> Counter[str]:
         return self.engine.usage - self.probes
 
-    def _write(self, request: Request, temperature: float = 0.0, seed: int | None = None) -> str:
+    def _write(self, request: Request, temperature: float = 0.0, seed: int = 0) -> str:
         params = SamplingParams(self.limit, temperature, seed=seed)
         return str(self.engine.endpoint.write(prompts.conversation(request, None, None), params).text)
 

@@ -44,14 +44,6 @@ _AS_PEER: dict[str, Any] = {"length_penalty": 2, "shortfall_penalty": 0}
 #: Peers bar repeated tokens within a segment, and we bar words across them, so the race on equal terms has neither.
 _PLAIN = _AS_PEER | {"no_repeat_words": 0}
 _BULK_ROWS_PER_CORE, _BULK_SHARD_ROWS = 200, 100
-_TRADEOFFS: dict[str, dict[str, Any]] = {
-    "the recipe's settings": {},
-    **{f"{name}={value}": {name: value} for name, value in _FASTEST.items()},
-    "all three": _FASTEST,
-    "beam=1": {"beam": 1},
-    "keyword_weight=0": {"keyword_weight": 0},
-    "keyword_credit=0": {"keyword_credit": 0},
-}
 _AVOIDED_PHRASES = 1000
 _ALONE = ProcessGroup(torch.device("cpu"))
 
@@ -155,24 +147,6 @@ def decode(
             "ray_vs_local": ratio("bulk, ray", "bulk, local"),
         }
     )
-
-
-def tradeoffs(
-    rows: Rows = 64, corpus: Corpus = data.ONE_BILLION_WORD, cache: Cache = data.CACHE, settings: Settings = None
-) -> None:
-    """Change one setting of the single-pass model at a time. Each is one run, in CPU time on one thread."""
-    trained, sample = _Models(corpus, cache, settings), data.read_set("obw-test")[:rows]
-    table = {}
-    unchanged: Texts = []
-    with logged():
-        for name, changes in _TRADEOFFS.items():
-            generator = Generator(trained.decoding("single-pass", changes), "cpu")
-            torch.set_num_threads(1)
-            seconds, texts, _ = generate(generator, sample)
-            unchanged = unchanged or texts
-            same = sum(text == other for text, other in zip(texts, unchanged, strict=True))
-            table[name] = speed_and_quality(sample, seconds, texts) | {"same_text_percent": 100 * same / len(texts)}
-    output.table(f"One Billion Word, {len(sample)} rows", table)
 
 
 class _Stopwatch:

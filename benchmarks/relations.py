@@ -1,10 +1,9 @@
-"""RESEAL against its baselines: on dependency placement, on a chat model, and on summaries."""
+"""RESEAL against its baselines on dependency placement, with a trained model and with a chat model."""
 
 import functools
-import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal, get_args
 
 import torch
 import typer
@@ -32,11 +31,6 @@ from keystitch.workflows import run as all_stages
 ChatSystem = Literal["prompt", "words", "reseal", "reseal-spacy"]
 
 _TIMED_ROWS, _PROMPT_TOKENS = 150, 64
-_SUMMARISERS: dict[str, dict[str, Any]] = {
-    "dba": {"method": "dba"},
-    "reseal": {"method": "reseal", "prefer_met": True},
-    "reseal, by score": {"method": "reseal", "prefer_met": False},
-}
 
 
 def placement(
@@ -147,45 +141,3 @@ def placement_chat(
         table[system] = {key: quality.estimate(measure) for key, measure in measures.items()}
         table[system]["CPU seconds a row"] = seconds / len(sample)
     output.table(f"{len(sample)} rows, with 95% bootstrap intervals", table)
-
-
-def _with_correct_arcs(model: str, rows: list[Row]) -> list[Row]:
-    """Give each row the arcs that a faultless predictor would keep: those of the source that the reference has too."""
-    bundle = loading.resolve(model)
-    parser, predictor = (
-        folders.read(bundle.part(name) or bundle.folder, torch.device("cpu")) for name in ("identifier", "predictor")
-    )
-    given = []
-    for row, request in zip(rows, data.parse(rows), strict=True):
-        source, summary = row["source"], request.references[0]
-        tree, its_tree = parser.parse([source, summary])
-        choices = predictor.example(source, tree, summary, its_tree)
-        kept = list(itertools.compress(choices.triples, choices.kept)) if choices else []
-        given.append(row | {"relations": kept})
-    return given
-
-
-def summaries(model: str, requests: str, rows: Rows = 100, show: Show = False) -> None:
-    """Compare RESEAL's summaries with DBA's, under the predicted arcs and under only the correct ones.
-
-    MODEL is of the `summarization` recipe, and REQUESTS is a file such as its data set's dev.requests.jsonl.
-    """
-    torch.set_num_threads(1)
-    predicted = data.read_jsonl(requests)[:rows]
-    for arcs, sample in {"predicted": predicted, "correct": _with_correct_arcs(model, predicted)}.items():
-        parsed, texts, rouge = data.parse(sample), {}, {}
-        table: dict[str, dict[str, output.Cell]] = {}
-        for name, changes in _SUMMARISERS.items():
-            written = Generator.load(model, device="cpu", precision="int8", **changes).generate(sample)
-            texts[name] = [one["text"] or "" for one in written]
-            rouge[name] = relation_metrics.rouge(quality.answers(parsed, texts[name]), "rouge2", None)
-            met, unmet = (sum(len(one[key] or ()) for one in written) for key in ("relations_met", "relations_unmet"))
-            table[name] = {
-                "ROUGE-2": rouge[name].value(),
-                "less DBA's": quality.estimate(rouge[name], rouge["dba"]),
-                "arcs met %": 100 * met / max(met + unmet, 1),
-                "texts unlike DBA's": sum(map(str.__ne__, texts[name], texts["dba"])),
-            }
-        if show:
-            output.texts(parsed, texts)
-        output.table(f"With the {arcs} arcs, {len(sample)} rows", table)

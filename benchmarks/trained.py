@@ -10,7 +10,6 @@ from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
-from lemminflect import getAllInflections
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
@@ -18,7 +17,6 @@ from benchmarks import data, output, quality
 from benchmarks.data import Row
 from benchmarks.options import Corpus, OptionalRows, Rows, Settings, Show, Split
 from keystitch import Generator
-from keystitch.__main__ import run as run_keystitch
 from keystitch.evaluation import metrics
 from keystitch.evaluation.systems import read_system
 from keystitch.files.recipes import load_recipe
@@ -30,7 +28,6 @@ Outputs = Annotated[list[str], typer.Argument(help="Outputs of `keystitch genera
 
 _WORKED_EXAMPLES = 3
 _STARTER_CHAT_ROWS = {"commongen-dev": 200, "e2e-dev": 100, "news-test": 100}
-_FREE_ORDER_SETTINGS = ("--model=starter", "--set=decode={precision: int8, shortlist: 12000, words_per_keyword: 3}")
 _COPIED_WORDS = 10
 
 
@@ -101,33 +98,6 @@ def starter_chat(
             "guided": _run(base, sample, int8),
         }
         quality.compare(name, data.parse(sample), runs, show=show)
-
-
-def _concept_request(item: Row) -> Row:
-    """Each of CommonGen's concepts is a lemma, so its forms become alternatives."""
-    keywords = []
-    for concept in item["concept_set"].split("#"):
-        lemma, _, kind = concept.rpartition("_")
-        forms = getAllInflections(lemma, upos="VERB" if kind == "V" else "NOUN").values()
-        keywords.append(list(dict.fromkeys([lemma, *(spellings[0] for spellings in forms)])))
-    return {"keywords": keywords, "reference": item["scene"]}
-
-
-def free_order(
-    every: Annotated[int, typer.Option(min=1, help="Take every n-th concept set.")] = 6,
-    out: Annotated[str, typer.Option(help="A folder for the requests and the texts.")] = "runs/free-order",
-) -> None:
-    """Generate for CommonGen dev with the starter model, in the order given and in free order, and evaluate both."""
-    items = data.read_jsonl(data.SHARED / "commongen/commongen.dev.jsonl")[::every]
-    data.write_jsonl(requests := f"{out}/requests.jsonl", map(_concept_request, items))
-    outputs = {order: f"{out}/{order}.jsonl" for order in ("fixed", "free")}
-    commands = [
-        ["generate", requests, "--order", order, "--out", path, "--overwrite", *_FREE_ORDER_SETTINGS]
-        for order, path in outputs.items()
-    ]
-    for command in [*commands, ["evaluate", *outputs.values()]]:
-        if status := run_keystitch(command):
-            raise SystemExit(status)
 
 
 class _Point(NamedTuple):
