@@ -33,6 +33,7 @@ def run(cli, tmp_path, auxiliary_settings):
 def test_dependency_placement(run, cli, tmp_path):
     recipe = {"task": "dependency-placement", "corpus": tasks.write_treebank(tmp_path / "corpus")}
     recipe |= {"compare": ["base", "dba", "rerank"], "evaluate": {"judge_epochs": 2}}
+    recipe |= {"prepare": {"arc_share": 0.7}}  # two triples a sentence, as in the requests below
     scores, out, _ = run(**recipe)
     assert [scores[method]["keyword_coverage"] for method in ("reseal", "dba", "rerank")] == [100] * 3
     assert scores["references"]["lc"] == 100 and scores["reseal"]["uc"] >= scores["reseal"]["lc"] >= 75
