@@ -4,7 +4,7 @@ PARALLEL ?= --numprocesses 2 --dist loadgroup
 # Quoted as a YAML list, so that the path may hold spaces or a colon.
 DEMO_CORPUS := $(if $(CORPUS),--set 'corpus=["$(CORPUS)"]')
 
-.PHONY: demo test test-fast test-slow test-cluster test-gpu lint format install
+.PHONY: demo test test-fast test-slow test-cluster test-gpu lint format docs install
 
 demo: .venv/.with-demo
 	$(BIN)/keystitch run demo --out runs/demo $(DEMO_CORPUS)
@@ -37,6 +37,9 @@ lint: .venv/.with-dev
 format: .venv/.with-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: .venv/.with-dev
+	$(BIN)/python docs/reference/generate.py
 
 install: .venv/.with-dev .venv/.with-benchmarks
 

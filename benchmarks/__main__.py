@@ -12,6 +12,10 @@ BENCHMARKS = {
         "processor": "Quality and cost of the logits processor against plain `generate`.",
         "server": "Quality and calls through a server against prompting and retrying there.",
     },
+    "publishing": {
+        "shop": "Rows that succeed, and their cost, for a shop's meta descriptions and headlines.",
+        "claims": "Errors that the claims checker finds, and true texts that it passes.",
+    },
     "speed": {
         "cost": "Speed of `guided` against Transformers and CTranslate2.",
         "translation": "Speed of t5-small with a keyword against Transformers and CTranslate2 without one.",

@@ -17,7 +17,7 @@ from benchmarks.quality import Run
 from benchmarks.timing import cpu_time
 from keystitch import Generator, KeywordLogitsProcessor
 from keystitch.inference.runner.prefixes import common_length
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.models.loading import DEFAULT_MODEL
 from keystitch.requests import prompts
 
@@ -41,7 +41,7 @@ def guided(
 ) -> None:
     """Compare `guided` with prompting, retrying and llguidance's mask, on the same model, prompt and forward pass."""
     torch.set_num_threads(1)
-    decoding = Decoding.choose(model, "guided", data.decode_changes(settings))
+    decoding = GenerationConfig.choose(model, "guided", data.decode_changes(settings))
     generator, chosen = Generator(decoding, "cpu"), systems or get_args(System)
     for name in sets or get_args(SetName):
         sample = data.sample(name, split, rows or _ROWS[name])
@@ -116,7 +116,7 @@ def server(
     for name in ("commongen-dev", "e2e-dev"):
         sample = data.sample(name, split, rows)
         requests = data.parse(sample)
-        load = functools.partial(Generator.load, model, server=section, max_tokens=MAX_TOKENS[name])
+        load = functools.partial(Generator.load, model, server=section, verify=False, max_tokens=MAX_TOKENS[name])
         peer = ServerPeer(load(), MAX_TOKENS[name], concurrency)
         texts, usage = {"prompt": peer.prompt(requests)}, {"prompt": dict(peer.usage)}
         texts["retry"], usage["retry"] = peer.retry(requests, texts["prompt"]), dict(peer.usage)

@@ -46,6 +46,6 @@ def parse(rows: Sequence[Row], settings: Mapping[str, Any] | None = None) -> lis
     return [request.for_job(settings or {}) for request in requests]
 
 
-def decode_changes(settings: Sequence[str] | None) -> dict[str, Any]:
-    """Return the `decode` settings that `--set` arguments state."""
-    return load_recipe(None, settings or ()).decode.model_dump(mode="json", exclude_unset=True)
+def decode_changes(settings: Sequence[str] | None, *, verify: bool = False) -> dict[str, Any]:
+    """Return the `decode` settings that `--set` arguments state. A benchmark that scores every row does not verify."""
+    return {"verify": verify} | load_recipe(None, settings or ()).decode.model_dump(mode="json", exclude_unset=True)

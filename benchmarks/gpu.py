@@ -105,7 +105,9 @@ class Checks:
 
     def decode(self, method: str, model: str, requests: list[dict[str, Any]]) -> None:
         def load(device: str, precision: str) -> keystitch.Generator:
-            return keystitch.Generator.load(model, method=method, device=device, precision=precision, max_tokens=24)
+            return keystitch.Generator.load(
+                model, method=method, device=device, precision=precision, max_tokens=24, verify=False
+            )
 
         exact = [row["text"] for row in load("cpu", "float32").generate(requests[:_COMPARED])]
         for precision in ("float32", *HALVES):
@@ -155,7 +157,7 @@ def gpu(
         checks = Checks(device, Path(scratch))
         checks.run()
     output.table("Training", checks.training, as_json=as_json)
-    output.table("Decoding", checks.decoding, as_json=as_json)
+    output.table("GenerationConfig", checks.decoding, as_json=as_json)
     sys.exit("\n".join(checks.failures) or 0)
 
 

@@ -30,7 +30,7 @@ from keystitch.files.dataset import Dataset
 from keystitch.files.recipes import load_recipe
 from keystitch.inference.bulk import job as bulk
 from keystitch.inference.engines.local import LocalEngine
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.pipelines.job import prepare
 from keystitch.runtime import cluster, machine
 from keystitch.training import job as training
@@ -63,14 +63,16 @@ class _Models:
     def dataset(self, method: Method) -> Dataset:
         return prepare(self.recipe(method), f"{self.cache}/{method}/data", overwrite=True)
 
-    def decoding(self, method: Method, changes: dict[str, Any]) -> Decoding:
+    def decoding(self, method: Method, changes: dict[str, Any]) -> GenerationConfig:
         recipe, folder = self.recipe(method), f"{self.cache}/{method}/model"
         training.train(recipe, self.dataset(method), folder, overwrite=True)
-        return Decoding.choose(folder, method, recipe.decode_changes(method) | changes, inherit=False)
+        return GenerationConfig.choose(
+            folder, method, recipe.decode_changes(method) | changes, inherit=False
+        ).unverified()
 
 
 def _in_process(trained: _Models, rows: Sequence[Row], scratch: Path) -> dict[str, Contestant[Texts]]:
-    def ours(decoding: Decoding) -> Contestant[Texts]:
+    def ours(decoding: GenerationConfig) -> Contestant[Texts]:
         generator = Generator(decoding, "cpu")
         generator.generate(rows[:2])
         return lambda: wall_time(lambda: [row["text"] for row in generator.generate(rows)])

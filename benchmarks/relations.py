@@ -20,7 +20,7 @@ from keystitch.evaluation import judges, metrics, relation_metrics
 from keystitch.evaluation.systems import Answer
 from keystitch.files.recipes import load_recipe
 from keystitch.models import loading
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.models.identifiers import folders
 from keystitch.models.loading import DEFAULT_MODEL
 from keystitch.pipelines.job import prepare
@@ -59,8 +59,8 @@ def placement(
 
         def decode(method: str) -> Timed[list[Row]]:
             """The model is loaded anew, so that no turn finds the states that the last one left."""
-            decoding = Decoding.choose(outcome.model, method, recipe.decode_changes("reseal"), inherit=False)
-            generator = Generator(decoding)
+            decoding = GenerationConfig.choose(outcome.model, method, recipe.decode_changes("reseal"), inherit=False)
+            generator = Generator(decoding.unverified())
             return wall_time(lambda: generator.generate(timed_rows))
 
         times = race({method: functools.partial(decode, method) for method in ("dba", "reseal")}, turns)

@@ -78,7 +78,7 @@ class _CostRace:
     """`guided` at its default precision and at each peer's, and the peers."""
 
     def __init__(self, model: str, *, with_ctranslate2: bool) -> None:
-        load = functools.partial(Generator.load, model, method="guided", device="cpu")
+        load = functools.partial(Generator.load, model, method="guided", device="cpu", verify=False)
         generator, folder = load(), str(loading.resolve(model).folder)
         self.default, prompter = str(generator._engine.precision), prompter_of(generator)
         self.ctranslate2 = CTranslate2Peer(prompter, folder) if with_ctranslate2 else None
@@ -152,7 +152,13 @@ def translation(rows: Rows = 48, turns: Turns = 3) -> None:
     terms = [max(filter(str.isalpha, text.split()), key=len) for text in free]
     requests = [{"source": source, "keywords": [term]} for source, term in zip(sources, terms, strict=True)]
     load = functools.partial(
-        Generator.load, _TRANSLATOR, method="dba", device="cpu", beam=_BEAM, max_tokens=_TRANSLATION_TOKENS
+        Generator.load,
+        _TRANSLATOR,
+        method="dba",
+        device="cpu",
+        verify=False,
+        beam=_BEAM,
+        max_tokens=_TRANSLATION_TOKENS,
     )
     contestants: dict[str, Contestant[Texts]] = {
         "Transformers, float32": lambda: cpu_time(on_transformers),

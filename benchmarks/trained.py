@@ -33,7 +33,7 @@ _COPIED_WORDS = 10
 
 def _run(model: str, rows: Sequence[Row], changes: dict[str, Any]) -> quality.Run:
     """Generate with the model's own default method. Loading it is not timed."""
-    return quality.generate(Generator.load(model, device="cpu", **changes), rows)
+    return quality.generate(Generator.load(model, device="cpu", **data.decode_changes(None) | changes), rows)
 
 
 def _worked_examples(learnt: list[Request]) -> list[Row]:

@@ -12,9 +12,9 @@ from keystitch.errors import UsageError
 from keystitch.files.frames import records_of
 from keystitch.files.requests import Columns
 from keystitch.inference.rows import RowWriter
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.models.identifiers.spacy_parser import SpacyParser
-from keystitch.models.served import ServedDecoding
+from keystitch.models.served import ServerConfig
 from keystitch.storage import Location
 from keystitch.text.relations import RelationIdentifier
 
@@ -22,7 +22,7 @@ from keystitch.text.relations import RelationIdentifier
 class Generator:
     """A loaded model. Not for use from several threads at once."""
 
-    def __init__(self, decoding: Decoding, *options: Any) -> None:
+    def __init__(self, decoding: GenerationConfig, *options: Any) -> None:
         """Internal; use `load`. `options` are those of `RowWriter`."""
         self._writer, self._columns = RowWriter(decoding, *options), decoding.columns(Columns())
         self._engine = self._writer.engine
@@ -53,7 +53,7 @@ class Generator:
                 raise UsageError("device, batch_size and identifier need a model's weights, so not a server")
             section = {**(server if isinstance(server, Mapping) else {"url": server})}
             served = validate(ServerSettings, section | ({"model": os.fspath(model)} if model else {}), "server")
-            return cls(ServedDecoding.at(served, method, settings))
+            return cls(ServerConfig.at(served, method, settings))
         if isinstance(identifier, str | os.PathLike):
             settings, identifier = settings | {"identifier": os.fspath(identifier)}, None
         elif identifier is not None:
@@ -64,7 +64,7 @@ class Generator:
                     "an identifier is a model's name, a spaCy pipeline, or an object with `labels` and `score`"
                 )
             method = method or RELATION_METHOD
-        return cls(Decoding.choose(model, method, settings), device, batch_size, identifier)
+        return cls(GenerationConfig.choose(model, method, settings), device, batch_size, identifier)
 
     @property
     def usage(self) -> dict[str, int]:

@@ -16,7 +16,7 @@ from keystitch.constraints import ROW_FIELDS
 from keystitch.constraints.fields import is_blank
 from keystitch.errors import RowError, UsageError
 from keystitch.inference.matching.matcher import Matcher
-from keystitch.requests.request import Request, check_spelling, parse_request
+from keystitch.requests.request import FIELDS, Request, check_spelling, parse_request
 from keystitch.text import mentions
 
 Tokens = tuple[int, ...]
@@ -116,7 +116,7 @@ def _read(request: Mapping[str, Any] | Sequence[Any], position: int, settings: M
         raise UsageError(f"request {position}: the processor cannot honour {named[0]}. keystitch.Generator can.")
     check_spelling(fields)
     try:
-        return parse_request(fields, position).for_job(settings)
+        return parse_request({name: fields.get(name) for name in FIELDS}, position).for_job(settings)
     except RowError as error:
         raise UsageError(f"request {position}: {error}") from None
 

@@ -10,9 +10,14 @@ from keystitch.files.requests import Row
 from keystitch.inference.engines.base import Result
 from keystitch.inference.engines.loading import load_engine
 from keystitch.inference.revision.loop import RevisionLoop
-from keystitch.models.decoding import Decoding
-from keystitch.requests.request import Request
+from keystitch.inference.revision.verifier import Verifier
+from keystitch.models.decoding import GenerationConfig
+from keystitch.requests.request import FIELDS, Request
 from keystitch.text.relations import RelationIdentifier
+
+
+def _given(row: Row) -> dict[str, Any]:
+    return {name: value for name, value in row.fields.items() if name in FIELDS} | row.extra
 
 
 class RowWriter:
@@ -20,7 +25,7 @@ class RowWriter:
 
     def __init__(
         self,
-        decoding: Decoding,
+        decoding: GenerationConfig,
         device: str = "auto",
         batch_size: int | None = None,
         identifier: RelationIdentifier | None = None,
@@ -29,7 +34,9 @@ class RowWriter:
     ) -> None:
         self.decoding = decoding
         self.engine = load_engine(decoding, device, batch_size, identifier, one_text=one_text)
-        self.loop = RevisionLoop(self.engine, decoding.settings.revisions)
+        settings, is_chat = decoding.settings, decoding.is_prompted_in_words
+        verifier = Verifier(settings.claim_checker, is_on=settings.verify, is_chat=is_chat, device=device)
+        self.loop = RevisionLoop(self.engine, verifier, settings.revisions)
         self._counted = Counter[str]()
         self._kept: dict[str, dict[str, Any]] = {}
         """The results of a call to `write_all` that did not finish."""
@@ -54,7 +61,7 @@ class RowWriter:
     def write(self, rows: Sequence[Row]) -> Iterator[tuple[Row, dict[str, Any]]]:
         """Yield each row and its output, as they are finished."""
         for index, added in self._results(rows):
-            yield rows[index], {**rows[index].fields, **rows[index].extra, **added}
+            yield rows[index], {**_given(rows[index]), **added}
 
     def write_all(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
         """Return the outputs in order. After a failure, the next call does not pay again for the finished rows."""
@@ -63,7 +70,7 @@ class RowWriter:
         for index, added in self._results([rows[index] for index in todo]):
             self._kept[keys[todo[index]]] = added
         results, self._kept = self._kept, {}
-        return [{**row.fields, **row.extra, **results[key]} for row, key in zip(rows, keys, strict=True)]
+        return [{**_given(row), **results[key]} for row, key in zip(rows, keys, strict=True)]
 
     def _last_columns(self, candidates: list[dict[str, Any]] | None) -> dict[str, Any]:
         several = {"candidates": candidates} if self.decoding.settings.outputs > 1 else {}
@@ -71,6 +78,7 @@ class RowWriter:
 
     def _failure(self, error: RowError) -> dict[str, Any]:
         failure = {"text": None, "spans": None, "score": None, "error": str(error), "error_code": error.code}
+        failure |= {"rejected_text": error.rejected_text}
         return failure | dict.fromkeys(RELATION_FIELDS if self.engine.has_relations else ()) | self._last_columns(None)
 
     def _columns(self, request: Request, result: Result) -> dict[str, Any]:
@@ -84,6 +92,7 @@ class RowWriter:
             **found[0],
             "error": None,
             "error_code": None,
+            "rejected_text": None,
             **(result[0].relations or {}),
             **self._last_columns(found),
         }

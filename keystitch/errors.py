@@ -4,7 +4,9 @@ import difflib
 from collections.abc import Iterable
 from typing import Literal
 
-ErrorCode = Literal["invalid_request", "unsatisfiable", "unsupported", "search_failed"]
+ErrorCode = Literal[
+    "invalid_request", "unsatisfiable", "unsupported", "search_failed", "cut_off", "not_an_answer", "unsupported_claim"
+]
 
 
 class KeystitchError(Exception):
@@ -18,9 +20,10 @@ class UsageError(KeystitchError):
 class RowError(Exception):
     """One request failed. It becomes that row's `error`, and the job goes on."""
 
-    def __init__(self, code: ErrorCode, message: str) -> None:
+    def __init__(self, code: ErrorCode, message: str, rejected_text: str | None = None) -> None:
+        """`rejected_text` is the best attempt, for a person to finish."""
         super().__init__(message)
-        self.code = code
+        self.code, self.rejected_text = code, rejected_text
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 import functools
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -95,10 +96,16 @@ def program(tmp_path):
     """Starts the command line as a process of its own, in `tmp_path`."""
     started = []
 
+    def hear_ctrl_c():
+        """A test run that a script starts in the background ignores it, and its children would too."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     def start(*arguments):
         command = [sys.executable, "-m", "keystitch", *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen(command, cwd=tmp_path, text=True, start_new_session=True, **pipes))
+        started.append(
+            subprocess.Popen(command, cwd=tmp_path, text=True, start_new_session=True, preexec_fn=hear_ctrl_c, **pipes)
+        )
         return started[-1]
 
     yield start

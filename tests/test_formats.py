@@ -27,12 +27,18 @@ def stored(tmp_path):
 
 
 def test_a_model_generates(stored):
-    check({"keywords": ["storm", "ferry"]}, Generator.load(stored / "model").generate([["storm", "ferry"]])[0])
+    check(
+        {"keywords": ["storm", "ferry"]},
+        Generator.load(stored / "model", verify=False).generate([["storm", "ferry"]])[0],
+    )
 
 
 def test_a_model_reads_its_datastore(stored):
     shutil.copytree(Path(__file__).parent / "stored/v1-datastore", stored / "model", dirs_exist_ok=True)
-    texts = [Generator.load(stored / "model", datastore_weight=weight).generate([["mayor"]]) for weight in (0, 1000)]
+    texts = [
+        Generator.load(stored / "model", datastore_weight=weight, verify=False).generate([["mayor"]])
+        for weight in (0, 1000)
+    ]
     check({"keywords": ["mayor"]}, texts[1][0])
     assert texts[0][0]["text"] != texts[1][0]["text"]
 
@@ -74,7 +80,7 @@ def related(tmp_path):
     ],
 )
 def test_a_relation_model_generates_with_all_its_networks(related, task, request_):
-    [row] = Generator.load(related / task, keep_threshold=0).generate([request_])
+    [row] = Generator.load(related / task, keep_threshold=0, verify=False).generate([request_])
     assert row["required_words"] and row["relations_met"] + row["relations_unmet"]
     assert all(any(word in row["text"] for word in choices) for choices in row["required_words"])
 
@@ -123,7 +129,7 @@ def outputs_in(folder):
 @pytest.mark.parametrize("model", ["chat", "adapter"])
 def test_a_chat_model_and_an_adapter_generate(released, model):
     request = {"keywords": ["storm", "ferry"], "instruction": "Report."}
-    check(request, Generator.load(released / model, max_tokens=24).generate([request])[0])
+    check(request, Generator.load(released / model, max_tokens=24, verify=False).generate([request])[0])
 
 
 @pytest.mark.parametrize("model", ["chat", "adapter"])

@@ -1,4 +1,5 @@
 import json
+import shutil
 import urllib.request
 from pathlib import Path
 
@@ -11,12 +12,21 @@ from keystitch.runtime import mlflow_client
 from support import servers
 from support.checker import check
 
-MODEL = str(Path(__file__).parent / "stored/v1/model")
 REQUESTS = [
     {"id": "a", "keywords": ["storm", "ferry"], "sku": "x1"},
     {"id": "b", "keywords": ["storm"], "max_words": "many", "sku": "x2"},
     {"id": "c", "keywords": ["rain"], "max_words": 9, "sku": "x3"},
 ]
+
+
+@pytest.fixture
+def stored_model(tmp_path):
+    """The first release's model. It was trained for two steps, so its texts would not pass verification."""
+    folder = shutil.copytree(Path(__file__).parent / "stored/v1/model", tmp_path / "stored")
+    description = json.loads((folder / "keystitch.json").read_text())
+    description["decode"]["verify"] = False
+    (folder / "keystitch.json").write_text(json.dumps(description))
+    return str(folder)
 
 
 def assert_answered(rows):
@@ -26,8 +36,8 @@ def assert_answered(rows):
         check(request, row)
 
 
-def test_a_frame_gives_a_frame_and_a_list_a_list():
-    model = pyfunc._load_pyfunc(MODEL)
+def test_a_frame_gives_a_frame_and_a_list_a_list(stored_model):
+    model = pyfunc._load_pyfunc(stored_model)
     assert_answered(model.predict(pandas.DataFrame(REQUESTS)).to_dict("records"))
     assert_answered(model.predict(REQUESTS))
 
@@ -41,13 +51,13 @@ def test_the_input_example_suits_the_models_task(task):
 
 @pytest.mark.engines
 @pytest.mark.parametrize("inputs", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_registered_model_is_served_over_http(tmp_path, inputs):
+def test_a_registered_model_is_served_over_http(stored_model, tmp_path, inputs):
     import mlflow
 
     uri, port = f"sqlite:///{tmp_path}/mlflow.db", servers.free_port()
     store = mlflow_client.client(uri)
     run = store.create_run(store.create_experiment("served", (tmp_path / "artifacts").as_uri())).info
-    registry.register(store, run.run_id, loading.resolve(MODEL), "tiny", "champion", inputs=inputs)
+    registry.register(store, run.run_id, loading.resolve(stored_model), "tiny", "champion", inputs=inputs)
     [folder] = (tmp_path / "artifacts").glob("*/artifacts/model")
     signature = mlflow.models.Model.load(folder).signature
     assert "text" in signature.outputs.input_names() and bool(signature.inputs) == inputs

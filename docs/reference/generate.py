@@ -26,7 +26,14 @@ from keystitch.text import mentions
 FOLDER = Path(__file__).parent
 NOTICE = "<!-- Written by generate.py. Change the code or that script, and run it again. -->"
 
-TYPE_NAMES = {int: "whole number", str: "text", bool: "switch", list[str]: "list", list[list[str]]: "list of lists"}
+TYPE_NAMES: dict[Any, str] = {
+    bool | None: "yes, no or unset",
+    int: "whole number",
+    str: "text",
+    bool: "switch",
+    list[str]: "list",
+    list[list[str]]: "list of lists",
+}
 #: The columns of `outputs.SCHEMA` that are not a request's fields. One that is missing here stops the script.
 COLUMNS = {
     "row": "The request's position in the input. Only Parquet has this column.",
@@ -35,6 +42,7 @@ COLUMNS = {
     "score": "The length-normalised log-probability that ranked the text, less any penalties. A server may give none.",
     "error": "Why the row failed, or null.",
     "error_code": "One of the codes below, or null.",
+    "rejected_text": "On a failed row, the best attempt, for a person to finish.",
     "candidates": "With several outputs, the `text`, `spans` and `score` of each, best first.",
     "method": "The method that wrote the row, or `server`.",
     "model": "The model's name, and a fingerprint of its weights.",
@@ -43,6 +51,9 @@ COLUMNS = {
     "relations_unmet": "The other triples, each with a `reason`: `not_found`, `unknown_label` or `entity_not_kept`.",
 }
 ERROR_CODES = {
+    "cut_off": "The text did not come to its end within a bound or the token budget.",
+    "not_an_answer": "The model echoed its prompt, refused, repeated itself, or wrote in another language.",
+    "unsupported_claim": "The text says something that the row's facts do not.",
     "invalid_request": "A field cannot be read, or is past a limit.",
     "unsatisfiable": "The constraints contradict each other.",
     "unsupported": "This method or model cannot honour the request.",

@@ -19,7 +19,7 @@ from keystitch.inference.bulk import repair, retries
 from keystitch.inference.bulk.scan import RequestScan, scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
 from keystitch.inference.rows import RowWriter
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import console, credentials
 from keystitch.storage import claims
 
@@ -61,11 +61,11 @@ def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
             raise UsageError(f"{out}: exists, and is not as this job left it. Add --overwrite to replace it.")
         if is_stale:
             claims.clear(folder, (*_OWNED, claims.FILE))
-    defaults = {"decode": DecodeSettings().model_dump(mode="json")}
+    defaults = {"decode": DecodeSettings(verify=False).model_dump(mode="json")}
     claims.claim(folder, job, overwrite=overwrite, owned=_OWNED, shown=out, defaults=defaults)
 
 
-def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, decoding: Decoding) -> int:
+def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, decoding: GenerationConfig) -> int:
     """Write the requests as shards, and return how many those are.
 
     A resumed job keeps its shard size. Its requests are written again, as they may be damaged or in an earlier form.
@@ -119,8 +119,8 @@ def _precision_so_far(shards: Shards, out: str) -> str | None:
 
 
 def _keeping(
-    precision: str | None, decoding: Decoding, settings: GenerateSettings
-) -> tuple[Decoding, GenerateSettings]:
+    precision: str | None, decoding: GenerationConfig, settings: GenerateSettings
+) -> tuple[GenerationConfig, GenerateSettings]:
     """`auto` is chosen once for a job, although it may go on on another kind of machine."""
     if not precision or decoding.settings.precision != "auto":
         return decoding, settings
@@ -131,7 +131,7 @@ def _keeping(
 
 
 def _run(
-    shards: Shards, count: int, rows: int, decoding: Decoding, settings: GenerateSettings, ray: str | None
+    shards: Shards, count: int, rows: int, decoding: GenerationConfig, settings: GenerateSettings, ray: str | None
 ) -> None:
     todo = sorted(set(range(count)) - shards.finished())
     if not todo:
@@ -166,9 +166,9 @@ def _run(
             raise
 
 
-def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: Decoding) -> None:
+def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: GenerationConfig) -> None:
     several = ["candidates"] if decoding.settings.outputs > 1 else []
-    written = ["text", "spans", "score", "error", "error_code", *several, "method", "model"]
+    written = ["text", "spans", "score", "error", "error_code", "rejected_text", *several, "method", "model"]
     written += outputs.RELATION_FIELDS if decoding.identifying else ()
     rows = (row for shard in range(count) for row in spool.read(shards.rows_path(shard)))
     with storage.writing(out) as file:
@@ -193,7 +193,7 @@ def _totals(receipts: Sequence[summaries.Receipt]) -> summaries.Totals:
 
 
 def _finish(
-    shards: Shards, count: int, out: str, found: RequestScan, decoding: Decoding, job: claims.JobIdentity
+    shards: Shards, count: int, out: str, found: RequestScan, decoding: GenerationConfig, job: claims.JobIdentity
 ) -> summaries.Summary:
     if problem := next(filter(None, map(shards.damage, range(count))), None):
         raise KeystitchError(f"{problem}. The same command makes it again.")
@@ -215,6 +215,8 @@ def _finish(
     }
     if usages := [receipt["usage"] for receipt in receipts if "usage" in receipt]:
         summary["usage"] = {name: sum(usage[name] for usage in usages) for name in usages[0]}
+    if revisions := sum(receipt.get("revisions", 0) for receipt in receipts):
+        summary["revisions"] = revisions
     if precision := next((receipt["precision"] for receipt in receipts if "precision" in receipt), None):
         summary["precision"] = precision
     if not is_file and (size := storage.read_json(shards.plan_path).get("size")):
@@ -229,7 +231,7 @@ def _finish(
 def generate(
     inputs: Sequence[str],
     out: str,
-    decoding: Decoding,
+    decoding: GenerationConfig,
     settings: GenerateSettings,
     *,
     columns: Columns | None = None,
@@ -242,7 +244,10 @@ def generate(
     is_file, folder = outputs.is_single_file(out), summaries.job_folder(out)
     protect_inputs(out, paths)
     with tempfile.TemporaryFile() as lines:
-        resumed = None if overwrite else (claims.recorded(folder) or {}).get("requests")
+        earlier = {} if overwrite else claims.recorded(folder) or {}
+        if "decode" in earlier and "verify" not in earlier["decode"] and not retry_failed:
+            decoding = decoding.unverified()  # a stored job finishes as it began
+        resumed = earlier.get("requests")
         found = scan_requests(paths, decoding.columns(columns or Columns()), lines, out, resumed)
         job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
         with claims.exclusively(folder, console.say, out):

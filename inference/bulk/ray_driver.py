@@ -8,7 +8,7 @@ from keystitch.config.generate import GenerateSettings
 from keystitch.errors import KeystitchError, UsageError, message
 from keystitch.inference.bulk.shards import Shards
 from keystitch.inference.rows import RowWriter
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import cluster
 from keystitch.storage import fences
 
@@ -18,7 +18,7 @@ class _Actor:
         self,
         shards: Shards,
         held: fences.Fences,
-        configure: Callable[[], Decoding],
+        configure: Callable[[], GenerationConfig],
         environment: dict[str, str],
         settings: GenerateSettings,
         threads: int,
@@ -45,7 +45,7 @@ class _Actor:
 
 
 def run_on_ray(
-    shards: Shards, todo: Sequence[int], decoding: Decoding, settings: GenerateSettings, address: str | None
+    shards: Shards, todo: Sequence[int], decoding: GenerationConfig, settings: GenerateSettings, address: str | None
 ) -> Iterator[int]:
     """Yield the number of shards that are done, as it grows."""
     with cluster.session():

@@ -12,7 +12,7 @@ from keystitch.files import outputs, spool
 from keystitch.files.requests import Columns, Row, find_requests
 from keystitch.inference.bulk.scan import scan_requests
 from keystitch.inference.rows import RowWriter
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.requests.request import FIELDS, read_field
 from keystitch.runtime import console
 
@@ -50,7 +50,7 @@ def _explained(row: Row) -> Iterator[str]:
 
 
 def sample(
-    inputs: Sequence[str], count: int, decoding: Decoding, settings: GenerateSettings, columns: Columns
+    inputs: Sequence[str], count: int, decoding: GenerationConfig, settings: GenerateSettings, columns: Columns
 ) -> Sample:
     """The rows are spread evenly over the input, whose start is often unlike the rest."""
     with tempfile.TemporaryFile() as lines:

@@ -167,7 +167,7 @@ class Shards:
     def generate(self, shard: int, writer: "RowWriter", on_row: Callable[[], None] = lambda: None) -> None:
         if storage.exists(self.receipt_path(shard)):
             return
-        started, cpu_started = time.time(), time.process_time()
+        started, cpu_started, revisions = time.time(), time.process_time(), writer.loop.revisions
         requests = [Row(**content) for content in spool.read(self.requests_path(shard))]
         usage, rows = self._answer(shard, requests, writer, on_row)
         failed = [row for row in rows if row["error"]]
@@ -178,6 +178,7 @@ class Shards:
             "started": started,
             "seconds": time.time() - started,
             "cpu_seconds": time.process_time() - cpu_started,
+            "revisions": writer.loop.revisions - revisions,
         }
         if writer.engine.precision:
             receipt["precision"] = writer.engine.precision

@@ -9,6 +9,8 @@ from keystitch.requests.request import Request
 
 #: For a further attempt at a request, where the first would only be repeated.
 RETRY_TEMPERATURE = 0.7
+#: A text may be ended where the model gives its end at least this log-probability.
+LIKELY_END = -2.5
 
 
 class Candidate(NamedTuple):
@@ -17,6 +19,10 @@ class Candidate(NamedTuple):
     """The log-probability per token, where the engine knows it."""
     relations: dict[str, Any] | None = None
     """Further fields of its row, from a model that has a relation identifier."""
+    is_cut_off: bool = False
+    """Whether a bound or the token budget ended the text, where the model would have gone on."""
+    stops: tuple[int, ...] = ()
+    """Places inside sentences at which the model could well have ended the text."""
 
 
 #: A request's distinct texts, best first, or why it has none.

@@ -1,17 +1,22 @@
 """From a configuration to its engine. This is the only place that asks which kind it is."""
 
 from keystitch.inference.engines.base import Engine
-from keystitch.models.decoding import Decoding
-from keystitch.models.served import ServedDecoding
+from keystitch.models.decoding import GenerationConfig
+from keystitch.models.served import ServerConfig
 from keystitch.requests.request import Request
 from keystitch.text.relations import RelationIdentifier
 
 
 def load_engine(
-    decoding: Decoding, device: str, batch_size: int | None, identifier: RelationIdentifier | None, *, one_text: bool
+    decoding: GenerationConfig,
+    device: str,
+    batch_size: int | None,
+    identifier: RelationIdentifier | None,
+    *,
+    one_text: bool,
 ) -> Engine:
     """Each engine is imported only when it is chosen, since torch and the server's client take seconds."""
-    if isinstance(decoding, ServedDecoding):
+    if isinstance(decoding, ServerConfig):
         from keystitch.inference.engines.server.engine import ServerEngine
 
         return ServerEngine(decoding)
@@ -20,9 +25,9 @@ def load_engine(
     return LocalEngine(decoding, device, batch_size, identifier, one_text=one_text)
 
 
-def show_prompt(decoding: Decoding, request: Request) -> str:
+def show_prompt(decoding: GenerationConfig, request: Request) -> str:
     """Return what the model would read for a request. No weights are loaded, and no server is called."""
-    if isinstance(decoding, ServedDecoding):
+    if isinstance(decoding, ServerConfig):
         return "\n\n".join(f"[{role}]\n{content}" for role, content in decoding.conversation(request))
     from keystitch.inference.methods import preview
 

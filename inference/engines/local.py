@@ -25,7 +25,7 @@ from keystitch.inference.runner.stacks import Network
 from keystitch.inference.search.scheduler import Scheduler
 from keystitch.models import datastore, networks
 from keystitch.models.chat_layout import layout_of
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.models.vocabulary import Vocabulary
 from keystitch.requests.request import Request
 from keystitch.runtime import console, machine
@@ -36,7 +36,7 @@ from keystitch.text.relations import RelationIdentifier
 _HYPOTHESES = {"cpu": 240, "cuda": 1280}
 
 
-def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | None:
+def _shortlist(decoding: GenerationConfig, vocabulary: Vocabulary) -> torch.Tensor | None:
     """The commonest tokens of the training data, every single byte or character that spells others, and the tags."""
     size = decoding.settings.shortlist
     if size is None:
@@ -49,7 +49,7 @@ def _shortlist(decoding: Decoding, vocabulary: Vocabulary) -> torch.Tensor | Non
     return torch.tensor(sorted({*commonest, *letters, *vocabulary.tags.values()}))
 
 
-def _datastore(decoding: Decoding) -> datastore.Datastore | None:
+def _datastore(decoding: GenerationConfig) -> datastore.Datastore | None:
     path = decoding.can_retrieve and decoding.settings.datastore_weight and decoding.bundle.part(datastore.PART)
     return datastore.Datastore.read(path) if path else None
 
@@ -73,7 +73,7 @@ class LocalEngine:
     @torch.no_grad()
     def __init__(
         self,
-        decoding: Decoding,
+        decoding: GenerationConfig,
         device: str,
         batch_size: int | None,
         identifier: RelationIdentifier | None,

@@ -52,6 +52,10 @@ class GuidedState(NamedTuple):
     """Whether the keyword under way must be finished, since the model would not have begun it."""
     met: int = 0
     """In RESEAL, a bit for each relation that holds."""
+    is_cut_off: bool = False
+    """Whether the text would be cut off if it ended here, since the model did not choose its last token freely."""
+    stops: tuple[int, ...] = ()
+    """The places so far at which the model could well have ended the text."""
 
     @property
     def text(self) -> str:
@@ -162,6 +166,9 @@ class Planner:
         if state.match.keyword_end != len(state.text) or not mentions.WORD_CHARACTER.match(state.text[-1:]):
             return None
         return next(index for index, span in enumerate(state.spans) if span and span[1] == len(state.text))
+
+    def is_out_of_tokens(self, state: GuidedState) -> bool:
+        return state.tokens >= self.budget - 1
 
     def is_complete(self, state: GuidedState) -> bool:
         return not state.missing and self.matcher.lacking(state.match) == NOTHING

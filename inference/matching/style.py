@@ -33,10 +33,10 @@ class Style:
     ) -> None:
         """`earlier` are texts that the next is to differ from. A last try is not strict, and may write fragments."""
         self.settings, self.is_strict = settings, is_strict
-        self.whole_sentences = is_strict and settings.whole_sentences
+        self.whole_sentences = is_strict and settings.whole_sentences and not request.is_phrase
         is_long = max(request.least.words, request.least.chars / CHARS_PER_WORD) > _LONG_SENTENCE_WORDS
         self.one_sentence = is_strict and settings.one_sentence and not is_long and request.least.sentences < 2
-        self._needs_capital = self.whole_sentences and not request.starts_with
+        self._needs_capital = is_strict and settings.whole_sentences and not request.starts_with
         self._may_go_on = not self.one_sentence or bool(request.ends_with)
         self._discouraged = phrases.of(settings.discourage) if settings.discourage else None
         marks = settings.max_marks

@@ -34,6 +34,8 @@ def _check_supported(model: LoadedModel, request: Request) -> None:
     if request.instruction and not model.spec.follows_instructions(model.trained_with):
         advice = f"{CHAT_METHOD} can. (`--column pass=instruction` passes the column on.)"
         raise RowError("unsupported", f"{model.method} cannot honour instruction. {advice}")
+    if request.draft and not model.spec.takes_instruction:
+        raise RowError("unsupported", f"{model.method} cannot revise a text. {CHAT_METHOD} can.")
     if (request.starts_with or request.ends_with) and (model.relation_models or not model.spec.guarantees_keywords):
         name = "a model with a relation identifier" if model.relation_models else model.method
         raise RowError("unsupported", f"{name} cannot honour starts_with or ends_with. {CHAT_METHOD} can.")

@@ -12,17 +12,22 @@ from keystitch.requests.request import Request
 
 
 def valid_texts(model: LoadedModel, request: Request, results: Sequence[Finished], count: int) -> list[Candidate]:
-    """Return the distinct texts, best first. Those that also keep the user's own constraints come before the others."""
+    """Return the distinct texts, best first. Those that verification would fail come after the others."""
     by_met = bool(model.relation_models) and model.settings.prefer_met
 
     def rank(finished: Finished) -> tuple[bool, int, float]:
-        breaks = any(any(True for _ in one.violations(finished.state.text)) for one in request.custom)
-        return breaks, by_met and -finished.state.met.bit_count(), -finished.score
+        state = finished.state
+        breaks = any(any(True for _ in one.violations(state.text)) for one in request.custom)
+        return (
+            breaks or (model.settings.verify and state.is_cut_off),
+            by_met and -state.met.bit_count(),
+            -finished.score,
+        )
 
-    distinct: dict[str, float] = {}
-    for finished in sorted(results, key=rank):
-        distinct.setdefault(finished.state.text, finished.score)
-    return [Candidate(text, score) for text, score in list(distinct.items())[:count]]
+    distinct: dict[str, Candidate] = {}
+    for score, _, _, state in sorted(results, key=rank):
+        distinct.setdefault(state.text, Candidate(state.text, score, None, state.is_cut_off, state.stops))
+    return list(distinct.values())[:count]
 
 
 def best_candidates(

@@ -54,7 +54,9 @@ def search(
     draft, found = None, []
     if settings.draft_first and not builder.rescue:
         [found] = yield [run(draft := GreedyPass(rules, sampler))]
-    kept = [one for one in found if suffices(one.state.text)]
+    if settings.verify and found and found[0].state.is_cut_off and draft and draft.ran_out_of_tokens:
+        return found  # a beam would run out of them too
+    kept = [one for one in found if suffices(one.state.text) and not (settings.verify and one.state.is_cut_off)]
     if kept and not (settings.entailment_model and builder.request.source):  # which needs texts to choose from
         return kept
     width = max(builder.selector.width, settings.beam)

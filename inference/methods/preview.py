@@ -5,12 +5,12 @@ from keystitch.inference.methods.builder import LoadedModel
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.models import networks
 from keystitch.models.chat_layout import layout_of
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.models.vocabulary import Vocabulary
 from keystitch.requests.request import Request
 
 
-def show_prompt(decoding: Decoding, request: Request) -> str:
+def show_prompt(decoding: GenerationConfig, request: Request) -> str:
     description = decoding.bundle.description
     if "chat" not in description:
         return Prompter(decoding).show(request)

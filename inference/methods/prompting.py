@@ -3,7 +3,7 @@
 import functools
 
 from keystitch.models import chat, networks
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.models.vocabulary import Vocabulary
 from keystitch.requests import prompts
 from keystitch.requests.request import Request, parse_request
@@ -12,7 +12,7 @@ from keystitch.requests.request import Request, parse_request
 class Prompter:
     """Needs the tokenizer, and not the weights."""
 
-    def __init__(self, decoding: Decoding, vocabulary: Vocabulary | None = None) -> None:
+    def __init__(self, decoding: GenerationConfig, vocabulary: Vocabulary | None = None) -> None:
         folder, settings = networks.weights_folder(decoding.bundle), decoding.settings
         self.vocabulary = vocabulary or Vocabulary(networks.tokenizer_json(folder), {})
         self.system, self._folder = settings.system, folder

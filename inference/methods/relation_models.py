@@ -13,7 +13,7 @@ from keystitch.inference.runner.kernels import Kernels, replace_linears
 from keystitch.inference.runner.loading import Loaded
 from keystitch.models import networks
 from keystitch.models.bundle import Bundle
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.models.identifiers.spacy_parser import SpacyBundle, SpacyParser
 from keystitch.models.networks import Layout
 from keystitch.text import pairs
@@ -51,7 +51,7 @@ def _tagging(bundle: Bundle, model: Any, layout: Layout) -> Callable[[Sequence[T
 
 
 def load_relation_models(
-    decoding: Decoding, loaded: Loaded, layout: Layout, own: RelationIdentifier | None
+    decoding: GenerationConfig, loaded: Loaded, layout: Layout, own: RelationIdentifier | None
 ) -> RelationModels | None:
     """`own` is the caller's identifier, which takes the place of any other."""
     bundle, identifying, settings = decoding.bundle, decoding.identifying, decoding.settings

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from keystitch.constraints.base import CHARS_PER_WORD
+from keystitch.inference.engines.base import LIKELY_END
 from keystitch.inference.matching.forced import ForcedMatcher
 from keystitch.inference.matching.matcher import PartialText
 from keystitch.inference.matching.planner import OVERRUN_TOKENS
@@ -23,7 +24,7 @@ _WORDS_PER_TOKEN = 0.7
 _LEAST_REST = 1e-6
 
 
-_FINISH, _FORCED, _WRITE = "finish", "forced", "write"
+_FINISH, _CUT_OFF, _FORCED, _WRITE = "finish", "cut off", "forced", "write"
 
 
 class DecodeState(NamedTuple):
@@ -37,6 +38,8 @@ class DecodeState(NamedTuple):
     scores_queue: bool = False
     met: int = 0
     """In RESEAL, a bit for each relation that holds."""
+    is_cut_off: bool = False
+    stops: tuple[int, ...] = ()
 
     @property
     def text(self) -> str:
@@ -116,14 +119,17 @@ class DecodingRules:
             return ()
         if state.match.missing:
             return self._credited(self._keyword_moves(state, extra_logprobs))
-        return [Move(self._finishing_gain(state, extra_logprobs[0]), self.eos, _FINISH)]
+        gain = self._finishing_gain(state, extra_logprobs[0])
+        is_natural = gain >= 2 * LIKELY_END or sentences.ends_sentence(state.text) or self.matcher.ending is not None
+        return [Move(gain, self.eos, _FINISH if is_natural and state.written < self.budget else _CUT_OFF)]
 
     def apply(self, state: DecodeState, token: int, action: Any) -> Outcome | None:
         if action is None:
             return self._write(state, token)
         if action is _FORCED:
             return Outcome(state._replace(queue=state.queue[1:]))
-        if action is _FINISH:
+        if action in (_FINISH, _CUT_OFF):
+            state = state._replace(is_cut_off=action is _CUT_OFF)
             return Outcome(state, self.shortfall(state), True) if self.can_end(state) else None
         if (placed := self.place(state, action.keyword, action.word, glued=action.glued)) is None:
             return None

@@ -9,7 +9,8 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from keystitch.constraints.base import CHARS_PER_WORD
+from keystitch.constraints.base import CHARS_PER_WORD, UNLIMITED
+from keystitch.inference.engines.base import LIKELY_END
 from keystitch.inference.matching.planner import GuidedState, Mask, Planner
 from keystitch.inference.matching.tokens import Tokens
 from keystitch.inference.runner.scores import Scores
@@ -39,6 +40,8 @@ _OPENING_QUOTE = 3.0
 _EARLY_END_PENALTY = 4.0
 #: Near a bound, a text may end after any sentence for this much, or after any word for this and its full stop's cost.
 _CUT_SHORT = 1.5
+#: For a text that is cut off, so that it neither wins nor ends the search.
+_CUT_OFF_PENALTY = 50.0
 #: Below this log-probability, a token is not the model's own choice.
 _UNLIKELY = -4.0
 _WORDS_PER_KEYWORD, _WORDS_PER_TOKEN, _LEAD = 3, 0.7, 0.05
@@ -57,7 +60,8 @@ class GuidedRules:
     def __init__(self, planner: Planner, end_tokens: Sequence[int]) -> None:
         self.planner, self.end_tokens = planner, end_tokens
         self.articles = [(planner.table.spell(word) or (-1,))[-1] for word in (" a", " an")]
-        self._fixed = [(planner.table.spell(".") or end_tokens)[0], *end_tokens]
+        self.full_stop = (planner.table.spell(".") or end_tokens)[0]
+        self._fixed = [self.full_stop, *end_tokens]
         #: The most that placing each keyword can be charged, beside what the model says.
         self.charges = np.zeros(len(planner.paths))
 
@@ -104,6 +108,10 @@ class _Candidates(NamedTuple):
     mask: Mask
     end: float
     full_stop: float
+    wants_to_end: bool
+    """Whether the model's first choice is the end of the text."""
+    could_end: bool
+    """Whether an end or a full stop is likely here."""
 
     @property
     def free(self) -> int:
@@ -159,9 +167,37 @@ class _Selector:
             values -= _UNGRAMMATICAL * (values < _UNLIKELY / 2)
         tokens, noise = np.concatenate((free, steps["token"])), np.pad(noise, (0, len(steps)))
         end = float(np.logaddexp.reduce(extra_logprobs[1 : 1 + ends]))
-        return _Candidates(
-            option.hypothesis, tokens, np.concatenate((values, of_steps)), noise, steps, mask, end, extra_logprobs[0]
+        full_stop = float(extra_logprobs[0])
+        is_phrase = planner.request.is_phrase and not state.text[-1:].isdigit()
+        wants_to_end = tokens[0] in self.rules.end_tokens or (is_phrase and tokens[0] == self.rules.full_stop)
+        could_end = max(end, full_stop) >= LIKELY_END and not sentences.is_dangling(
+            state.text, planner.request.language
         )
+        end, values = max(end, full_stop) if is_phrase else end, np.concatenate((values, of_steps))
+        return _Candidates(
+            option.hypothesis, tokens, values, noise, steps, mask, end, full_stop, wants_to_end, could_end
+        )
+
+    def _with_history(self, candidates: _Candidates, place: int, state: GuidedState) -> GuidedState:
+        """Note in a child's state whether its token was forced, and whether its parent could have ended."""
+        before, value = candidates.hypothesis.state, candidates.values[place]
+        is_forced = before.is_forced or (place >= candidates.free and value < _UNLIKELY / 2)
+        is_space = not state.text[len(before.text) :].strip()
+        is_stop = candidates.could_end and not before.text[-1:].isspace() and not sentences.ends_sentence(before.text)
+        return state._replace(
+            is_forced=is_forced and any(progress.path.keyword in state.missing for progress in state.under_way),
+            is_cut_off=before.is_cut_off if is_space else bool(value + candidates.noise[place] < LIKELY_END),
+            stops=(*before.stops, len(before.text)) if is_stop else before.stops,
+        )
+
+    def _is_cut_off(self, candidates: _Candidates, closing: str) -> bool:
+        """Return whether ending the text here with `closing` would stop the model in the middle of it."""
+        state, planner = candidates.hypothesis.state, self.rules.planner
+        if planner.matcher.ending is not None and not closing:
+            return False
+        if planner.is_out_of_tokens(state) and candidates.end < LIKELY_END:
+            return True
+        return state.is_cut_off if sentences.ends_sentence(state.text.rstrip()) else not candidates.could_end
 
     def _children(
         self, all_candidates: Sequence[_Candidates], keys: Sequence[Any]
@@ -181,12 +217,7 @@ class _Selector:
                 continue
             seen.add((parent, token))
             if outcome := self.rules.apply(before.state, token, None):
-                state = outcome.state
-                is_forced = before.state.is_forced or (
-                    place >= candidates.free and candidates.values[place] < _UNLIKELY / 2
-                )
-                if is_forced and any(progress.path.keyword in state.missing for progress in state.under_way):
-                    state = state._replace(is_forced=True)
+                state = self._with_history(candidates, place, outcome.state)
                 score = before.score + float(candidates.values[place]) - outcome.penalty
                 charged.append(
                     (flat[index] - outcome.penalty, Hypothesis(score, before.length + 1, state, token, parent))
@@ -197,6 +228,7 @@ class _Selector:
     def _finished(self, candidates: _Candidates, closing: str, gain: float) -> Hypothesis | None:
         before = candidates.hypothesis
         state = self.rules.planner.finish(before.state, closing)
+        state = state and state._replace(is_cut_off=self._is_cut_off(candidates, closing))
         return state and Hypothesis(before.score + gain, before.length + 1, state, 0, 0, True)
 
 
@@ -211,7 +243,11 @@ class GreedyPass(_Selector):
     best_fits: dict[int, float] = field(default_factory=dict)
     """Each keyword's highest log-probability of being started."""
     last: GuidedState | None = None
-    _last_sentence: Hypothesis | None = None
+    _last_end: Hypothesis | None = None
+
+    @property
+    def ran_out_of_tokens(self) -> bool:
+        return self.last is not None and self.rules.planner.is_out_of_tokens(self.last)
 
     def _note(self, candidates: _Candidates) -> None:
         self.last = candidates.hypothesis.state
@@ -225,10 +261,10 @@ class GreedyPass(_Selector):
 
     def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
         if not options[0].hypothesis.length:
-            self.best_fits, self._last_sentence = {}, None
+            self.best_fits, self._last_end = {}, None
         beam, planner = [self._candidates(option, scores) for option in options], self.rules.planner
         candidates = next((one for one in beam if not one.hypothesis.state.match.is_provisional), beam[0])
-        state, wants_to_end = candidates.hypothesis.state, candidates.tokens[0] in self.rules.end_tokens
+        state, wants_to_end = candidates.hypothesis.state, candidates.wants_to_end
         self._note(candidates)
         keys = []
         for one in beam:
@@ -238,7 +274,9 @@ class GreedyPass(_Selector):
             keys.append(np.where(is_open, key, -math.inf))
         closing, is_at_end = planner.closing(state), sentences.ends_sentence(state.text.rstrip())
         has_ending = planner.matcher.ending is not None and closing == ""
-        may_end = wants_to_end or is_at_end or has_ending
+        may_end = (
+            wants_to_end or is_at_end or has_ending or (candidates.could_end and planner.request.most != UNLIMITED)
+        )
         if (
             closing is not None
             and may_end
@@ -246,7 +284,7 @@ class GreedyPass(_Selector):
         ):
             if wants_to_end or has_ending:
                 return [finished]
-            self._last_sentence = finished
+            self._last_end = finished
         children: list[Hypothesis] = []
         if not candidates.top_token_over_budget and not (
             wants_to_end and state.missing and not planner.matcher.lacking(state.match).words
@@ -255,7 +293,9 @@ class GreedyPass(_Selector):
                 children.append(child)  # one that is provisional may come to nothing, so the runner-up goes on too
                 if not child.state.match.is_provisional:
                     break
-        return children or list(filter(None, [self._last_sentence]))
+        if children or not (last := self._last_end):
+            return children
+        return [last._replace(state=last.state._replace(is_cut_off=last.state.is_cut_off or self.ran_out_of_tokens))]
 
 
 @dataclass
@@ -267,6 +307,7 @@ class Steering(_Selector):
     length_penalty: float
     margin: float = _MARGIN
     _best: list[float] = field(default_factory=list)
+    _has_cut_off: bool = False
 
     def __post_init__(self) -> None:
         planner, draft = self.rules.planner, self.draft
@@ -332,10 +373,10 @@ class Steering(_Selector):
             keys -= credits[last] * mask.undoes
         is_open = mask.is_open & mask.has_room
         if planner.style.is_strict and planner.is_complete(state):  # whatever the model would not write now is filler
-            if candidates.tokens[0] in self.rules.end_tokens and planner.closing(state) is not None:
+            if candidates.wants_to_end and planner.closing(state) is not None:
                 is_open[:] = False
             elif candidates.top_token_over_budget:
-                is_open &= candidates.values > _UNLIKELY
+                is_open &= candidates.values > (LIKELY_END if planner.style.settings.verify else _UNLIKELY)
         return np.where(is_open, keys, -math.inf)
 
     def _normalised(self, score: float, length: int) -> float:
@@ -351,6 +392,11 @@ class Steering(_Selector):
         elif candidates.top_token_over_budget or before.state.match.words >= self._most_words / 2:
             is_at_end = sentences.ends_sentence(before.state.text.rstrip())
             gain = max(gain, -_CUT_SHORT + (0 if is_at_end else 2 * candidates.full_stop))
+        if planner.style.settings.verify and self._is_cut_off(candidates, closing):
+            is_wanted = (candidates.top_token_over_budget or candidates.wants_to_end) and not self._best
+            finished = self._finished(candidates, closing, gain - _CUT_OFF_PENALTY) if is_wanted else None
+            self._has_cut_off = self._has_cut_off or bool(finished)
+            return finished
         score = self._normalised(before.score + gain, before.length + 1)
         if len(self._best) == _KEPT_TEXTS and score <= self._best[-1]:
             return None
@@ -393,12 +439,12 @@ class Steering(_Selector):
 
     def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
         if not options[0].hypothesis.length:
-            self._best = []
+            self._best, self._has_cut_off = [], False
         beam = [self._candidates(option, scores) for option in options]
         finished = list(filter(None, map(self._ending_here, beam)))
         credits = self._current_credits(options[0].hypothesis.state)
         alive = self._beam(beam, credits)
         is_stuck = all(one.state.match.is_provisional and not one.state.under_way for one in alive)
-        if is_stuck and not self._best:
+        if is_stuck and not self._best and not self._has_cut_off:
             alive = self._beam([self._candidates(option, scores, None) for option in options], credits)
         return [*finished, *alive]

@@ -5,6 +5,7 @@ has a number, a colour, a material or a promise that the facts lack. Any other c
 inference (NLI) model, as a sentence of its own, with the few facts that share most words with it.
 """
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,11 +16,11 @@ import torch
 from keystitch.inference.methods.entailment import Entailment
 from keystitch.inference.revision import clauses, words
 from keystitch.inference.revision.clauses import Clause
+from keystitch.models import networks
 from keystitch.text import numbers, quantities
 
 Span = tuple[int, int]
 
-DEFAULT_MODEL = "cross-encoder/nli-deberta-v3-small"
 #: A clause with words that the facts lack must be entailed at least this surely.
 _MIN_ENTAILMENT = 0.1
 #: A clause in the facts' own words fails only if it contradicts them. The model often calls a true one neutral.
@@ -118,10 +119,13 @@ def _without_quantities(text: str) -> str:
 class ClaimChecker:
     """Checks English texts against their facts. Harmless praise is no claim."""
 
-    def __init__(self, model_reference: str, device: torch.device) -> None:
-        self._nli = Entailment(model_reference, device)
-        labels = self._nli.model.config.id2label
-        self._contradiction = [number for number, name in labels.items() if name.lower() == "contradiction"]
+    def __init__(self, model_reference: str, device: str = "auto") -> None:
+        self._reference, self._device = model_reference, device
+
+    @functools.cached_property
+    def _nli(self) -> Entailment:
+        """The model is loaded only when words alone leave a doubt."""
+        return Entailment(self._reference, networks.choose_device(self._device))
 
     def unsupported(self, pairs: Sequence[tuple[str, str]]) -> list[Span | None]:
         """For each pair of facts and a text, return the span of the first unsupported clause, or None."""
@@ -141,7 +145,10 @@ class ClaimChecker:
     @torch.inference_mode()
     def _infer(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
         """Return the probabilities that each premise entails its hypothesis, and that it contradicts it."""
+        if not pairs:
+            return []
         tokenizer, model = self._nli.tokenizer, self._nli.model
+        contradiction = [number for number, name in model.config.id2label.items() if name.lower() == "contradiction"]
         by_length = sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))
         answers: dict[tuple[str, str], tuple[float, float]] = {}
         for start in range(0, len(pairs), _BATCH):
@@ -156,5 +163,5 @@ class ClaimChecker:
                 return_tensors="pt",
             )
             for pair, row in zip(batch, model(**inputs.to(model.device)).logits.softmax(1), strict=True):
-                answers[pair] = row[self._nli.label].item(), row[self._contradiction].sum().item()
+                answers[pair] = row[self._nli.label].item(), row[contradiction].sum().item()
         return [answers[pair] for pair in pairs]

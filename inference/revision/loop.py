@@ -1,78 +1,109 @@
-"""The loop above every engine. It verifies each text, and asks again for those that fail."""
+"""The loop above every engine: write, verify, and revise what fails, within a budget."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from keystitch.constraints.ban import Ban
-from keystitch.constraints.base import Constraint, Incremental, Violation
-from keystitch.errors import RowError
-from keystitch.inference.engines.base import Engine, Result
+from keystitch.constraints.base import Violation
+from keystitch.errors import KeystitchError, RowError
+from keystitch.inference.engines.base import Candidate, Engine, Result
 from keystitch.inference.matching.feasibility import feasible
+from keystitch.inference.revision import revisions
+from keystitch.inference.revision.verifier import ERROR_CODES, Verifier
 from keystitch.requests.request import Request
-from keystitch.text import mentions
-from keystitch.text.mentions import Span
+
+#: Rows whose claims are checked together. Other rows are verified, and so saved, as soon as they are written.
+_BATCH = 16
 
 
-@dataclass(frozen=True)
-class _NotAgain(Ban):
-    """Bars a passage for which an earlier text was turned down, so that a search can enforce any constraint."""
-
-    passage: str
-
-    rule, complaint, is_whole_word = "revision", "was turned down before", True
-
-    def matches(self, text: str, start: int = 0) -> Iterable[Span]:
-        return mentions.occurrences(text, self.passage, start)
-
-    def lookback(self, text: str, position: int) -> int:
-        return max(position - len(self.passage), 0)
-
-
-@dataclass(frozen=True)
-class _Differs(Incremental):
-    """Bars a whole text that was turned down for a fault that has no place."""
-
-    text: str
-
-    def violations(self, text: str) -> Iterator[Violation]:
-        if text == self.text:
-            yield Violation("revision", "the text was turned down before")
-
-
-def _revised(request: Request, text: str, violations: Sequence[Violation]) -> Request:
-    passages = dict.fromkeys(text[slice(*one.span)].strip() for one in violations if one.span)
-    bans: list[Constraint] = [_NotAgain(request, passage) for passage in passages if passage]
-    return replace(request, custom=(*request.custom, *(bans or [_Differs(text)])), attempt=request.attempt + 1)
+class _Attempt(NamedTuple):
+    row: int
+    request: Request
+    rejection: RowError | None = None
+    """The row's error, if no further attempt gives a text."""
 
 
 class RevisionLoop:
-    def __init__(self, engine: Engine, revisions: int) -> None:
-        """`revisions` is how often a request may be given to the engine again."""
-        self.engine, self.revisions = engine, revisions
+    def __init__(self, engine: Engine, verifier: Verifier, budget: int) -> None:
+        """`budget` is how often a request may be given to the engine again."""
+        self.engine, self.verifier, self.budget = engine, verifier, budget
+        self.revisions = 0
+        """How often that has happened so far."""
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Result]]:
         """Yield each request's index and its verified texts or its error, as they finish."""
-        pending: list[tuple[int, Request]] = []
-        for index, request in enumerate(requests):
+        pending: list[_Attempt] = []
+        for row, request in enumerate(requests):
             try:
-                pending.append((index, feasible(request)))
+                pending.append(_Attempt(row, feasible(request)))
             except RowError as error:
-                yield index, error
+                yield row, error
+        kept = self._kept_drafts({row: request for row, request, _ in pending if request.draft})
+        yield from ((row, [Candidate(text, None)]) for row, text in kept.items())
+        pending = [attempt for attempt in pending if attempt.row not in kept]
         while pending:
             asked, pending = pending, []
-            for position, result in self.engine.generate([request for _, request in asked]):
-                index, request = asked[position]
-                if isinstance(result, RowError):
-                    yield index, result
-                    continue
-                faults = [[fault for one in request.custom for fault in one.violations(text)] for text, *_ in result]
-                if passed := [candidate for candidate, own in zip(result, faults, strict=True) if not own]:
-                    yield index, passed
-                elif request.attempt < self.revisions:
-                    pending.append((index, _revised(request, result[0].text, faults[0])))
-                else:
-                    tries = f"{request.attempt + 1} attempts"
-                    yield (
-                        index,
-                        RowError("search_failed", f"no text kept every constraint in {tries}: {faults[0][0].message}"),
-                    )
+            written: list[tuple[_Attempt, list[Candidate]]] = []
+            try:
+                for position, result in self.engine.generate([attempt.request for attempt in asked]):
+                    attempt = asked[position]
+                    if isinstance(result, RowError):
+                        yield attempt.row, attempt.rejection or result
+                        continue
+                    written.append((attempt, result))
+                    if len(written) == _BATCH or not self.verifier.checks_claims(attempt.request):
+                        batch, written = written, []
+                        yield from self._settle(batch, pending)
+            except KeystitchError:  # what a server has written before it failed is paid for
+                yield from self._settle(written, pending)
+                raise
+            yield from self._settle(written, pending)
+            self.revisions += len(pending)
+
+    def _kept_drafts(self, requests: dict[int, Request]) -> dict[int, str]:
+        """Return the users' own texts that pass, as they are or without the sentences that do not."""
+        kept: dict[int, str] = {}
+        todo = {row: str(request.draft) for row, request in requests.items()}
+        while todo:
+            faults = {row: next(requests[row].violations(text), None) for row, text in todo.items()}
+            rest = [row for row, fault in faults.items() if not fault]
+            faults |= zip(rest, self.verifier.claims([(requests[row], todo[row]) for row in rest]), strict=True)
+            kept |= {row: todo[row] for row, fault in faults.items() if not fault}
+            shorter = {row: revisions.without_sentence(todo[row], fault) for row, fault in faults.items() if fault}
+            todo = {row: text for row, text in shorter.items() if text}
+        return kept
+
+    def _verified(self, pairs: Sequence[tuple[Request, Candidate]]) -> list[tuple[Candidate, Violation | None]]:
+        """Return each candidate's answer and its fault. One that is good up to a fault is ended there."""
+        verdicts = [self.verifier.answer_of(request, candidate) for request, candidate in pairs]
+        todo = {at: answer for at, (answer, fault) in enumerate(verdicts) if not fault}
+        for is_shortened in (False, True):
+            faults = self.verifier.faults([(pairs[at][0], answer) for at, answer in todo.items()])
+            shorter = {}
+            for (at, answer), fault in zip(todo.items(), faults, strict=True):
+                if not (is_shortened and fault):
+                    verdicts[at] = answer, fault
+                if fault and not answer.relations and (start := revisions.shortened(pairs[at][0], answer, fault)):
+                    shorter[at] = start
+            todo = shorter
+        return verdicts
+
+    def _settle(
+        self, written: Sequence[tuple[_Attempt, list[Candidate]]], pending: list[_Attempt]
+    ) -> Iterator[tuple[int, Result]]:
+        """Yield the rows that are decided, and add the others to `pending`."""
+        verdicts = iter(self._verified([(attempt.request, one) for attempt, found in written for one in found]))
+        for (row, request, _), found in written:
+            own = [next(verdicts) for _ in found]
+            if passed := {candidate.text: candidate for candidate, fault in reversed(own) if not fault}:
+                yield row, list(reversed(passed.values()))
+                continue
+            best, fault = own[0]
+            assert fault
+            attempts = f"{request.attempt + 1} attempts" if request.attempt else "1 attempt"
+            error = RowError(
+                ERROR_CODES.get(fault.rule, "search_failed"), f"after {attempts}, {fault.message}", best.text
+            )
+            if request.attempt < self.budget:
+                pending.append(_Attempt(row, revisions.revised(request, best.text, fault), error))
+            else:
+                yield row, error

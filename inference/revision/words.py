@@ -106,3 +106,9 @@ def in_words_of(text: str, facts: dict[str, str]) -> str:
 def by_stem(text: str) -> dict[str, str]:
     """Return a word of `text` for each stem."""
     return {stem(word): word for word in _WORD.findall(text)}
+
+
+def new_claims(text: str, facts: str) -> list[str]:
+    """Return the words of `text` that may claim something, and that `facts` lack."""
+    known = by_stem(facts)
+    return [word for word in _WORD.findall(text) if claiming_stems(word) and stem(word) not in known]

@@ -5,10 +5,10 @@ import torch
 from keystitch import storage
 from keystitch.inference.runner import architectures, kernels
 from keystitch.models import networks
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 
 
-def resolve(decoding: Decoding, device: torch.device, *, one_text: bool) -> str:
+def resolve(decoding: GenerationConfig, device: torch.device, *, one_text: bool) -> str:
     """Return the fastest precision that was not seen to lose quality. For one text, quantising does not pay."""
     if decoding.settings.precision != "auto":
         return decoding.settings.precision

@@ -25,7 +25,8 @@ class ConstraintFlags(NamedTuple):
 
 def _parameter(field: Field) -> inspect.Parameter:
     note = " For rows that do not say." if field.scope == "row" else ""
-    option = typer.Option("--" + field.name.replace("_", "-"), help=field.help + note)
+    flag = field.name.replace("_", "-")
+    option = typer.Option(f"--{flag}/--no-{flag}" if field.type == bool | None else f"--{flag}", help=field.help + note)
     annotation = Annotated[field.type | None, option]  # type: ignore[name-defined]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from keystitch.config.recipe import Recipe
     from keystitch.files.requests import Columns
     from keystitch.files.summaries import Summary
-    from keystitch.models.decoding import Decoding
+    from keystitch.models.decoding import GenerationConfig
 
 
-def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", columns: "Columns", *, as_json: bool) -> None:
+def _one(
+    request: dict[str, Any], decoding: "GenerationConfig", recipe: "Recipe", columns: "Columns", *, as_json: bool
+) -> None:
     from keystitch.files import outputs
     from keystitch.inference.rows import RowWriter
     from keystitch.runtime import console
@@ -50,7 +52,7 @@ def _one(request: dict[str, Any], decoding: "Decoding", recipe: "Recipe", column
         raise typer.Exit(3 if recipe.generate.max_error_rate < 1 else 0)
 
 
-def _show_prompt(requests: list[str] | dict[str, Any], decoding: "Decoding", columns: "Columns") -> None:
+def _show_prompt(requests: list[str] | dict[str, Any], decoding: "GenerationConfig", columns: "Columns") -> None:
     from keystitch.errors import RowError
     from keystitch.files.requests import find_requests, read_rows
     from keystitch.inference.engines.loading import show_prompt
@@ -94,7 +96,9 @@ def _many(run: Callable[[str], "Summary"], out: str | None, max_error_rate: floa
     exit_on_errors(summary, max_error_rate)
 
 
-def _sample(requests: list[str], count: int, decoding: "Decoding", recipe: "Recipe", columns: "Columns") -> None:
+def _sample(
+    requests: list[str], count: int, decoding: "GenerationConfig", recipe: "Recipe", columns: "Columns"
+) -> None:
     from keystitch.files import outputs
     from keystitch.inference.bulk.sample import sample
     from keystitch.runtime import console
@@ -165,6 +169,10 @@ def generate(
     show_prompt: Annotated[
         bool, typer.Option("--show-prompt", help="Only print what the model would see for the first request.")
     ] = False,
+    revise: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Keep this column's text if it passes, and otherwise revise it."),
+    ] = None,
     entailment_model: Annotated[
         str | None, typer.Option(help="An NLI model, to prefer texts that follow from the source.")
     ] = None,
@@ -208,6 +216,7 @@ def generate(
     for_files = (
         out,
         template,
+        revise,
         column,
         keywords_column,
         separator,
@@ -246,7 +255,11 @@ def generate(
             raise UsageError("--max-calls needs --out, where the rows that are done can be kept")
         defaults = rules.defaults | given(source=source)
         columns = Columns.from_options(
-            column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
+            [*(column or ()), *([f"revise={revise}"] if revise else [])],
+            keywords_column or (),
+            separator=separator,
+            encoding=encoding,
+            defaults=defaults,
         )
         if requests and not (sample or show_prompt):
             how = {"overwrite": overwrite, "retry_failed": retry_failed}

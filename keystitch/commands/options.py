@@ -72,7 +72,11 @@ def logged() -> Iterator[None]:
 def exit_on_errors(summary: Mapping[str, Any], max_error_rate: float) -> None:
     from keystitch.runtime import console
 
+    if revisions := summary.get("revisions"):
+        console.say(f"{revisions:,} texts failed verification and were written again")
     if summary["failed"]:
-        console.warn(f"{summary['failed']:,} of {summary['rows']:,} rows failed. The first is {summary['first_error']}")
+        causes = ", ".join(f"{code} {count:,}" for code, count in summary["errors"].items())
+        failed = f"{summary['failed']:,} of {summary['rows']:,} rows failed ({causes})"
+        console.warn(f"{failed}. The first is {summary['first_error']}")
     if summary["failed"] / summary["rows"] > max_error_rate:
         raise typer.Exit(3)

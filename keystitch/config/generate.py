@@ -15,6 +15,7 @@ from pydantic import model_validator as validator
 
 from keystitch.config.base import Device, Phrase, Settings, Share
 from keystitch.constraints import JOB_FIELDS, fields
+from keystitch.constraints.grounded import CLAIM_CHECKER
 from keystitch.errors import RowError
 
 
@@ -27,7 +28,12 @@ def _setting(field: fields.Field) -> tuple[Any, Any]:
         except RowError as error:
             raise ValueError(str(error)) from None
 
-    kind, default = {bool: (bool, False), str: (str | None, None), list[str]: (tuple[str, ...], ())}[field.type]
+    kind, default = {
+        bool: (bool, False),
+        bool | None: (bool | None, None),
+        str: (str | None, None),
+        list[str]: (tuple[str, ...], ()),
+    }[field.type]
     return Annotated[kind, AfterValidator(parse)], Field(default, description=field.help)
 
 
@@ -44,7 +50,11 @@ class DecodeSettings(ConstraintSettings):
 
     constraints: tuple[str, ...] = ()
     """Constraints of your own, each named as `rules.py:Name` or `module:Name`."""
-    revisions: Annotated[int, Field(ge=0, le=20)] = 3
+    verify: bool = True
+    """Fail a text that is cut off, is no answer or has an unsupported claim. Off, only the constraints are checked."""
+    claim_checker: str = CLAIM_CHECKER
+    """The NLI model that checks claims for `grounded`."""
+    revisions: Annotated[int, Field(ge=0, le=20)] = 2
     """How often a text that fails verification is written again, before its row fails."""
     beam: Annotated[int, Field(ge=1, le=128)] = 5
     """Hypotheses kept per request; 1 is greedy search. Some methods have a default of their own."""

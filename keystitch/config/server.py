@@ -10,7 +10,17 @@ from keystitch.constraints import JOB_FIELDS
 
 #: The decode settings that a server can honour. The others belong to a search, or to weights in this process.
 DECODE_SETTINGS = (
-    *("instruction", "template", "system", "examples", *JOB_FIELDS, "constraints", "revisions"),
+    *(
+        "instruction",
+        "template",
+        "system",
+        "examples",
+        *JOB_FIELDS,
+        "constraints",
+        "revisions",
+        "verify",
+        "claim_checker",
+    ),
     *("outputs", "temperature", "top_p", "seed", "max_tokens"),
 )
 #: Those of this section that decide the text. The address is not among them: a server may come back at another.

@@ -5,6 +5,7 @@ from keystitch.constraints.base import Constraint
 from keystitch.constraints.control_marks import ControlMarks
 from keystitch.constraints.edges import EndsWith, StartsWith
 from keystitch.constraints.figures import NoFigures
+from keystitch.constraints.form import PhraseForm
 from keystitch.constraints.grounded import Grounded
 from keystitch.constraints.keyword_position import KeywordPosition
 from keystitch.constraints.keyword_uses import KeywordUses
@@ -31,6 +32,7 @@ CONSTRAINTS: tuple[type[Constraint], ...] = (
     Grounded,
     NoFigures,
     Language,
+    PhraseForm,
 )
 
 #: What a row may give, and what holds for a whole job.

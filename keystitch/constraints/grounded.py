@@ -1,15 +1,24 @@
-"""No number that the request does not state. A number is a value with its sign and its unit."""
+"""No number that the request does not state. A number is a value with its sign and its unit.
+
+The same setting has the revision loop check a text's other claims, which takes a model.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from keystitch.constraints.base import Incremental, Violation
-from keystitch.constraints.fields import switch
+from keystitch.constraints.fields import Field
 from keystitch.text.numbers import Facts
 
 if TYPE_CHECKING:
     from keystitch.requests.request import Request
+
+CLAIM_CHECKER = "cross-encoder/nli-deberta-v3-small"
+_HELP = (
+    "Allow no number that the request does not state, and no claim that its facts do not support. "
+    "Unset, it is on for a chat model, in the rows that have a source or a template."
+)
 
 
 @dataclass(frozen=True)
@@ -18,14 +27,13 @@ class Grounded(Incremental):
 
     facts: Facts
 
-    fields = (switch("grounded", "Allow no number that the request does not state, in digits or in words."),)
+    fields = (Field("grounded", bool | None, lambda value, _: bool(value), _HELP, "job"),)
 
     @classmethod
     def of(cls, request: "Request") -> Iterator[Self]:
         if request.settings.get("grounded"):
-            passages = filter(None, [request.instruction, request.source, request.starts_with, request.ends_with])
-            forms = (form for forms in request.keywords for form in forms)
-            yield cls(Facts([*passages, *forms, *map(" ".join, request.relations)], request.language))
+            passages = filter(None, [request.instruction, request.source, *request.dictated])
+            yield cls(Facts([*passages, *map(" ".join, request.relations)], request.language))
 
     def violations(self, text: str) -> Iterator[Violation]:
         for span in self.facts.unsupported(text):

@@ -41,6 +41,7 @@ SCHEMA = pa.schema(
         "score": pa.float64(),
         "error": pa.string(),
         "error_code": pa.string(),
+        "rejected_text": pa.string(),
         "candidates": pa.list_(pa.struct({"text": pa.string(), "spans": _SPANS, "score": pa.float64()})),
         "method": pa.string(),
         "model": pa.string(),

@@ -34,10 +34,22 @@ from keystitch.files.outputs import RELATION_FIELDS
 from keystitch.files.records import TOO_DEEP, data_files, detect_format, read_records, too_deep
 from keystitch.files.tables import Record, column_key, is_output, listed
 from keystitch.files.values import MAYBE_MISSING, problem_with
-from keystitch.requests.request import FIELDS, Request, misspelt_field, parse_request
+from keystitch.requests.request import FIELDS, NAMED_ONLY, Request, misspelt_field, parse_request
 
 #: Columns that an output adds. An input column with such a name is kept as `input_NAME`.
-WRITTEN = ("text", "spans", "score", "error", "error_code", "candidates", "method", "model", "row", *RELATION_FIELDS)
+WRITTEN = (
+    "text",
+    "spans",
+    "score",
+    "error",
+    "error_code",
+    "rejected_text",
+    "candidates",
+    "method",
+    "model",
+    "row",
+    *RELATION_FIELDS,
+)
 
 #: In a stored output, a column with the name of any other field is a field only if the summary says so.
 FIRST_RELEASE_FIELDS = (
@@ -85,6 +97,10 @@ class Row:
         elif name in self.fields:
             self.fail(f"{name} is given twice")
         self.fields[name] = value
+
+    def template_facts(self, template: str | None) -> str | None:
+        renamed = {name.removeprefix("input_"): value for name, value in self.extra.items()}
+        return template and templates.facts(template, {**self.fields, **renamed, **self.extra})
 
     def request(self, *, source_suffices: bool = False) -> Request:
         try:
@@ -136,8 +152,8 @@ class Columns:
         named = {"keywords": list(keywords), _PASS: []}
         for assignment in assignments:
             name, equals, column = assignment.partition("=")
-            if not equals or name not in (*FIELDS, _PASS):
-                raise UsageError(f"--column {assignment}: write it as FIELD=NAME. {suggestion(name, [*FIELDS, _PASS])}")
+            if name not in (known := [*FIELDS, *NAMED_ONLY, _PASS]) or not equals:
+                raise UsageError(f"--column {assignment}: write it as FIELD=NAME. {suggestion(name, known)}")
             named.setdefault(name, []).extend([column] if column else [])
             if len(named[name]) > 1 and name not in ("keywords", "avoid", _PASS):
                 raise UsageError(f"--column {assignment}: {name} is already read from {named[name][0]!r}")
@@ -159,7 +175,7 @@ class Columns:
         """The names that the output needs for itself."""
         built = ["instruction"] if self.template else []
         always = FIRST_RELEASE_FIELDS if self.as_first_stored else ("id", "keywords")
-        return {*WRITTEN, *always, *built, *self.defaults, *self._fields_by_column.values()}
+        return {*WRITTEN, *always, *built, *self.defaults, *self._fields_by_column.values()}.difference(NAMED_ONLY)
 
     @functools.cached_property
     def _in_template(self) -> set[str]:
@@ -257,7 +273,11 @@ class Columns:
             if too_deep(value):
                 value = None
                 row.fail(f"{column} is {TOO_DEEP}")
-            if name is None or (not self.as_first_stored and column_key(column) not in (name, "references")):
+            if (
+                name is None
+                or name in NAMED_ONLY
+                or (not self.as_first_stored and column_key(column) not in (name, "references"))
+            ):
                 self._pass_on(row, column, value)
             else:
                 row.names.append(name)

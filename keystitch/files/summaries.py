@@ -27,6 +27,7 @@ class Receipt(TypedDict):
     checksum: NotRequired[str]
     job: NotRequired[str]
     """Names the job that wrote the shard."""
+    revisions: NotRequired[int]
     precision: NotRequired[str]
     usage: NotRequired[dict[str, int]]
 
@@ -59,6 +60,8 @@ class Summary(Totals):
     """Of the output, if it is one file."""
     usage: NotRequired[dict[str, int]]
     """A server's `calls`, `prompt_tokens` and `completion_tokens`, over all the job's runs."""
+    revisions: NotRequired[int]
+    """How often a row was written again because its text failed verification."""
     precision: NotRequired[str]
     """That the weights ran in, which `auto` does not tell."""
     shard_rows: NotRequired[int]

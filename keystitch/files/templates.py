@@ -40,3 +40,9 @@ def blank_columns(template: str, values: Mapping[str, Any]) -> list[str]:
 def fill(template: str, values: Mapping[str, Any]) -> str:
     cells = {column_key(name): value for name, value in values.items()}
     return _PART.sub(lambda part: _shown(cells.get(column_key(part[1]))) if part[1] else part[0][0], template)
+
+
+def facts(template: str, values: Mapping[str, Any]) -> str:
+    """Return a line for each of the template's columns that the row fills, as `name: Fjell Parka`."""
+    cells = ((name, fill(f"{{{name}}}", values)) for name in dict.fromkeys(columns_of(template)))
+    return "\n".join(f"{name}: {cell}" for name, cell in cells if cell)

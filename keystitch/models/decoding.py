@@ -43,7 +43,7 @@ def _identifier_model(reference: str) -> Bundle:
 
 
 @dataclass(frozen=True)
-class Decoding:
+class GenerationConfig:
     bundle: Bundle
     method: Method
     settings: DecodeSettings
@@ -55,7 +55,7 @@ class Decoding:
     @classmethod
     def choose(
         cls, model: Location | None, method: str | None, changes: Mapping[str, Any], *, inherit: bool = True
-    ) -> "Decoding":
+    ) -> "GenerationConfig":
         """Apply the caller's `changes` to the model's own method and settings.
 
         Without `inherit`, `changes` are the whole of a recipe's or a job's settings, which several methods may share.
@@ -68,7 +68,7 @@ class Decoding:
     @classmethod
     def _with_defaults(
         cls, model: Location | None, method: str | None, changes: Mapping[str, Any], *, inherit: bool
-    ) -> "Decoding":
+    ) -> "GenerationConfig":
         """`changes` only decide the method, where that is not named."""
         if method is not None and method not in METHODS:
             raise UsageError(f"no method {method!r}. {suggestion(method, METHODS)}")
@@ -94,7 +94,7 @@ class Decoding:
     @classmethod
     def for_recipe(
         cls, model: Location | None, method: str | None, recipe: Recipe, flags: Mapping[str, Any], columns: Columns
-    ) -> "Decoding":
+    ) -> "GenerationConfig":
         """A recipe's settings depend on the method, which may depend on them. `flags` overrule those for one method."""
         common = recipe.decode.model_dump(mode="json", exclude_unset=True)
         if not model and not method and "method" in recipe.model_fields_set:
@@ -229,9 +229,17 @@ class Decoding:
     def request(self, row: Row) -> Request:
         """Return a row's request under this job's constraints, or raise its `RowError`."""
         request = row.request(source_suffices=TASKS[self.bundle.task].main_field == "source")
-        return request.for_job(self._values, self.constraints)
+        request = replace(request, template_facts=row.template_facts(self.settings.template))
+        by_default = self._values["grounded"] is None and self.settings.verify and self.is_prompted_in_words
+        grounded = {"grounded": True} if by_default and request.facts else {}
+        return request.for_job(self._values | grounded, self.constraints)
 
-    def for_workers(self) -> Callable[[], "Decoding"] | None:
+    def unverified(self) -> Self:
+        """Return the configuration without verification, which is how the jobs of earlier releases were run."""
+        update = {"verify": False, "grounded": bool(self._values["grounded"])}
+        return replace(self, settings=self.settings.model_copy(update=update))
+
+    def for_workers(self) -> Callable[[], "GenerationConfig"] | None:
         """Return a small picklable function that rebuilds this on another machine, or None if one process suffices."""
         settings = self.settings.model_dump() | {"constraints": self.constraints}
         return functools.partial(_rebuilt, self.bundle.reference, self.bundle.fingerprint, self.method, settings)
@@ -248,8 +256,8 @@ class Decoding:
         return f"{reference.rpartition('/')[2] if reference.startswith('/') else reference}#{self.bundle.fingerprint}"
 
 
-def _rebuilt(reference: str, expected: str, method: str, settings: Mapping[str, Any]) -> Decoding:
-    decoding = Decoding.choose(reference, method, settings, inherit=False)
+def _rebuilt(reference: str, expected: str, method: str, settings: Mapping[str, Any]) -> GenerationConfig:
+    decoding = GenerationConfig.choose(reference, method, settings, inherit=False)
     if decoding.bundle.fingerprint != expected:
         raise UsageError(f"{reference}: is another model on a worker than on the driver")
     return decoding

@@ -62,7 +62,7 @@ def _signature(*, with_inputs: bool) -> Any:
     from mlflow.types.schema import AnyType, Array, ColSpec, Schema
 
     outputs = {"id": "string", "text": "string", "spans": Array(Array("long")), "score": "double"}
-    outputs |= dict.fromkeys(("error", "error_code", "method", "model"), "string")
+    outputs |= dict.fromkeys(("error", "error_code", "rejected_text", "method", "model"), "string")
     return ModelSignature(
         Schema([ColSpec(AnyType(), name, required=False) for name in FIELDS]) if with_inputs else None,
         Schema([ColSpec(kind, name, required=False) for name, kind in outputs.items()]),

@@ -13,7 +13,7 @@ from keystitch.config.server import DECODE_SETTINGS, IDENTITY_SETTINGS, ServerSe
 from keystitch.errors import UsageError
 from keystitch.files.requests import Columns
 from keystitch.models.bundle import Bundle
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.requests import prompts
 from keystitch.requests.request import Request, parse_request
 from keystitch.runtime import credentials
@@ -23,7 +23,7 @@ _WEIGHTS_ONLY = {"engine", "actors", "gpus", "device", "batch_size"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServedDecoding(Decoding):
+class ServerConfig(GenerationConfig):
     """It has the prompts and the fields of `guided`, and no search."""
 
     server: ServerSettings
@@ -31,7 +31,7 @@ class ServedDecoding(Decoding):
     @classmethod
     def at(
         cls, server: ServerSettings, method: str | None, changes: Mapping[str, Any], columns: Columns | None = None
-    ) -> "ServedDecoding":
+    ) -> "ServerConfig":
         if not server.url:
             raise UsageError("the server's settings need its address: give --server or server.url")
         if not server.model:
@@ -46,7 +46,7 @@ class ServedDecoding(Decoding):
     @classmethod
     def for_recipe(
         cls, model: Location | None, method: str | None, recipe: Recipe, flags: Mapping[str, Any], columns: Columns
-    ) -> Decoding:
+    ) -> GenerationConfig:
         running = recipe.generate.model_dump(exclude_defaults=True, include=_WEIGHTS_ONLY)
         if unusable := [name for name, value in running.items() if value != "local"]:
             raise UsageError(f"{unusable[0]} is for a model's weights. With a server, set --concurrency.")

@@ -12,6 +12,9 @@ from keystitch.text import pairs, relations
 
 SYSTEM = "You are a careful writer. You use the given words exactly, keep to the facts, and reply with the text alone."
 _ONE_SENTENCE = "Write one natural sentence."
+_PHRASE = "Write a headline."
+#: Each further attempt asks for this share of the length before it, since a text that fails is often too long.
+_SHORTER = 0.8
 _FROM_FACTS = "Write a short text from the facts."
 #: Beyond these, a request is for a longer text than the built-in examples, which would make the model cut it short.
 _SHORT_WORDS, _SHORT_KEYWORDS, _SHORT_SENTENCES = 60, 8, 3
@@ -47,6 +50,29 @@ EXAMPLES = (
         values={"max_chars": 70},
     ),
     _example("Two hikers read a map before they crossed the bridge.", "bridge|cross|map|read"),
+)
+PHRASE_EXAMPLES = (
+    _example(
+        "Quiet Table Fan With Timer",
+        "Fan",
+        instruction=_PHRASE,
+        source="name: Brisa Fan; a quiet table fan; 3 speeds; timer",
+        values={"max_chars": 30},
+    ),
+    _example(
+        "Sourdough Baked Every Morning",
+        "Sourdough",
+        instruction=_PHRASE,
+        source="Our bakery makes sourdough bread each morning, from rye.",
+        values={"max_chars": 30},
+    ),
+    _example(
+        "A Tent for Windy Nights",
+        "Tent",
+        instruction=_PHRASE,
+        source="name: Ridge Tent\nIt stands firm in wind, and packs small.",
+        values={"max_chars": 30},
+    ),
 )
 _OF_RELATIONS = tuple(
     Request("", (), relations=tuple(tuple(triple.split()) for triple in triples.split("|")), references=(reference,))
@@ -101,7 +127,9 @@ def _length(request: Request) -> str:
     """State the request's bounds in sentences and words, since models cannot count characters."""
     least, most = request.least, request.most
     fewest = max(least.words, min(round(least.chars / CHARS_PER_WORD), most.words))
-    words = most.in_words if most.in_words == math.inf else max(round(most.in_words), fewest, 1)
+    words = (
+        most.in_words if most.in_words == math.inf else max(round(most.in_words * _SHORTER**request.attempt), fewest, 1)
+    )
     parts = _range(least.sentences, most.sentences, "sentence"), _range(fewest, words, "word")
     return f"Length: {', '.join(filter(None, parts))}" if any(parts) else ""
 
@@ -112,7 +140,7 @@ def _is_short(request: Request) -> bool:
     if not is_bounded and _LONG_FORM.search(request.instruction or ""):
         return False
     return (
-        (bool(request.relations) or 0 < len(request.keywords) <= _SHORT_KEYWORDS)
+        (bool(request.relations) or request.is_phrase or 0 < len(request.keywords) <= _SHORT_KEYWORDS)
         and max(least.words, least.chars / CHARS_PER_WORD) <= _SHORT_WORDS
         and not _SHORT_WORDS < most.words < math.inf
         and least.sentences <= _SHORT_SENTENCES
@@ -129,9 +157,23 @@ def _phrase(triple: relations.Triple) -> str:
 def describe(request: Request) -> str:
     """Return the user's message for a request."""
     is_one = _is_short(request) and request.least.sentences <= 1 and request.least.words <= _SHORT_WORDS / 2
-    lines = [request.instruction or (_FROM_FACTS if request.source else _ONE_SENTENCE if is_one else "Write a text.")]
+    task = (
+        _PHRASE
+        if request.is_phrase
+        else _FROM_FACTS
+        if request.source
+        else _ONE_SENTENCE
+        if is_one
+        else "Write a text."
+    )
+    lines = [request.instruction or task]
     if request.source:
         lines.append(f"Facts: {request.source}")
+    if request.draft:
+        lines += [
+            f"Copy this draft, and change as little as you can: {request.draft}",
+            *_corrections(request, request.draft),
+        ]
     described = [constraint.describe() for constraint in request.constraints]
     keywords, others = (described[:1], described[1:]) if request.keywords else ([], described)
     relations = [f"Build it around: {'; '.join(map(_phrase, request.relations))}"] if request.relations else []
@@ -160,18 +202,25 @@ def conversation(request: Request, system: str | None, examples: Sequence[Reques
     """Without `examples` of the user's, a request for a short English text gets the built-in ones."""
     if examples is None:
         fits = _is_short(request) and request.language.lower().startswith("en")
-        examples = (_OF_RELATIONS if request.relations else EXAMPLES) if fits else ()
+        shown = _OF_RELATIONS if request.relations else PHRASE_EXAMPLES if request.is_phrase else EXAMPLES
+        # Words of an example without facts would stray into a text about facts.
+        has_facts = request.facts and shown is EXAMPLES
+        examples = [one for one in shown if one.instruction or not has_facts] if fits and not request.draft else ()
     messages = [Message("system", SYSTEM if system is None else system)] if system != "" else []
     for example in examples:
         messages += [Message("user", describe(example)), Message("assistant", example.references[0])]
     return [*messages, Message("user", describe(request))]
 
 
+def _corrections(request: Request, text: str) -> list[str]:
+    broken = ((constraint, list(constraint.violations(text))) for constraint in request.constraints)
+    lines = (constraint.correction(text, violations) for constraint, violations in broken if violations)
+    return list(dict.fromkeys(filter(None, lines)))
+
+
 def correction(request: Request, text: str) -> str:
     """Return a message that asks for `text` again. What `describe` leaves to a search is named where it went wrong."""
-    broken = ((constraint, list(constraint.violations(text))) for constraint in request.constraints)
-    lines = [constraint.correction(text, violations) for constraint, violations in broken if violations]
-    return "\n".join(["Write it again.", *dict.fromkeys(filter(None, lines)), describe(request)])
+    return "\n".join(["Write it again.", *_corrections(request, text), describe(request)])
 
 
 def few_shot(request: Request, system: str | None, examples: Sequence[Request] | None) -> str:

@@ -42,6 +42,11 @@ FIELDS = {
         Field("reference", list[str], _parse_references, "Texts that people wrote, for evaluation."),
     )
 }
+#: Fields whose names could mean something else. A column gives one only where an option names it.
+NAMED_ONLY = {
+    **{name: JOB_FIELDS[name] for name in ("language", "form")},
+    "revise": Field("revise", str, passage(MAX_SOURCE_CHARS), "A text to keep if it passes, and otherwise to revise."),
+}
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,16 @@ class Request:
     """How many of the keywords, at their end, come from relations. These may stand anywhere in the text."""
     capitalised: frozenset[str] = frozenset()
     """Forms of keywords that count only at the start of a sentence."""
+    template_facts: str | None = None
+    """The cells that a template has put into the instruction, each under its column's name."""
+    draft: str | None = None
+    """The user's own text, which is to be changed as little as possible."""
     attempt: int = 0
     """How many texts for this request have been turned down."""
 
     def for_job(self, settings: Mapping[str, Any], custom: tuple[Constraint, ...] = ()) -> "Request":
         """Return the request under a job's `decode` settings, of which only the constraints' fields are read."""
-        settings = {name: settings[name] for name in JOB_FIELDS if settings.get(name)}
+        settings = {name: settings[name] for name in JOB_FIELDS if settings.get(name)} | dict(self.settings)
         keywords, capitalised = with_forms(self.keywords, settings)
         return replace(self, keywords=keywords, capitalised=capitalised, settings=settings, custom=custom)
 
@@ -87,6 +96,20 @@ class Request:
     @property
     def language(self) -> str:
         return self.settings.get("language", "en")
+
+    @property
+    def is_phrase(self) -> bool:
+        return self.settings.get("form") == "phrase"
+
+    @property
+    def facts(self) -> str | None:
+        """What a grounded text may say."""
+        return "\n".join(filter(None, [self.template_facts, self.source])) or None
+
+    @property
+    def dictated(self) -> tuple[str, ...]:
+        """The strings that the text is told to have: every form of every keyword, and its start and end."""
+        return (*sum(self.keywords, ()), *filter(None, [self.starts_with, self.ends_with]))
 
     @functools.cached_property
     def constraints(self) -> tuple[Constraint, ...]:
@@ -167,6 +190,8 @@ def parse_request(row: Mapping[str, Any], position: int, *, source_suffices: boo
     values = {name: value for name in FIELDS if (value := read_field(row, name)) is not None}
     if not any(map(values.get, ("keywords", "relations", "instruction", *["source"] * source_suffices))):
         raise invalid(f"the request has no {'source' if source_suffices else 'keywords'}")
+    named = {name: one.parse(row[name], name) for name, one in NAMED_ONLY.items() if not is_blank(row.get(name))}
+    draft = named.pop("revise", None)
     return Request(
         values.pop("id", "") or str(position),
         values.pop("keywords", ()),
@@ -176,4 +201,6 @@ def parse_request(row: Mapping[str, Any], position: int, *, source_suffices: boo
         values.pop("instruction", None),
         values.pop("reference", ()),
         values,
+        named,
+        draft=draft,
     )

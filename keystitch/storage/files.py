@@ -237,7 +237,7 @@ def create_json(path: str, content: Any) -> bool:
     except OSError as error:
         if isinstance(error, FileExistsError) or exists(path):
             return False
-        raise
+        raise OSError(error.errno, error.strerror or str(error), path) from error
     return True
 
 

@@ -1,10 +1,14 @@
 """Language codes, such as `de`, `pt-BR` and `zh_Hant`."""
 
 import functools
+import math
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import babel
+
+#: The lead in log-likelihood by which one language is clearly likelier than another.
+_CLEAR_LEAD = 10.0
 
 
 @functools.lru_cache(maxsize=256)
@@ -26,3 +30,16 @@ def language_name(code: str) -> str:
 def base_language(code: str) -> str:
     """Return the code without its script or region: `pt` for `pt-BR`."""
     return code.replace("-", "_").partition("_")[0].lower()
+
+
+def may_be_in(text: str, code: str) -> bool:
+    """Return False only if `text` is clearly likelier in another language. A few words are seldom clear."""
+    import py3langid
+
+    scores = dict(py3langid.rank(text))
+    return max(scores.values()) - scores.get(base_language(code), math.inf) < _CLEAR_LEAD
+
+
+def is_english(text: str, code: str) -> bool:
+    """Return whether `text` is English, in a job whose language is `code` or has not been given."""
+    return base_language(code) == "en" and may_be_in(text, "en")

@@ -15,7 +15,7 @@ from keystitch.evaluation.systems import System, read_system
 from keystitch.files import dataset
 from keystitch.files.dataset import Dataset
 from keystitch.models.bundle import STARTER, Bundle
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.pipelines import losses
 from keystitch.runtime import console, mlflow_client
 from keystitch.runtime.tracking import Run
@@ -35,10 +35,10 @@ def for_few_rows(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"generate": settings})
 
 
-def untrained(start: str, trained: Decoding) -> Decoding:
+def untrained(start: str, trained: GenerationConfig) -> GenerationConfig:
     """As it decodes for whoever loads it, under the settings that change what the trained model is asked for."""
-    asked = trained.settings.model_dump(include={*JOB_FIELDS}, exclude_defaults=True)
-    decoding = Decoding.choose(start, None, asked)
+    asked = trained.settings.model_dump(include={*JOB_FIELDS, "verify"}, exclude_defaults=True)
+    decoding = GenerationConfig.choose(start, None, asked)
     if trained.settings.instruction and decoding.takes_instruction:
         return decoding.changed({"instruction": trained.settings.instruction})
     return decoding
@@ -57,9 +57,9 @@ def _held_out(data: Dataset, rows: int) -> bytes:
 
 
 def _compare(
-    run: Run, recipe: Recipe, start: str, trained: Decoding, requests: str, folder: str, after: System | None
+    run: Run, recipe: Recipe, start: str, trained: GenerationConfig, requests: str, folder: str, after: System | None
 ) -> Comparison:
-    def answer(name: str, decoding: Decoding) -> System:
+    def answer(name: str, decoding: GenerationConfig) -> System:
         out = storage.join(folder, name)
         stages.generate(run, for_few_rows(recipe), [requests], out, decoding, overwrite=True)
         return read_system(out, f"{name} ({decoding.method})")
@@ -81,7 +81,7 @@ def compare(
     recipe: Recipe,
     data: Dataset,
     start: Bundle | None,
-    trained: Decoding,
+    trained: GenerationConfig,
     folder: str,
     test_output: System | None = None,
 ) -> Comparison | None:
@@ -114,7 +114,7 @@ def report(parent: Run, recipe: Recipe, data: Dataset, start: Bundle | None, mod
 
     folder = storage.join(model, FOLDER)
     with mlflow_client.using(recipe.tracking.uri):
-        trained = Decoding.choose(model, None, {})
+        trained = GenerationConfig.choose(model, None, {})
     if comparison := compare(parent, recipe, data, start, trained, folder):
         evaluation = comparison.evaluation | {"notes": losses.notes(data.manifest)}
         write_report(storage.join(folder, REPORT), comparison.systems, evaluation)

@@ -20,8 +20,8 @@ from keystitch.files.requests import Columns, find_requests
 from keystitch.files.summaries import Summary
 from keystitch.models import registry
 from keystitch.models.bundle import Bundle
-from keystitch.models.decoding import Decoding
-from keystitch.models.served import ServedDecoding
+from keystitch.models.decoding import GenerationConfig
+from keystitch.models.served import ServerConfig
 from keystitch.pipelines import losses
 from keystitch.runtime import cluster, console, mlflow_client
 from keystitch.runtime.tracking import Run, parent_run
@@ -42,15 +42,15 @@ class Outcome:
     viewer: str | None
 
 
-def _teacher(recipe: Recipe, columns: Columns) -> Decoding:
+def _teacher(recipe: Recipe, columns: Columns) -> GenerationConfig:
     changes = recipe.decode.model_dump(mode="json", exclude_unset=True, include=_ASKED)
     changes |= recipe.distil.decode.model_dump(mode="json", exclude_unset=True)
     if recipe.server.url or recipe.server.max_calls:
         server = recipe.server.model_copy(update={"model": recipe.distil.teacher or recipe.server.model})
         if server.url and not server.model:
             raise UsageError(f"{server.url}: name the model that it serves, with --teacher or server.model")
-        return ServedDecoding.at(server, None, changes, columns)
-    teacher = Decoding.choose(recipe.distil.teacher, None if recipe.distil.teacher else CHAT_METHOD, changes)
+        return ServerConfig.at(server, None, changes, columns)
+    teacher = GenerationConfig.choose(recipe.distil.teacher, None if recipe.distil.teacher else CHAT_METHOD, changes)
     if not teacher.spec.guarantees_keywords or teacher.identifying:
         raise UsageError(
             f"{teacher.bundle.reference}: a teacher must guarantee keywords, and {teacher.method} does not"
@@ -98,13 +98,13 @@ def _compare(
     selection: answers.Selection,
     data: Dataset,
 ) -> Comparison:
-    def answer(name: str, decoding: Decoding) -> System:
+    def answer(name: str, decoding: GenerationConfig) -> System:
         requests, folder = storage.join(out, _SELECTION, answers.REQUESTS), storage.join(out, name)
         with parent.child(name) as run:
             stages.generate(run, before_after.for_few_rows(recipe), [requests], folder, decoding, overwrite=True)
         return read_system(folder, name)
 
-    student = Decoding.choose(storage.join(out, "model"), recipe.method, recipe.decode_changes(recipe.method))
+    student = GenerationConfig.choose(storage.join(out, "model"), recipe.method, recipe.decode_changes(recipe.method))
     teacher = read_system(storage.join(out, _SELECTION, answers.TEACHER), _TEACHER, taught["job"]["decode"])
     systems = [answer("student", student), replace(teacher, summary=prorated(taught, len(teacher.answers)))]
     if start:
@@ -143,7 +143,7 @@ def distil(
     start = stages.starting_model(student)
     with mlflow_client.using(recipe.tracking.uri):
         teacher = _teacher(recipe, columns)
-    if isinstance(teacher, ServedDecoding):  # actors and devices are then for the student
+    if isinstance(teacher, ServerConfig):  # actors and devices are then for the student
         recipe = recipe.model_copy(update={"generate": GenerateSettings(shard_rows=recipe.generate.shard_rows)})
     with claims.exclusively(out, console.say):
         claims.claim(out, {"stage": "distil"}, overwrite=False, owned=(_TEACHER, _SELECTION, METRICS, REPORT))

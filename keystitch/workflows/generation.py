@@ -6,18 +6,20 @@ from typing import Any
 from keystitch.config.recipe import Recipe
 from keystitch.files import summaries
 from keystitch.files.requests import Columns, find_requests
-from keystitch.models.decoding import Decoding
-from keystitch.models.served import ServedDecoding
+from keystitch.models.decoding import GenerationConfig
+from keystitch.models.served import ServerConfig
 from keystitch.runtime import mlflow_client, tracking
 from keystitch.workflows import stages
 
 
 def configure(
     recipe: Recipe, model: str | None, method: str | None, flags: Mapping[str, Any], columns: Columns
-) -> Decoding:
+) -> GenerationConfig:
     """Choose the server that the recipe names, or else weights. `flags` overrule its settings for any one method."""
     with mlflow_client.using(recipe.tracking.uri):
-        return (ServedDecoding if recipe.server.url else Decoding).for_recipe(model, method, recipe, flags, columns)
+        return (ServerConfig if recipe.server.url else GenerationConfig).for_recipe(
+            model, method, recipe, flags, columns
+        )
 
 
 def generate_files(

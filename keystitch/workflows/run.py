@@ -18,7 +18,7 @@ from keystitch.files.requests import find_requests
 from keystitch.files.summaries import Summary
 from keystitch.models import registry
 from keystitch.models.bundle import Bundle
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.pipelines import losses
 from keystitch.runtime import cluster, console, mlflow_client
 from keystitch.runtime.tracking import Run, parent_run
@@ -139,7 +139,7 @@ def _run(recipe: Recipe, out: str, start: Bundle | None, beam_options: Sequence[
                 branch, own, storage.join(out, shared), f"{recipe.name}-{shared}"
             )
             folders[method] = storage.join(out, method, "output") if compares else storage.join(out, "output")
-            decoding = Decoding.choose(models[method], method, recipe.decode_changes(method), inherit=False)
+            decoding = GenerationConfig.choose(models[method], method, recipe.decode_changes(method), inherit=False)
             requests = recipe.generate.requests or [data.requests("test")]
             summaries.append(generate(branch, own, requests, folders[method], decoding, overwrite=True))
             if method == recipe.method:

@@ -12,7 +12,7 @@ from keystitch.files import dataset, summaries
 from keystitch.files.dataset import Dataset
 from keystitch.files.requests import Columns
 from keystitch.models import bundle, loading, registry
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import mlflow_client
 from keystitch.runtime.tracking import Run
 
@@ -103,7 +103,7 @@ def generate(
     recipe: Recipe,
     requests: Sequence[str],
     out: str,
-    decoding: Decoding,
+    decoding: GenerationConfig,
     *,
     columns: Columns | None = None,
     overwrite: bool,

@@ -6,7 +6,7 @@ from keystitch import Generator
 from keystitch.runtime import console
 from support.corpora import write_jsonl, write_lines
 
-SHORT = "--set=decode.max_tokens=8"
+SHORT = "--set=decode={max_tokens: 8, verify: false}"
 
 
 @pytest.fixture

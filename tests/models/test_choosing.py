@@ -4,7 +4,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from keystitch.errors import UsageError
 from keystitch.models import loading
-from keystitch.models.decoding import DEFAULT_MODEL, Decoding
+from keystitch.models.decoding import DEFAULT_MODEL, GenerationConfig
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_what_the_default_model_cannot_use_is_an_error_that_names_the_starter(cl
 
 
 def test_the_default_model_is_fetched_at_a_fixed_commit(hub):
-    assert Decoding.choose(None, None, {"beam": 2}).bundle.reference == DEFAULT_MODEL
+    assert GenerationConfig.choose(None, None, {"beam": 2}).bundle.reference == DEFAULT_MODEL
     assert {(name, len(options["revision"])) for name, options in hub} == {(DEFAULT_MODEL, 40)}
 
 
@@ -53,8 +53,8 @@ def test_a_second_copy_of_the_weights_is_not_downloaded(hub):
 )
 def test_a_setting_that_the_method_would_ignore_is_an_error(random_model, method, name, value):
     with pytest.raises(UsageError, match=f"{name} has no effect on {method}"):
-        Decoding.choose(random_model(), method, {name: value})
+        GenerationConfig.choose(random_model(), method, {name: value})
 
 
 def test_a_models_own_recipe_serves_its_other_methods():
-    assert Decoding.choose("starter", "dba", {"keyword_credit": 2}).method == "dba"
+    assert GenerationConfig.choose("starter", "dba", {"keyword_credit": 2}).method == "dba"

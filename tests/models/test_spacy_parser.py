@@ -5,7 +5,7 @@ import pytest
 
 from keystitch import Generator, RelationQuery, UsageError
 from keystitch.evaluation import judges
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.models.identifiers.spacy_parser import SpacyParser
 from keystitch.pipelines.job import prepare
 from support import corpora, tasks
@@ -33,18 +33,25 @@ def test_an_arc_has_a_direction_and_a_label(pipeline):
 
 def test_a_pipeline_guides_a_bulk_job_as_its_object_does(cli, tmp_path, chat_model, pipeline):
     rows = [{"relations": [["chased", "nsubj", "cat"]]}, {"relations": [["chased", "dobj", "dog"]]}]
-    options = ["--model", chat_model, "--identifier", f"spacy:{pipeline}", "--set", "decode.max_tokens=6"]
+    options = [
+        "--model",
+        chat_model,
+        "--identifier",
+        f"spacy:{pipeline}",
+        "--set",
+        "decode={max_tokens: 6, verify: false}",
+    ]
     assert cli("generate", corpora.write_jsonl(tmp_path / "in.jsonl", rows), "--out", "o.jsonl", *options).status == 3
     good, bad = map(json.loads, (tmp_path / "o.jsonl").read_text().splitlines())
     assert "cat" in good["text"] and len(good["relations_met"] + good["relations_unmet"]) == 1
     assert bad["error"].startswith("no label 'dobj'. The identifier knows: amod")
-    generator = Generator.load(chat_model, identifier=spacy.load(pipeline / "pipeline"), max_tokens=6)
+    generator = Generator.load(chat_model, identifier=spacy.load(pipeline / "pipeline"), max_tokens=6, verify=False)
     assert generator.generate(rows)[0]["text"] == good["text"]
 
 
 def test_other_weights_make_another_job(tmp_path, chat_model, pipeline):
     def identity():
-        return Decoding.choose(chat_model, None, {"identifier": f"spacy:{tmp_path / 'copy'}"}).identity
+        return GenerationConfig.choose(chat_model, None, {"identifier": f"spacy:{tmp_path / 'copy'}"}).identity
 
     shutil.copytree(pipeline / "pipeline", tmp_path / "copy")
     before = identity()

@@ -29,7 +29,7 @@ def edit(folder, tensors=None, **config):
 
 
 def answer(folder, **settings):
-    [row] = Generator.load(folder, max_tokens=8, beam=1, **settings).generate([["storm"]])
+    [row] = Generator.load(folder, max_tokens=8, beam=1, verify=False, **settings).generate([["storm"]])
     return row["text"], row["score"]
 
 

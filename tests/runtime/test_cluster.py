@@ -5,7 +5,7 @@ import pytest
 from keystitch import UsageError, storage
 from keystitch.config.generate import GenerateSettings
 from keystitch.inference.bulk import job as bulk
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import cluster
 from keystitch.training import ray_driver
 from keystitch.training.worker import WorkerJob
@@ -50,7 +50,10 @@ def test_an_actor_that_cannot_use_its_gpu_says_so(ray_cluster, tmp_path, random_
     requests = write_jsonl(tmp_path / "in.jsonl", [{"keywords": ["a"]}])
     with pytest.raises(UsageError, match="finds no GPU"):
         bulk.generate(
-            [requests], str(tmp_path / "out"), Decoding.choose(random_model(), None, {}), GenerateSettings(engine="ray")
+            [requests],
+            str(tmp_path / "out"),
+            GenerationConfig.choose(random_model(), None, {}),
+            GenerateSettings(engine="ray"),
         )
 
 

@@ -26,7 +26,7 @@ TINY = {
         "scratch": {"vocabulary_size": 420, "layers": 1, "width": 32, "heads": 2, "feed_forward_width": 64},
     },
     "train": {"engine": "local", "batch_tokens": 256, "max_steps": 6, "epochs": 1000, "warmup_steps": 2},
-    "decode": {"beam": 2, "max_tokens": 12},
+    "decode": {"beam": 2, "max_tokens": 12, "verify": False},
     "evaluate": {"language_model": None, "bootstrap_samples": 50},
 }
 

@@ -76,7 +76,7 @@ def save_bundle(folder, architecture, method):
         "task": "keywords",
         "parts": {"generator": "generator", "token_counts": "token_counts.safetensors"},
         "tags": {"eos": EOS} | {name: size - len(names) + index for index, name in enumerate(names)},
-        "decode": {"max_tokens": 10, "beam": 3},
+        "decode": {"max_tokens": 10, "beam": 3, "verify": False},
         "fingerprint": f"{architecture}-{method}",
     }
     (folder / "keystitch.json").write_text(json.dumps(description))

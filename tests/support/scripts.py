@@ -17,6 +17,8 @@ from keystitch.inference.methods.builder import LoadedModel
 from keystitch.inference.methods.relation_models import RelationModels
 from keystitch.inference.methods.relation_queries import QueryBatcher
 from keystitch.inference.methods.rules import DecodingRules
+from keystitch.inference.revision.loop import RevisionLoop
+from keystitch.inference.revision.verifier import Verifier
 from keystitch.inference.runner.scores import Head
 from keystitch.inference.search.scheduler import Scheduler
 from keystitch.models.networks import Layout
@@ -91,6 +93,17 @@ def decoding_rules(fields, *, can_backtrack=False, **settings):
     return DecodingRules(ForcedMatcher(request, request.keywords), Style(request, decode), table, 100, can_backtrack)
 
 
+def script(*texts):
+    """Each text is its chance and its tokens, parted by `|`."""
+    weights = {}
+    for chance, text in texts:
+        tokens = [*text.split("|"), "END"]
+        for at, token in enumerate(tokens):
+            own = weights.setdefault("".join(tokens[:at]).strip(), {})
+            own[token] = own.get(token, 0) + chance
+    return weights
+
+
 class ScriptedChat:
     """A chat model over `words`, each of which is a token. `script` gives the next one's chances after each text."""
 
@@ -106,14 +119,25 @@ class ScriptedChat:
         self.settings = DecodeSettings(**defaults | {"max_tokens": 20} | settings)
         self.searches = 0
 
-    def write(self, request):
+    def generate(self, requests):
+        """As an engine."""
         decoder = ScriptedDecoder(self.script, self.words, glue="")
         prompter = SimpleNamespace(chat=True, encode=lambda request: [0, 0], end_tokens=(0,))
         layout = Layout(self.vocabulary, False, 0, 100)
-        context = LoadedModel(self.method, layout, self.settings, {}, True, self.relation_models, prompter)
-        scheduler = Scheduler(decoder, Head(None, None, None), 8)
-        [(_, candidates)] = scheduler.run(
-            [answer(context, parse_request(request, 0).for_job(self.settings.model_dump()))]
-        )
+        model = LoadedModel(self.method, layout, self.settings, {}, True, self.relation_models, prompter)
+        results = list(Scheduler(decoder, Head(None, None, None), 8).run(answer(model, one) for one in requests))
         self.searches = decoder.admitted
+        return results
+
+    def _request(self, fields):
+        return parse_request(fields, 0).for_job(self.settings.model_dump())
+
+    def write(self, fields):
+        [(_, candidates)] = self.generate([self._request(fields)])
         return candidates[0].text
+
+    def row(self, fields):
+        """The text or the error that the revision loop gives."""
+        loop = RevisionLoop(self, Verifier("", is_chat=True), self.settings.revisions)
+        [(_, result)] = loop.generate([self._request(fields)])
+        return result[0].text if isinstance(result, list) else result

@@ -43,7 +43,7 @@ def test_a_trained_model_gains_changes_and_loses_a_datastore(data, model):
 
 def test_it_holds_the_training_sentences_and_no_held_out_one(data, model):
     keep(1000, data, model)
-    spellings = Generator.load(model)._model.context.layout.vocabulary.spellings
+    spellings = Generator.load(model)._engine.model.layout.vocabulary.spellings
     tokens = Datastore.read(model / "datastore.safetensors").tokens.tolist()
     kept = {line.strip() for line in b"".join(spellings.get(token, b"\n") for token in tokens).decode().split("\n")}
     held_out = {row["reference"] for split in ("test", "validation") for row in read_jsonl(data.requests(split))}

@@ -50,7 +50,7 @@ def test_a_server_teaches_in_one_resumable_run(distil, tmp_path, monkeypatch):
     write_lines(tmp_path / "in.csv", ["name,keywords", *rows])
     with serving(write, "plain") as server:
         job = ["in.csv", "--server", server.url, "--teacher", "tiny", "--template", "Describe {name}."]
-        job += ["--set=server.calls_per_row=1", "--set=server.concurrency=1"]
+        job += ["--set=server.calls_per_row=1", "--set=server.concurrency=1", "--set=distil.decode.grounded=false"]
         stopped = distil(*job, "--max-calls", 15)
         assert stopped.status == 1 and "The same command goes on" in stopped.err
         status, out, err = distil(*job, "--set=tracking.enabled=true")

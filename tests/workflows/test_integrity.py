@@ -127,7 +127,7 @@ def test_an_output_from_before_a_setting_existed_is_stale_under_it(cli, commands
     del owner["job"]["decode"]["grounded"], owner["job"]["weights"]
     (tmp_path / "out/_job.json").write_text(json.dumps(owner))
     assert "up to date" in cli(*commands["generate"], "--out", "out").err
-    assert "grounded was False" in cli(*commands["generate"], "--out", "out", "--grounded").err
+    assert "grounded was None" in cli(*commands["generate"], "--out", "out", "--grounded").err
 
 
 def without_a_tensor(path):

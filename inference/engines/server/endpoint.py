@@ -11,7 +11,7 @@ from keystitch.errors import UsageError
 from keystitch.inference.engines.server.client import CallFailed, Client
 from keystitch.inference.engines.server.dialect import Dialect, Prompt, SamplingParams
 from keystitch.inference.engines.server.replies import Reply, read_reply
-from keystitch.models.served import ServedDecoding
+from keystitch.models.served import ServerConfig
 from keystitch.requests.prompts import Message
 from keystitch.requests.request import parse_request
 
@@ -39,7 +39,7 @@ class Continuation(NamedTuple):
 
 
 class Endpoint:
-    def __init__(self, decoding: ServedDecoding) -> None:
+    def __init__(self, decoding: ServerConfig) -> None:
         server, settings = decoding.server, decoding.settings
         self.client, self._probing = Client(server), threading.Lock()
         self.client.check_model()

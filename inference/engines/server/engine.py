@@ -9,7 +9,7 @@ from keystitch.errors import KeystitchError, RowError
 from keystitch.inference.engines.base import Candidate, Result
 from keystitch.inference.engines.server.endpoint import Endpoint
 from keystitch.inference.engines.server.repair import Repairer
-from keystitch.models.served import ServedDecoding
+from keystitch.models.served import ServerConfig
 from keystitch.requests.request import Request
 
 
@@ -17,7 +17,7 @@ class ServerEngine:
     precision: str | None = None
     has_relations = False
 
-    def __init__(self, decoding: ServedDecoding) -> None:
+    def __init__(self, decoding: ServerConfig) -> None:
         self.settings, self.server = decoding.settings, decoding.server
         self.examples, self.endpoint = decoding.examples, Endpoint(decoding)
 

@@ -5,12 +5,14 @@ Costs are in nats. Each call that continues a prefix brings a new draft, whose p
 
 import difflib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import regex
 
 from keystitch.constraints.base import Violation
+from keystitch.inference.engines.base import LIKELY_END
 from keystitch.inference.engines.server.replies import Step
 from keystitch.inference.matching.matcher import Matcher
 from keystitch.requests.request import Request
@@ -29,7 +31,6 @@ _DETOURS_PER_PLACE = 3
 _CUT = regex.compile(r"(?<=\S)(?:(?=\s)|$|(?=[.,;:!?](?:\s|$))|(?=[。，、！？]))")
 _ARTICLE = regex.compile(r"(?r)(?:\b(a)|(?<=^|[.!?] )(A))n?$")
 _ENGLISH = regex.compile(r"(?i)\b(?:the|and|of|to|with|at|on|is|are|its|his|their)\b")
-_OPEN_END = regex.compile(r"(?i)\b(?:an?|the|and|or|of|to|with|his|their|its)$")
 
 
 @dataclass(frozen=True)
@@ -164,11 +165,17 @@ class RepairPlanner:
             is_whole = sentences.ends_sentence(before) and sentences.starts_sentence(ending)
             cost = _NEAR_MISS if is_whole else self._cost(cut, prefix[cut:])
             yield self._move(cut, prefix, cost, (), is_final=True)
-        elif sentences.unclosed(before) == "" and not _OPEN_END.search(before[-8:]):
+        elif sentences.unclosed(before) == "" and not sentences.is_dangling(before, self.request.language):
             if sentences.ends_sentence(before):
                 yield self._move(cut, before, 0.0, (), is_final=True)
-            elif step and "." in step.alternatives:
-                yield self._move(cut, f"{before}.", _DETOUR - step.alternatives["."], (), is_final=True)
+            elif step and step.alternatives.get(".", -math.inf) >= LIKELY_END:
+                yield self._move(
+                    cut,
+                    before + "." * (not self.request.is_phrase),
+                    _DETOUR - step.alternatives["."],
+                    (),
+                    is_final=True,
+                )
 
     def moves(self, *, may_end: bool) -> Iterator[Move]:
         """Without `may_end`, as after a reply that was cut off, only the server ends the text."""

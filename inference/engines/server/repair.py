@@ -1,7 +1,7 @@
 """One text for one request: ask, check, and repair what falls short by whatever the server can do."""
 
 import hashlib
-import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from keystitch.config.generate import DecodeSettings
 from keystitch.config.server import Repair
 from keystitch.constraints.base import Violation
 from keystitch.errors import ErrorCode, RowError
-from keystitch.inference.engines.base import RETRY_TEMPERATURE, Candidate
+from keystitch.inference.engines.base import LIKELY_END, RETRY_TEMPERATURE, Candidate
 from keystitch.inference.engines.server.client import CallFailed
 from keystitch.inference.engines.server.dialect import SamplingParams
 from keystitch.inference.engines.server.endpoint import Endpoint
@@ -39,23 +39,24 @@ class Repairer:
         self.endpoint, self.request, self.settings, self.earlier = endpoint, request, settings, earlier
         self.messages = prompts.conversation(request, settings.system, examples)
         self.document = prompts.few_shot(request, settings.system, examples)
-        edges = filter(None, [request.starts_with, request.ends_with])
-        self.protected = [*itertools.chain(*request.keywords), *edges]
+        self.protected = request.dictated
         self.calls, self.most_calls = 0, endpoint.client.settings.calls_per_row
         self.moves: list[Move] = []
         self.tried: set[str] = set()
         self.nearest: tuple[str, list[Violation]] | None = None
-        self.faults: list[str] = []
+        self.faults: list[Reply] = []
         self.unfinished: Candidate | None = None
         """A text that meets the request, but stops in mid-sentence where the first draft did not."""
 
     def _params(self, *, sampled: bool = False) -> SamplingParams:
         settings, request = self.settings, self.request
-        key = repr((settings.seed, request.id, len(self.earlier), self.calls)).encode()
+        key = repr(
+            (settings.seed, request.id, len(self.earlier), self.calls + self.most_calls * request.attempt)
+        ).encode()
         self.calls += 1
         return SamplingParams(
             request.token_budget(settings.max_tokens),
-            settings.temperature or (RETRY_TEMPERATURE if sampled or self.earlier else 0.0),
+            settings.temperature or (RETRY_TEMPERATURE if sampled or self.earlier or request.attempt else 0.0),
             settings.top_p,
             int.from_bytes(hashlib.blake2b(key, digest_size=4).digest()) >> 1,
         )
@@ -127,22 +128,25 @@ class Repairer:
         waits = self.endpoint.can("feedback") and self.calls < self.most_calls // 3
         return not waits and self.endpoint.can("grammar")
 
-    def _text(self, text: str, steps: Mapping[int, Step]) -> Candidate:
+    def _text(self, text: str, steps: Mapping[int, Step], *, is_cut_off: bool = False) -> Candidate:
         score = sum(step.logprob for step in steps.values()) / len(steps) if steps else None
-        return Candidate(text, score)
+        stops = tuple(at for at, step in steps.items() if step.alternatives.get(".", -math.inf) >= LIKELY_END)
+        return Candidate(text, score, None, is_cut_off, stops)
 
     def _search(self) -> Candidate | None:
         wants_stop = False
         for move, reply in self._attempts():
             if reply.is_refusal:
-                raise RowError("search_failed", str(reply.fault))
+                raise RowError("not_an_answer", str(reply.fault))
+            if self.request.is_phrase and not reply.text.endswith(self.protected):
+                reply = replace(reply, text=reply.text.removesuffix("."))
             kept = move.cut if reply.text.startswith(move.prefix) else 0
             steps = {at: step for at, step in move.steps.items() if at < kept} | dict(reply.steps)
             violations = self._problems(reply.text)
             if self.calls == 1:
                 wants_stop = sentences.ends_sentence(reply.text) and not self.request.ends_with
             if reply.fault:
-                self.faults.append(reply.fault)
+                self.faults.append(reply)
                 if len(self.faults) == _MAX_FAULTS:
                     return None
             elif violations:
@@ -151,7 +155,7 @@ class Repairer:
             elif not wants_stop or sentences.ends_sentence(reply.text):
                 return self._text(reply.text, steps)
             else:
-                self.unfinished = self.unfinished or self._text(reply.text, steps)
+                self.unfinished = self.unfinished or self._text(reply.text, steps, is_cut_off=True)
             if reply.text:
                 planner = RepairPlanner(self.request, reply.text, steps, violations, replace(move, steps={}))
                 self.moves += planner.moves(may_end=not reply.fault)
@@ -168,5 +172,9 @@ class Repairer:
             raise RowError(code, f"the server answers other requests, but not this one ({failure})") from None
         if found:
             return found
-        cause = self.nearest[1][0].message if self.nearest and len(self.faults) < _MAX_FAULTS else self.faults[-1]
-        raise RowError("search_failed", f"no text kept every constraint in {self.calls} calls: {cause}")
+        failed = f"no text kept every constraint in {self.calls} calls"
+        if self.nearest and len(self.faults) < _MAX_FAULTS:
+            text, violations = self.nearest
+            raise RowError("search_failed", f"{failed}: {violations[0].message}", text)
+        last = self.faults[-1]
+        raise RowError("cut_off" if last.text else "not_an_answer", f"{failed}: {last.fault}", last.text or None)

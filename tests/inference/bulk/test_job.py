@@ -11,7 +11,7 @@ from keystitch.config.generate import GenerateSettings
 from keystitch.files import outputs
 from keystitch.inference.bulk import job as bulk
 from keystitch.inference.bulk.shards import Shards
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from support.cases import ANSWERABLE, FAILING
 from support.corpora import read_jsonl, write_jsonl, write_lines
 
@@ -23,7 +23,7 @@ def run(tmp_path, random_model):
     def call(out, requests=None, overwrite=False, engine="local", **decode):
         requests = requests or write_jsonl(tmp_path / "requests.jsonl", REQUESTS)
         settings = GenerateSettings(engine=engine, shard_rows=7)
-        decoding = Decoding.choose(random_model(), None, decode)
+        decoding = GenerationConfig.choose(random_model(), None, decode)
         return bulk.generate([str(requests)], str(tmp_path / out), decoding, settings, overwrite=overwrite)
 
     return call

@@ -20,7 +20,7 @@ def load(chat_model, random_model):
     @functools.cache
     def generator(method="guided", **changes):
         folder = chat_model if method == "guided" else random_model("bart", method)
-        return Generator.load(folder, **{"max_tokens": 12, **changes})
+        return Generator.load(folder, **{"max_tokens": 12, "verify": False, **changes})
 
     return generator
 
@@ -129,7 +129,7 @@ def test_the_text_depends_neither_on_the_batch_nor_on_what_its_prompts_share(cha
     requests = [*ANSWERABLE[:8], {"instruction": "Write a poem."}, {"instruction": "Write a list.", "max_words": 70}]
 
     def texts(requests, batch_size):
-        generator = Generator.load(chat_model, batch_size=batch_size, max_tokens=12)
+        generator = Generator.load(chat_model, batch_size=batch_size, max_tokens=12, verify=False)
         return [row["text"] for row in generator.generate(requests)]
 
     alone = [texts([request], 1)[0] for request in requests]
@@ -157,13 +157,13 @@ def test_draws_depend_on_the_seed_and_the_id_alone(load):
 
 
 def test_an_architecture_that_transformers_runs(tmp_path):
-    generator = Generator.load(models.save_chat_model(tmp_path, "gpt_neox"), max_tokens=8, examples=[])
+    generator = Generator.load(models.save_chat_model(tmp_path, "gpt_neox"), max_tokens=8, verify=False, examples=[])
     for request, row in zip(ANSWERABLE[:3], generator.generate(ANSWERABLE[:3]), strict=True):
         check(request, row)
 
 
 def test_a_base_model_takes_an_instruction_through_a_few_shot_prompt(random_model):
-    generator = Generator.load(random_model("llama", None), instruction="Say it.", max_tokens=8)
+    generator = Generator.load(random_model("llama", None), instruction="Say it.", max_tokens=8, verify=False)
     [row] = generator.generate([["storm"]])
     check({"keywords": ["storm"]}, row)
     assert row["method"] == "guided"
@@ -186,7 +186,7 @@ def test_an_nli_model_ranks_the_texts(load, chat_model, tmp_path, monkeypatch):
         tmp_path
     )
     request = {"keywords": ["storm"], "source": "The storm came."}
-    generator = Generator.load(chat_model, entailment_model=str(tmp_path), max_tokens=12)
+    generator = Generator.load(chat_model, entailment_model=str(tmp_path), max_tokens=12, verify=False)
     entailment, seen = generator._engine.model.entailment, []
     assert all(value < 0 for value in entailment("The storm came.", ["A storm.", "No storm " * 50]))
 

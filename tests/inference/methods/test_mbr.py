@@ -49,7 +49,7 @@ def test_a_row_gets_the_least_risky_of_the_draws_that_sampling_makes(random_mode
 @pytest.mark.parametrize("kind", ["single-pass", "staged", "chat"])
 def test_the_guarantee_holds(random_model, chat_model, kind):
     model = chat_model if kind == "chat" else random_model("t5", kind)
-    rows = Generator.load(model, temperature=1.0, mbr_samples=3, max_tokens=10).generate(ANSWERABLE[:12])
+    rows = Generator.load(model, temperature=1.0, mbr_samples=3, max_tokens=10, verify=False).generate(ANSWERABLE[:12])
     for request, row in zip(ANSWERABLE, rows, strict=False):
         check(request, row)
 

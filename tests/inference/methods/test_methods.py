@@ -27,7 +27,9 @@ MODELS = [
 def load(random_model):
     @functools.cache
     def generator(architecture="marian", trained="single-pass", **changes):
-        return Generator.load(random_model(architecture, trained), **{"max_tokens": 10, "beam": 3, **changes})
+        return Generator.load(
+            random_model(architecture, trained), **{"max_tokens": 10, "beam": 3, "verify": False, **changes}
+        )
 
     return generator
 

@@ -5,7 +5,7 @@ import transformers
 
 from keystitch import UsageError
 from keystitch.inference.methods.prompting import Prompter
-from keystitch.models.decoding import Decoding
+from keystitch.models.decoding import GenerationConfig
 from keystitch.requests import prompts
 from keystitch.requests.request import parse_request
 from support import models
@@ -14,7 +14,7 @@ REQUEST = parse_request({"keywords": ["storm", ["ferry", "boat"]], "instruction"
 
 
 def prompter(folder, **changes):
-    return Prompter(Decoding.choose(folder, None, changes))
+    return Prompter(GenerationConfig.choose(folder, None, changes))
 
 
 def test_the_prompt_is_what_transformers_makes_of_the_conversation(chat_model):
@@ -62,7 +62,7 @@ def test_examples_come_from_a_file_and_are_part_of_the_job(chat_model, tmp_path)
     identities = []
     for text in ("Tea is hot.", "Tea is cold."):
         path.write_text(json.dumps({"keywords": ["Tea"], "text": text}))
-        decoding = Decoding.choose(chat_model, None, {"examples": str(path), "instruction": "Sell it."})
+        decoding = GenerationConfig.choose(chat_model, None, {"examples": str(path), "instruction": "Sell it."})
         assert f"Sell it.\nUse these words: Tea<unk>\n<pad>assistant\n{text}<unk>" in Prompter(decoding).show(REQUEST)
         assert decoding.changed({}).identity == decoding.identity
         identities.append(decoding.identity)

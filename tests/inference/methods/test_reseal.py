@@ -103,7 +103,9 @@ AWKWARD = [
     [("t5", "k2s"), ("llama", "single-pass"), ("bart", None), ("gpt2", None), ("gpt_neox", "k2s")],
 )
 def test_any_generator_places_the_words_under_any_identifier(random_model, architecture, trained):
-    generator = Generator.load(random_model(architecture, trained), identifier=WordOrder(), beam=4, max_tokens=6)
+    generator = Generator.load(
+        random_model(architecture, trained), identifier=WordOrder(), beam=4, max_tokens=6, verify=False
+    )
     rows = generator.generate(AWKWARD)
     assert [row["required_words"] for row in rows[2:]] == [[["buffalo"], ["buffalo"]], [["chased"], ["dog"]]]
     for request, row in zip(AWKWARD, rows, strict=True):

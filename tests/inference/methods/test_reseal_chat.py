@@ -53,7 +53,7 @@ def test_a_draft_that_meets_every_triple_is_not_searched_for():
     ],
 )
 def test_any_chat_model_places_the_words(chat_model, asked):
-    [row] = Generator.load(chat_model, identifier=WordOrder(), beam=4, max_tokens=8).generate([asked])
+    [row] = Generator.load(chat_model, identifier=WordOrder(), beam=4, max_tokens=8, verify=False).generate([asked])
     check({"keywords": [], **asked}, row)
     triples = asked.get("relations", [])
     assert row["method"] == "reseal" and len(row["relations_met"] + row["relations_unmet"]) == len(triples)

@@ -67,11 +67,7 @@ def test_the_mixture_is_a_distribution(with_datastore, monkeypatch):
 
     def recording(self, rules, options, scores):
         [(hypothesis, moves, penalty, row)] = options
-        if (
-            isinstance(rules, Retrieving)
-            and rules._retrieved(hypothesis.state)
-            and not hypothesis.state.draft.remaining
-        ):
+        if isinstance(rules, Retrieving) and rules._retrieved(hypothesis.state) and not hypothesis.state.match.missing:
             values, tokens = scores.whole(row)
             free = np.exp(values[~np.isin(tokens, [move.token for move in moves])] - penalty).sum()
             totals.append(free + sum(math.exp(move.gain) for move in moves))

@@ -1,17 +1,6 @@
 """What `guided` makes of a model whose every choice is known."""
 
-from support.scripts import ScriptedChat
-
-
-def script(*texts):
-    """Each text is its chance and its tokens, parted by `|`."""
-    weights = {}
-    for chance, text in texts:
-        tokens = [*text.split("|"), "END"]
-        for at, token in enumerate(tokens):
-            own = weights.setdefault("".join(tokens[:at]).strip(), {})
-            own[token] = own.get(token, 0) + chance
-    return weights
+from support.scripts import ScriptedChat, script
 
 
 def test_a_draft_that_meets_the_request_is_kept_without_a_search():

@@ -2,8 +2,9 @@ import pytest
 import torch
 import transformers
 
+from keystitch.config.generate import DecodeSettings
 from keystitch.inference.revision import clauses
-from keystitch.inference.revision.claims import DEFAULT_MODEL, ClaimChecker
+from keystitch.inference.revision.claims import ClaimChecker
 from support import models
 
 EARRINGS = "Globe Earrings\nTurquoise globes on 14k gold hooks.\n• Length: 3 cm\n• Sold as a pair"
@@ -20,7 +21,7 @@ def untrained(tmp_path_factory):
     special = {"pad_token": "<pad>", "model_input_names": ["input_ids", "attention_mask"]}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **special)
     tokenizer.save_pretrained(folder)
-    return ClaimChecker(str(folder), torch.device("cpu"))
+    return ClaimChecker(str(folder), "cpu")
 
 
 def unsupported(checker, pairs):
@@ -85,4 +86,4 @@ def test_the_default_model_tells_an_invention_from_a_paraphrase():
         (KETTLE, "The AeroBrew has a steel handle."): "The AeroBrew has a steel handle.",
         (KETTLE, "The AeroBrew has a wooden handle."): None,
     }
-    assert unsupported(ClaimChecker(DEFAULT_MODEL, torch.device("cpu")), list(cases)) == list(cases.values())
+    assert unsupported(ClaimChecker(DecodeSettings().claim_checker, "cpu"), list(cases)) == list(cases.values())

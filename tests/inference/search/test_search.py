@@ -77,7 +77,7 @@ def test_the_search_matches_a_plain_one(random_model, architecture, width, lengt
         return (yield [Search(prompt, PAD, (), Plain(), Beam(width), length_penalty)])[0]
 
     # Three places for five searches, so that some join others in mid-course.
-    for index, results in Generator.load(folder, batch_size=3)._scheduler.run(map(job, prompts)):
+    for index, results in Generator.load(folder, batch_size=3)._engine.scheduler.run(map(job, prompts)):
         expected = reference_beam_search(model.eval(), prompts[index], PAD, width, length_penalty)
         assert [result.state for result in results] == [tokens for _, tokens in expected]
         assert [result.score for result in results] == pytest.approx([score for score, _ in expected], abs=1e-4)
