@@ -49,7 +49,7 @@ class _FactSheet:
     def __init__(self, facts: str) -> None:
         self._subject = clauses.subject_of(facts)
         self._name = set(words.stems(self._subject))
-        self._statements = clauses.statements(facts, self._subject)
+        self._statements = list(dict.fromkeys(clauses.statements(facts, self._subject)))
         self._numbers = numbers.Facts([facts])
         self._words = words.by_stem(" ".join(self._statements))
         self._stems = [set(words.stems(statement)) - self._name for statement in self._statements]

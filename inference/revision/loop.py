@@ -99,10 +99,7 @@ class RevisionLoop:
                 continue
             best, fault = own[0]
             assert fault
-            attempts = f"{request.attempt + 1} attempts" if request.attempt else "1 attempt"
-            error = RowError(
-                ERROR_CODES.get(fault.rule, "search_failed"), f"after {attempts}, {fault.message}", best.text
-            )
+            error = RowError(ERROR_CODES.get(fault.rule, "search_failed"), fault.message, best.text)
             if request.attempt < self.budget:
                 pending.append(_Attempt(row, revisions.revised(request, best.text, fault), error))
             else:

@@ -29,8 +29,8 @@ _PRESENTING_WORDS = """
 """
 #: Nouns so general that facts seldom bother to state them.
 _GENERAL_NOUNS = """
-    accessory apparel appliance article connectivity cuisine eatery fabric garment gear handset layer material meal
-    mobile phone restaurant shirt smartphone tool top
+    accessory apparel appliance article body connectivity construction cuisine eatery fabric garment gear handset
+    layer material meal mobile phone restaurant shirt smartphone tool top
 """
 _PRAISE = """
     addition amazing appealing attractive awesome beautiful bold brilliant capable casual catching charming chic

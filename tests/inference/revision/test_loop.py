@@ -87,6 +87,10 @@ def test_what_is_no_answer_fails(request_, reply, cause):
     ("request_", "reply"),
     [
         ({"keywords": ["bread", "oven"]}, "She took the bread out of the oven."),
+        (
+            {"keywords": ["toaster"], "source": "Brushed steel toaster with wide slots."},
+            "The toaster has a steel body.",
+        ),
         ({"keywords": ["ho ho ho"]}, "Santa says ho ho ho."),
         ({"keywords": ["vitamin"]}, "It is rich in vitamin C."),
         ({"keywords": ["Inn"], "source": "Inn; rating: 4 out of 5"}, "The Inn has a rating of 4 out of 5."),

@@ -59,7 +59,7 @@ def test_a_row_fails_with_its_message_when_the_revisions_are_spent(random_model)
     generator = Generator.load(random_model(), max_tokens=6, revisions=2, constraints=[Never])
     [row] = generator.generate([["storm"]])
     assert (row["text"], row["error_code"]) == (None, "search_failed")
-    assert row["error"].endswith("after 3 attempts, no text will do")
+    assert row["error"] == "no text will do" and generator._writer.loop.revisions == 2
 
 
 def test_a_server_is_told_of_it_and_asked_again():
