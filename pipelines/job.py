@@ -65,7 +65,7 @@ class _DatasetJob:
     stripes: list[Stripe]
     header: dataset.ManifestHeader
     damaged: Dataset | None = None
-    """The finished data set that this job is to mend."""
+    """The finished data set that this job is to repair."""
 
     @property
     def is_done(self) -> bool:

@@ -103,7 +103,7 @@ class Steps:
     ledger: splits.Ledger | None = None
     """For one file of a retraining series, the record of the splits of all its files."""
     intact: frozenset[str] = frozenset()
-    """In mending a data set: the training shards that need not be built again."""
+    """The training shards that need not be built again when a data set is repaired."""
 
     @property
     def task(self) -> Task:

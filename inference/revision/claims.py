@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from keystitch.errors import UsageError
 from keystitch.inference.methods.entailment import Entailment
 from keystitch.inference.revision import clauses, words
 from keystitch.inference.revision.clauses import Clause
@@ -125,7 +126,11 @@ class ClaimChecker:
     @functools.cached_property
     def _nli(self) -> Entailment:
         """The model is loaded only when words alone leave a doubt."""
-        return Entailment(self._reference, networks.choose_device(self._device))
+        try:
+            return Entailment(self._reference, networks.choose_device(self._device))
+        except UsageError as error:
+            advice = "Name another in decode.claim_checker, or give --no-grounded."
+            raise UsageError(f"the model that checks claims cannot be used: {error}. {advice}") from None
 
     def unsupported(self, pairs: Sequence[tuple[str, str]]) -> list[Span | None]:
         """For each pair of facts and a text, return the span of the first unsupported clause, or None."""

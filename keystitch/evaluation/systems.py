@@ -154,7 +154,7 @@ def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] 
     path = storage.absolute(output)
     summary = texts.finished_summary(output)
     if summary and storage.is_folder(path) and (damaged := summaries.damaged_shards(path, summary)):
-        raise UsageError(f"{output}: is damaged: {next(iter(damaged.values()))}. The command that made it mends it.")
+        raise UsageError(f"{output}: is damaged: {next(iter(damaged.values()))}. The command that made it repairs it.")
     answers: list[Answer] = []
     rules = texts.job_settings(summary) if summary else decode or {}
     for file in storage.expand([output]):

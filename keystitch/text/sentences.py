@@ -82,7 +82,7 @@ def starts_another(text: str, start: int) -> bool:
 
 
 def unclosed(text: str, before: str = "") -> str | None:
-    """The closing marks that are owed after `text`, given those owed `before` it; None if it closes one too many."""
+    """Return the closing marks that must still come after `text`, given those `before` it. None means one too many."""
     for mark in _PAIRED.findall(text):
         if before.endswith(mark) or before[-1:] + mark == "“”":  # Polish closes „ with ”
             before = before[:-1]
