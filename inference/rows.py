@@ -86,7 +86,7 @@ class RowWriter:
             return self._failure(result)
         found = [
             {"text": one.text, "spans": [span and list(span) for span in request.locate(one.text)], "score": one.score}
-            for one in result
+            for one in result[: self.decoding.settings.outputs]
         ]
         return {
             **found[0],

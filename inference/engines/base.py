@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
     """Places inside sentences at which the model could well have ended the text."""
 
 
-#: A request's distinct texts, best first, or why it has none.
+#: A request's distinct texts, best first, or why it has none. An engine may give more than were asked for.
 Result: TypeAlias = list[Candidate] | RowError
 
 

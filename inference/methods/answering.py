@@ -97,6 +97,9 @@ def answer(model: LoadedModel, request: Request) -> Job[list[Candidate]]:
         by_text = {one.text: one for one in samples}
         return [by_text[text] for text in mbr.by_risk([one.text for one in samples])[: settings.outputs]]
 
+    # The beam's other texts cost nothing, and one of them may keep to the facts where the best does not.
+    has_spares = settings.verify and request.facts and request.settings.get("grounded") and not model.relation_models
+    wanted = max(settings.outputs, settings.beam if has_spares else 0)
     results: list[Finished] = []
     if settings.outputs > 1 and settings.diversity and not temperature:
         if candidates := (yield from diverse()):
@@ -111,9 +114,9 @@ def answer(model: LoadedModel, request: Request) -> Job[list[Candidate]]:
                 break
     else:
         results = yield from attempt(beam(max(settings.beam, settings.outputs), settings.beam_margin))
-    if candidates := best_candidates(model, derived, results, settings.outputs):
+    if candidates := best_candidates(model, derived, results, wanted):
         return candidates
     results = yield from attempt(beam(max(settings.beam, settings.outputs, _RESCUE_BEAM), None), rescue=True)
-    if candidates := best_candidates(model, derived, results, settings.outputs):
+    if candidates := best_candidates(model, derived, results, wanted):
         return candidates
     raise RowError("search_failed", "no text was found that keeps every constraint. Loosen the bounds or `avoid`.")

@@ -52,7 +52,8 @@ def search(
         return Search(prompt, last, state, selector.rules, selector, settings.length_penalty, top_tokens=TOP_TOKENS)
 
     draft, found = None, []
-    if settings.draft_first and not builder.rescue:
+    # A first revision searches at once, since a beam gives several texts to choose from.
+    if settings.draft_first and not builder.rescue and builder.request.attempt != 1:
         [found] = yield [run(draft := GreedyPass(rules, sampler))]
     if settings.verify and found and found[0].state.is_cut_off and draft and draft.ran_out_of_tokens:
         return found  # a beam would run out of them too

@@ -168,11 +168,12 @@ class _Selector:
         tokens, noise = np.concatenate((free, steps["token"])), np.pad(noise, (0, len(steps)))
         end = float(np.logaddexp.reduce(extra_logprobs[1 : 1 + ends]))
         full_stop = float(extra_logprobs[0])
-        is_phrase = planner.request.is_phrase and not state.text[-1:].isdigit()
+        # After a digit, a full stop may be a decimal point.
+        full_stop_ends = not state.text[-1:].isdigit()
+        is_phrase = planner.request.is_phrase and full_stop_ends
         wants_to_end = tokens[0] in self.rules.end_tokens or (is_phrase and tokens[0] == self.rules.full_stop)
-        could_end = max(end, full_stop) >= LIKELY_END and not sentences.is_dangling(
-            state.text, planner.request.language
-        )
+        is_likely = end >= LIKELY_END or (full_stop >= LIKELY_END and full_stop_ends)
+        could_end = is_likely and not sentences.is_dangling(state.text, planner.request.language)
         end, values = max(end, full_stop) if is_phrase else end, np.concatenate((values, of_steps))
         return _Candidates(
             option.hypothesis, tokens, values, noise, steps, mask, end, full_stop, wants_to_end, could_end
@@ -197,7 +198,10 @@ class _Selector:
             return False
         if planner.is_out_of_tokens(state) and candidates.end < LIKELY_END:
             return True
-        return state.is_cut_off if sentences.ends_sentence(state.text.rstrip()) else not candidates.could_end
+        if not sentences.ends_sentence(state.text.rstrip()):
+            return not candidates.could_end
+        goes_on = candidates.mask.traits["joins"][0] and state.text.endswith(".")  # as after the stop in `2.5`
+        return state.is_cut_off or bool(goes_on and candidates.end < LIKELY_END)
 
     def _children(
         self, all_candidates: Sequence[_Candidates], keys: Sequence[Any]

@@ -54,7 +54,7 @@ class DecodeSettings(ConstraintSettings):
     """Fail a text that is cut off, is no answer or has an unsupported claim. Off, only the constraints are checked."""
     claim_checker: str = CLAIM_CHECKER
     """The NLI model that checks claims for `grounded`."""
-    revisions: Annotated[int, Field(ge=0, le=20)] = 2
+    revisions: Annotated[int, Field(ge=0, le=20)] = 3
     """How often a text that fails verification is written again, before its row fails."""
     beam: Annotated[int, Field(ge=1, le=128)] = 5
     """Hypotheses kept per request; 1 is greedy search. Some methods have a default of their own."""

@@ -40,6 +40,13 @@ def test_a_text_goes_back_to_where_its_sentence_could_end():
     assert (model.write({"keywords": ["bag"], "max_chars": 28}), model.searches) == ("The bag is red.", 1)
 
 
+def test_a_decimal_point_at_the_bound_is_no_full_stop():
+    model = ScriptedChat(
+        script((1, "The| bag| is| 2|.|5| kg|.")), pieces=[f" w{number}" for number in range(30)], revisions=0
+    )
+    assert model.row({"keywords": ["bag"], "max_chars": 13}).code == "cut_off"
+
+
 def test_a_text_that_runs_out_of_tokens_is_an_error_although_it_ends_in_a_full_stop():
     items = "|".join(f" Tip| {word}|." for word in ("one", "two", "three", "four", "five", "six"))
     row = ScriptedChat(script((1, f"Tips|.|{items}")), max_tokens=9, revisions=0).row({"keywords": ["Tips"]})
