@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from keystitch.constraints.avoid import Avoid
+from keystitch.constraints.base import Bound
 from keystitch.errors import RowError
 from keystitch.inference.matching import edges
 from keystitch.inference.matching.matcher import Matcher
@@ -44,9 +45,9 @@ def feasible(request: Request) -> Request:
             raise _unsatisfiable(cause)
     _check_room(Matcher(request, request.keywords))
     for name, edge in (("starts_with", request.starts_with), ("ends_with", request.ends_with)):
-        for violation in request.violations(edge) if edge else ():
-            if violation.rule.startswith("max_"):
-                raise _unsatisfiable(f"{name} cannot be met: {violation.message}")
+        for bound in (one for one in request.constraints if edge and isinstance(one, Bound)):
+            if excess := [one.message for one in bound.violations(str(edge)) if one.rule.startswith("max_")]:
+                raise _unsatisfiable(f"{name} cannot be met: {excess[0]}")
     if (request.starts_with or request.ends_with) and not edges.may_overlap(request):
         _check_room(Matcher(request, edges.with_edges(request)))
     return request

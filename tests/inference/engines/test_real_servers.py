@@ -38,7 +38,9 @@ def weights():
 
 
 def load(url, repair="auto"):
-    return Generator.load("tiny", server={"url": url, "repair": repair, "timeout_seconds": 900}, max_tokens=64)
+    return Generator.load(
+        "tiny", server={"url": url, "repair": repair, "timeout_seconds": 900}, max_tokens=64, verify=False
+    )
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,11 @@ def test_keywords_without_spaces_take_no_room_for_any():
         feasible(parse_request({"keywords": ["天气", "渡轮"], "max_chars": 3}, 0))
 
 
+def test_an_ending_may_finish_a_longer_keyword():
+    request = {"keywords": ["New York", "York"], "ends_with": "York and York.", "max_keyword_uses": 1}
+    assert feasible(parse_request(request, 0)).keywords == (("New York",), ("York",))
+
+
 def test_an_avoided_word_may_begin_a_longer_one_and_nothing_else():
     rules = decoding_rules({"keywords": ["Zug"], "avoid": ["in"]}, can_backtrack=True)
     state = rules.write(rules.place(DecodeState(rules.matcher.start), 0, "Zug", glued=False), " In")
