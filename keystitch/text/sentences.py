@@ -17,7 +17,11 @@ _SECOND = regex.compile(
     r"""[ \p{Lu}\p{S}\p{Ps}“‹—†‡*}]|(?<=\p{Ll}{4}\.)\d"""
     r"""|(?<=(?![.!?．])\p{Sentence_Terminal}[\p{Pf}\p{Pe}]?)[ \p{L}\p{N}\p{Ps}“]"""  # 。 and । end no abbreviation
 )
-_OPEN_WORD = regex.compile(r"(?<!\d) (?:(?i:an|the|and|or|but|of|its|their|your|our)|With|For|To|In|[a-z])$")
+_OPEN_WORD = regex.compile(
+    r"(?<!\d) (?:(?i:an|the|and|or|but|of|its|their|your|our)|With|For|To|In|(?<!(?:,|or|and) )[a-z])$"
+)
+#: A text with one of these is English. Others may well end in such a word, as German does in `an`.
+ENGLISH_WORD = regex.compile(r"(?i)\b(?:the|and|of|to|with|for|at|is|are|its|his|their)\b")
 _BEFORE_FIRST_WORD = " \"'“‘„«(¿¡*-「『（\xa0\u202f"
 _CLOSERS = dict(zip('([“"„«»（「『《【', ')]”"“»«）」』》】', strict=True))
 _PAIRED = regex.compile(f"[{regex.escape(''.join([*_CLOSERS, *_CLOSERS.values()]))}]")
@@ -96,7 +100,9 @@ def unclosed(text: str, before: str = "") -> str | None:
 def is_dangling(text: str, language: str = "en") -> bool:
     """Return whether `text` stops where no sentence can: at a joining mark, or at an English article or the like."""
     ending = text.rstrip()[-16:].removesuffix(".")
-    return ending.endswith(tuple(",;:-–—&(")) or (language.startswith("en") and bool(_OPEN_WORD.search(ending)))
+    if ending.endswith(tuple(",;:-–—&(")):
+        return True
+    return language.startswith("en") and bool(_OPEN_WORD.search(ending) and ENGLISH_WORD.search(text))
 
 
 def is_whole_sentence(text: str) -> bool:

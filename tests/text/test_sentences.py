@@ -104,3 +104,19 @@ def test_a_language_is_named_in_english():
 def test_an_unknown_language_is_refused(code):
     with pytest.raises(ValueError, match="not a known language code"):
         language_name(code)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_dangling"),
+    [
+        ("It has a compartment and a p.", True),
+        ("The bag has a strap and.", True),
+        ("Running Jacket: Sleek &", True),
+        ("Dance Jacket For", True),
+        ("The cable is 5 m.", False),
+        ("The answer is a, b or c.", False),
+        ("Der Zug kommt an.", False),
+    ],
+)
+def test_where_no_sentence_can_stop(text, is_dangling):
+    assert sentences.is_dangling(text) == is_dangling

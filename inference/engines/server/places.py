@@ -30,7 +30,6 @@ _OUT_OF_TURN, _NO_GAIN, _AFTERTHOUGHT = 2.0, 3.0, 2.0
 _DETOURS_PER_PLACE = 3
 _CUT = regex.compile(r"(?<=\S)(?:(?=\s)|$|(?=[.,;:!?](?:\s|$))|(?=[。，、！？]))")
 _ARTICLE = regex.compile(r"(?r)(?:\b(a)|(?<=^|[.!?] )(A))n?$")
-_ENGLISH = regex.compile(r"(?i)\b(?:the|and|of|to|with|at|on|is|are|its|his|their)\b")
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ class RepairPlanner:
 
     def _placings(self, cut: int, unplaced: Sequence[int]) -> Iterator[Move]:
         """A keyword that is due, in its likeliest form."""
-        before, is_english = self.text[:cut], bool(_ENGLISH.search(self.text))
+        before, is_english = self.text[:cut], bool(sentences.ENGLISH_WORD.search(self.text))
         for index in unplaced[:1] if self.request.ordered else unplaced:
             options = []
             for word in self.request.keywords[index]:
