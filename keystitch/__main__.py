@@ -1,6 +1,7 @@
 """The `keystitch` program: turns failures into one line and an exit status."""
 
 import contextlib
+import io
 import signal
 import sys
 import traceback
@@ -51,6 +52,8 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop cleans up as Ctrl-C does
     sys.excepthook = _show_crash
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8, as files are, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     status = run(sys.argv[1:])
     with contextlib.suppress(BrokenPipeError):
         sys.stdout.flush()

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 import unicodedata
 
 import pytest
@@ -108,3 +111,11 @@ def test_a_misspelt_field_stops_the_check(cli, tmp_path):
 def test_an_outputs_summary_says_which_columns_are_the_users_own(summary, read):
     values = dict.fromkeys(["keywords", "ends_with", "avoid", "avoids"])
     assert list(without_own_columns(values, {"rows": 1, **summary}, Columns())) == read
+
+
+def test_results_are_utf8_under_any_locale(tmp_path):
+    (tmp_path / "texts.csv").write_text("keywords,text\nшторм,A calm day.\n", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "keystitch", "check", tmp_path / "texts.csv"]
+    done = subprocess.run(command, env=os.environ | locale, capture_output=True, encoding="utf-8", check=False)
+    assert done.returncode == 3 and "keyword 'шторм' is missing" in done.stdout
