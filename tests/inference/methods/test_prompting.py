@@ -37,7 +37,9 @@ def test_a_rows_text_is_neither_a_control_token_nor_a_template(chat_model):
     def controls(request):
         return [token for token in own.encode(request) if token in own.vocabulary.controls]
 
-    assert controls(request) == controls(REQUEST) and own.show(request).count(hostile) == 3
+    # A row with facts gets other examples, so the harmless row has facts too.
+    harmless = parse_request({"keywords": ["storm"], "instruction": "Warn them.", "source": "Wind."}, 0)
+    assert controls(request) == controls(harmless) and own.show(request).count(hostile) == 3
 
 
 def test_a_template_without_a_system_role_gets_it_in_the_first_message(tmp_path):
