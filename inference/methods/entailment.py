@@ -1,5 +1,6 @@
 """How well a text agrees with its source, by a natural language inference model."""
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -26,19 +27,24 @@ class Entailment:
         self.label = labels["entailment"]
 
     @torch.inference_mode()
+    def logits(self, pairs: Sequence[tuple[str, str]], max_tokens: int = sys.maxsize) -> torch.Tensor:
+        """Return a row of logits for each premise and hypothesis. The pairs are run as one batch."""
+        inputs = self.tokenizer(
+            [premise for premise, _ in pairs],
+            [hypothesis for _, hypothesis in pairs],
+            padding=True,
+            truncation=True,
+            max_length=min(max_tokens, self.model.config.max_position_embeddings - 2),
+            split_special_tokens=True,
+            return_tensors="pt",
+        )
+        logits: torch.Tensor = self.model(**inputs.to(self.model.device)).logits
+        return logits
+
     def __call__(self, source: str, texts: Sequence[str]) -> list[float]:
         """For each text, the log-probability that `source` entails it."""
         values: list[float] = []
         for start in range(0, len(texts), _BATCH):
-            batch = list(texts[start : start + _BATCH])
-            inputs = self.tokenizer(
-                [source] * len(batch),
-                batch,
-                padding=True,
-                truncation=True,
-                max_length=self.model.config.max_position_embeddings - 2,
-                split_special_tokens=True,
-                return_tensors="pt",
-            )
-            values += self.model(**inputs.to(self.model.device)).logits.log_softmax(1)[:, self.label].tolist()
+            batch = [(source, text) for text in texts[start : start + _BATCH]]
+            values += self.logits(batch).log_softmax(1)[:, self.label].tolist()
         return values

@@ -11,8 +11,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-
 from keystitch.errors import UsageError
 from keystitch.inference.methods.entailment import Entailment
 from keystitch.inference.revision import clauses, words
@@ -147,26 +145,16 @@ class ClaimChecker:
             pending = {row: pending[row] for row in doubts if spans[row] is None}
         return spans
 
-    @torch.inference_mode()
     def _infer(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
         """Return the probabilities that each premise entails its hypothesis, and that it contradicts it."""
         if not pairs:
             return []
-        tokenizer, model = self._nli.tokenizer, self._nli.model
-        contradiction = [number for number, name in model.config.id2label.items() if name.lower() == "contradiction"]
+        labels = self._nli.model.config.id2label
+        contradiction = [number for number, name in labels.items() if name.lower() == "contradiction"]
         by_length = sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))
         answers: dict[tuple[str, str], tuple[float, float]] = {}
         for start in range(0, len(pairs), _BATCH):
             batch = by_length[start : start + _BATCH]
-            inputs = tokenizer(
-                [premise for premise, _ in batch],
-                [hypothesis for _, hypothesis in batch],
-                padding=True,
-                truncation=True,
-                max_length=min(_MAX_TOKENS, model.config.max_position_embeddings - 2),
-                split_special_tokens=True,
-                return_tensors="pt",
-            )
-            for pair, row in zip(batch, model(**inputs.to(model.device)).logits.softmax(1), strict=True):
+            for pair, row in zip(batch, self._nli.logits(batch, _MAX_TOKENS).softmax(1), strict=True):
                 answers[pair] = row[self._nli.label].item(), row[contradiction].sum().item()
         return [answers[pair] for pair in pairs]

@@ -56,14 +56,15 @@ def answer_faults(request: Request, text: str) -> Iterator[Violation]:
     """Yield why `text` does not answer the request. Nothing that the request itself dictates counts."""
     dictated = "\n".join(request.dictated).casefold()
     given = "\n".join(filter(None, [dictated, request.source, request.instruction, request.draft])).casefold()
+    quotable = dictated + (request.source or "").casefold()
     if answers.is_refusal(text, request.dictated):
         yield Violation(RULE, "the model refused")
     task = _TASK.match(request.instruction or "")[0].strip()
-    is_checked = len(task.split()) > 1 and task.casefold() not in dictated + (request.source or "").casefold()
+    is_checked = len(task.split()) > 1 and task.casefold() not in quotable
     if is_checked and (echo := regex.search(rf"\b{regex.escape(task)}\b", text, regex.IGNORECASE)):
         yield Violation(RULE, "the text repeats the instruction", echo.span())
     for match in _ABOUT_THE_TASK.finditer(text):
-        if match[0].casefold() not in dictated + (request.source or "").casefold():
+        if match[0].casefold() not in quotable:
             yield Violation(RULE, f"the text talks about its task ({match[0]!r})", match.span())
     if (loop := _LOOP.search(text)) and loop[0].casefold() not in given:
         yield Violation(RULE, f"the text repeats itself ({loop[0][:40]!r})", loop.span())

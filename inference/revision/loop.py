@@ -80,8 +80,9 @@ class RevisionLoop:
             faults = self.verifier.faults([(pairs[at][0], answer) for at, answer in todo.items()])
             shorter = {}
             for (at, answer), fault in zip(todo.items(), faults, strict=True):
-                if not (is_shortened and fault):
-                    verdicts[at] = answer, fault
+                if is_shortened and fault:  # The whole text's verdict stands.
+                    continue
+                verdicts[at] = answer, fault
                 if fault and not answer.relations and (start := revisions.shortened(pairs[at][0], answer, fault)):
                     shorter[at] = start
             todo = shorter

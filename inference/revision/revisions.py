@@ -75,7 +75,7 @@ def revised(request: Request, text: str, fault: Violation) -> Request:
     if fault.rule == CLAIMS:
         from keystitch.inference.revision import words  # imports NLTK, which the claims' checker has already done
 
-        if invented := words.new_claims(passage, "\n".join([request.facts or "", *request.dictated])):
+        if invented := words.new_claims(passage, request.evidence):
             bans.append(Avoid(request, phrases.Phrases(invented)))
     if passage:
         bans.append(_NotAgain(request, passage))

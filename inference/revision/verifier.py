@@ -36,7 +36,7 @@ class Verifier:
     def claims(self, pairs: Sequence[tuple[Request, str]]) -> list[Violation | None]:
         """Return each text's first claim that its facts do not support. The checker reads only English."""
         asked = {
-            position: ("\n".join([request.facts or "", *request.dictated]), text)
+            position: (request.evidence, text)
             for position, (request, text) in enumerate(pairs)
             if self.checks_claims(request) and languages.is_english(f"{request.facts}\n{text}", request.language)
         }

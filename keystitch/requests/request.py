@@ -111,6 +111,11 @@ class Request:
         """The strings that the text is told to have: every form of every keyword, and its start and end."""
         return (*sum(self.keywords, ()), *filter(None, [self.starts_with, self.ends_with]))
 
+    @property
+    def evidence(self) -> str:
+        """What can support a claim: the facts, and whatever the text is told to have."""
+        return "\n".join([self.facts or "", *self.dictated])
+
     @functools.cached_property
     def constraints(self) -> tuple[Constraint, ...]:
         return (*(constraint for kind in CONSTRAINTS for constraint in kind.of(self)), *self.custom)
