@@ -116,6 +116,17 @@ class Lease:
         storage.remove(storage.join(self.folder, self._token))
 
 
+def is_held(folder: str, seconds: float) -> bool:
+    """Return whether a live process holds the lease. This waits for its next beat, and changes nothing."""
+    watcher = Lease(folder, seconds)
+    try:
+        if last := watcher._last():
+            watcher._outwait(last)
+    except Busy:
+        return True
+    return False
+
+
 @contextlib.contextmanager
 def holding(folder: str, seconds: float, say: Callable[[str], None] = lambda message: None) -> Iterator[Lease]:
     """Raises `Busy` if another holds the lease. If it is lost, the block is interrupted and can write nothing more."""
