@@ -4,7 +4,7 @@ import itertools
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import IO
 
@@ -15,17 +15,13 @@ from keystitch.config.generate import DecodeSettings, GenerateSettings
 from keystitch.errors import KeystitchError, UsageError
 from keystitch.files import outputs, spool, summaries
 from keystitch.files.requests import Columns, find_requests
-from keystitch.inference.bulk import repair, retries
+from keystitch.inference.bulk import repair, retries, runner
 from keystitch.inference.bulk.scan import RequestScan, scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
-from keystitch.inference.rows import RowWriter
 from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import console, credentials
 from keystitch.storage import claims
 
-#: From here on, `--engine auto` finds Ray's start-up worth its time.
-RAY_FROM_ROWS = 5000
-_SHARDS_WANTED, _SMALLEST_SHARD, _LARGEST_SHARD = 32, 250, 5000
 _OWNED = (summaries.SUMMARY, WORK, summaries.PARTS)
 
 
@@ -74,7 +70,7 @@ def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, de
         plan = storage.read_json(shards.plan_path)
     else:
         shard_rows = storage.read_json(shards.size_path) if storage.exists(shards.size_path) else shard_rows
-        size = shard_rows or min(max(math.ceil(rows / _SHARDS_WANTED), _SMALLEST_SHARD), _LARGEST_SHARD)
+        size = shard_rows or runner.shard_size(rows)
         plan = {"shards": math.ceil(rows / size), "size": size, "rows": rows}
         plan |= {"columns": str(shards.passed), "model": decoding.bundle.reference}
     lines.seek(0)
@@ -97,73 +93,10 @@ def pinned_version(model: str | None, out: str) -> str | None:
     return version
 
 
-class Stopped(KeystitchError):
-    """The job was stopped by its server, or at `max_calls`. No row has failed for it."""
-
-    def __init__(self, cause: str, done: tuple[int, int], usage: Mapping[str, int]) -> None:
-        kept = "{:,} of {:,} rows are done".format(*done)
-        super().__init__(f"{cause}. {kept}, after {console.usage(usage)}. The same command goes on from there.")
-        self.cause = cause
-
-
-def _rows_done(shards: Shards) -> tuple[int, int]:
-    plan, finished = storage.read_json(shards.plan_path), shards.finished()
-    whole = sum(min(plan["size"], plan["rows"] - shard * plan["size"]) for shard in finished)
-    return whole + sum(len(shards.progress(shard)[1]) for shard in shards.begun() - finished), plan["rows"]
-
-
 def _precision_so_far(shards: Shards, out: str) -> str | None:
     if summary := summaries.read_summary(out):
         return summary.get("precision")
     return next((shards.receipt(shard).get("precision") for shard in sorted(shards.finished())), None)
-
-
-def _keeping(
-    precision: str | None, decoding: GenerationConfig, settings: GenerateSettings
-) -> tuple[GenerationConfig, GenerateSettings]:
-    """`auto` is chosen once for a job, although it may go on on another kind of machine."""
-    if not precision or decoding.settings.precision != "auto":
-        return decoding, settings
-    if precision == "int8" and (settings.device == "cuda" or settings.gpus):
-        raise UsageError("the job was started in int8, which is for CPUs. Go on without GPUs, or add --overwrite.")
-    kept = replace(decoding, settings=decoding.settings.model_copy(update={"precision": precision}))
-    return kept, settings.model_copy(update={"device": "cpu"}) if precision == "int8" else settings
-
-
-def _run(
-    shards: Shards, count: int, rows: int, decoding: GenerationConfig, settings: GenerateSettings, ray: str | None
-) -> None:
-    todo = sorted(set(range(count)) - shards.finished())
-    if not todo:
-        return
-    with console.progress("generate") as advance:
-        pace = console.pace("rows", rows)
-
-        def report(done: int) -> None:
-            advance(done / rows, pace(done))
-
-        is_large = settings.actors or settings.gpus or rows >= RAY_FROM_ROWS
-        if settings.engine == "ray" or (settings.engine == "auto" and is_large and decoding.for_workers()):
-            from keystitch.inference.bulk.ray_driver import run_on_ray
-
-            for done in run_on_ray(shards, todo, decoding, settings, ray):
-                report(round(rows * (1 - (len(todo) - done) / count)))
-            return
-        writer = RowWriter(decoding, settings.device, settings.batch_size)
-        saved = sum(len(shards.progress(shard)[1]) for shard in shards.begun() & set(todo))
-        counter = itertools.count(rows - min(rows, round(rows * len(todo) / count)) + saved)
-
-        def on_row() -> None:
-            report(min(next(counter), rows))
-
-        on_row()
-        try:
-            for shard in todo:
-                shards.generate(shard, writer, on_row)
-        except KeystitchError as error:
-            if writer.engine.usage and type(error) is KeystitchError:
-                raise Stopped(str(error), _rows_done(shards), writer.engine.usage) from None
-            raise
 
 
 def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: GenerationConfig) -> None:
@@ -268,7 +201,7 @@ def generate(
             repair.add_new_columns(shards)
             job = claims.recorded(folder) or job  # after a retry, it names the earlier settings too
             try:
-                _run(shards, count, open_rows, *_keeping(precision, decoding, settings), ray_address)
+                runner.run_shards(shards, count, open_rows, *runner.keeping(precision, decoding, settings), ray_address)
             except UsageError:  # the user must change something, and should not need --overwrite for that
                 if not shards.finished() and not shards.begun() and "earlier" not in job:
                     storage.remove(storage.join(shards.folder, WORK))

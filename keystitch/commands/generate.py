@@ -75,7 +75,7 @@ def _many(run: Callable[[str], "Summary"], out: str | None, max_error_rate: floa
     import shutil
     import tempfile
 
-    from keystitch.inference.bulk.job import Stopped
+    from keystitch.inference.bulk.runner import Stopped
     from keystitch.runtime import console
 
     with tempfile.TemporaryDirectory() as scratch:
