@@ -3,7 +3,7 @@
 import contextlib
 import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK, TASKS
 from keystitch.errors import RowError, UsageError
 from keystitch.files import outputs, summaries, texts
-from keystitch.files.records import detect_format, read_records
+from keystitch.files.lakes import table_folder
+from keystitch.files.records import data_files, detect_format, read_records
 from keystitch.files.requests import Columns
 from keystitch.files.tables import Record, column_key
 from keystitch.requests.request import Request
@@ -153,15 +154,19 @@ def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] 
     """`decode` has the job's constraints, for an output that has no summary to give them."""
     path = storage.absolute(output)
     summary = texts.finished_summary(output)
-    if summary and storage.is_folder(path) and (damaged := summaries.damaged_shards(path, summary)):
+    is_shards = summary and not summary["digest"]
+    if summary and is_shards and (damaged := summaries.damaged_shards(path, summary)):
         raise UsageError(f"{output}: is damaged: {next(iter(damaged.values()))}. The command that made it repairs it.")
     answers: list[Answer] = []
     rules = texts.job_settings(summary) if summary else decode or {}
-    for file in storage.expand([output]):
+    for file in data_files([output]):
         kind = detect_format(file)
         if kind == "text":
             raise UsageError(f"{file}: plain text has no keywords to judge by. Generate to .jsonl, .csv or a folder.")
-        for record in read_records(file, kind, _OutputHeader()):
+        records: Iterable[Record] = read_records(file, kind, _OutputHeader())
+        if summary and table_folder(file):  # A Delta table keeps no order.
+            records = sorted(records, key=lambda record: record.values.get("row") or 0)
+        for record in records:
             place = f"{file}, {record.place}"
             answers.append(_read_answer(record, len(answers), place, summary, rules, from_cells=kind == "delimited"))
     if not answers:

@@ -17,10 +17,13 @@ from keystitch import storage
 from keystitch.errors import UsageError, first_line
 from keystitch.files.tables import Header, Record
 
+DELTA_LOG = "_delta_log"
+#: For a store whose endpoint the user gave as http.
+STORAGE_OPTIONS = {"allow_http": "true"}
 _COMMIT = re.compile(r"(.*)/_delta_log/(\d{20})\.json")
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 #: What marks the folder of a table whose files are more than its current rows.
-_MARKS = {"_delta_log": "Delta", ".hoodie": "Hudi", "_versions": "Lance"}
+_MARKS = {DELTA_LOG: "Delta", ".hoodie": "Hudi", "_versions": "Lance"}
 
 
 def table_folder(path: str) -> str | None:
@@ -62,9 +65,14 @@ def _opened(folder: str, version: int | None = None) -> Iterator[Any]:
     from deltalake.exceptions import DeltaError
 
     try:
-        yield DeltaTable(folder, version, {"allow_http": "true"})  # for a store whose endpoint the user gave as http
+        yield DeltaTable(folder, version, STORAGE_OPTIONS)
     except DeltaError as error:
         raise UsageError(f"{folder}: this Delta table cannot be read ({first_line(error)})") from error
+
+
+def newest_commit(folder: str) -> str:
+    with _opened(folder) as table:
+        return f"{folder}/{DELTA_LOG}/{table.version():020}.json"
 
 
 def with_snapshots(pattern: str, paths: Sequence[str]) -> list[str]:
@@ -83,8 +91,7 @@ def with_snapshots(pattern: str, paths: Sequence[str]) -> list[str]:
             raise UsageError(f"{folder}: {kind} tables cannot be read. Export the current rows as Parquet or Delta.")
         if not (f"{folder}/".startswith(f"{given}/") or fnmatch.fnmatch(f"{folder}/", f"{given}/*")):
             raise UsageError(f"{pattern}: is part of a Delta table, and may hold deleted rows. Name {folder} instead.")
-        with _opened(folder) as table:
-            return f"{folder}/_delta_log/{table.version():020}.json"
+        return newest_commit(folder)
 
     for path in paths:
         tables = () if table_folder(path) and path == given else map(snapshot, _folders_above(path, given))
