@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import regex
 
 from keystitch.constraints.base import Violation
-from keystitch.requests import prompts
+from keystitch.requests import examples
 from keystitch.requests.request import Request
 from keystitch.text import answers, languages
 
@@ -39,7 +39,7 @@ def _features(text: str) -> tuple[set[str], set[tuple[str, ...]]]:
     return {word[:5] for word in words if len(word) > 2} - _COMMON, set(runs)
 
 
-_EXAMPLES = [_features(example.references[0]) for example in (*prompts.EXAMPLES, *prompts.PHRASE_EXAMPLES)]
+_EXAMPLES = [_features(example.references[0]) for example in (*examples.GENERAL, *examples.COPY, *examples.PHRASES)]
 
 
 def _borrows(text: str, given: str) -> bool:

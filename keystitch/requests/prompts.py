@@ -3,16 +3,17 @@
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keystitch.constraints.base import CHARS_PER_WORD
+from keystitch.requests import examples as built_in
 from keystitch.requests.request import Request
 from keystitch.text import pairs, relations
 
 SYSTEM = "You are a careful writer. You use the given words exactly, keep to the facts, and reply with the text alone."
 _ONE_SENTENCE = "Write one natural sentence."
-_PHRASE = "Write a headline."
 #: Each further attempt asks for this share of the length before it, since a text that fails is often too long.
 _SHORTER = 0.8
 _FROM_FACTS = "Write a short text from the facts."
@@ -22,6 +23,8 @@ _LONG_FORM = re.compile(
     r"(?i)\b(?:write|draft|compose|create|come up with)\b[^.:]{0,40}\b(?:post|article|essay|story|letter|e-?mail|poem|"
     r"limerick|song|paragraph|page|proposal|report|review|speech|list)s?\b"
 )
+_COPY = re.compile(r"(?i)\b(?:products?|meta description|ads?|advert\w*|listing|shop|SEO|marketing|catalog\w*)\b")
+_SAYS_HOW_TO_START = re.compile(r"(?i)\b(?:start|begin|open|lead)\w* (?:\w+ ){0,2}(?:with|by)\b")
 
 
 class Message(NamedTuple):
@@ -29,60 +32,6 @@ class Message(NamedTuple):
     content: str
 
 
-def _example(reference: str, keywords: str, **fields: Any) -> Request:
-    return Request("", tuple((word,) for word in keywords.split("|")), ordered=False, references=(reference,), **fields)
-
-
-EXAMPLES = (
-    _example("A baker is taking warm bread out of the oven.", "bread|oven|take"),
-    _example(
-        "The Harbour Inn is a cheap hotel in the old town near Castle Gate. It has a rating of 4 out of 5 and does not "
-        "allow pets.",
-        "Harbour Inn|hotel|old town|Castle Gate",
-        instruction="Describe the place.",
-        source="name: Harbour Inn; type: hotel; price: cheap; rating: 4 out of 5; area: old town; petsAllowed: no; "
-        "near: Castle Gate",
-    ),
-    _example(
-        "The Brisa is a quiet table fan with a timer and 3 speeds.",
-        "table fan|quiet",
-        instruction="Describe Brisa: 30 cm; 3 speeds; timer; 45 W",
-        values={"max_chars": 70},
-    ),
-    _example("Two hikers read a map before they crossed the bridge.", "bridge|cross|map|read"),
-)
-PHRASE_EXAMPLES = (
-    _example(
-        "Quiet Table Fan With Timer",
-        "Fan",
-        instruction=_PHRASE,
-        source="name: Brisa Fan; a quiet table fan; 3 speeds; timer",
-        values={"max_chars": 30},
-    ),
-    _example(
-        "Sourdough Baked Every Morning",
-        "Sourdough",
-        instruction=_PHRASE,
-        source="Our bakery makes sourdough bread each morning, from rye.",
-        values={"max_chars": 30},
-    ),
-    _example(
-        "A Tent for Windy Nights",
-        "Tent",
-        instruction=_PHRASE,
-        source="name: Ridge Tent\nIt stands firm in wind, and packs small.",
-        values={"max_chars": 30},
-    ),
-)
-_OF_RELATIONS = tuple(
-    Request("", (), relations=tuple(tuple(triple.split()) for triple in triples.split("|")), references=(reference,))
-    for reference, triples in (
-        ("The driver opened the back door for us.", "opened nsubj driver|opened obj door|door amod back"),
-        ("We want to rent a flat for the summer.", "want xcomp rent|rent obl summer"),
-        ("I can recommend the fish soup and the bread.", "soup compound fish|soup conj bread"),
-        ("She said that the price of the tickets had risen.", "said ccomp risen|price nmod tickets"),
-    )
-)
 #: How English joins a head (0) and its dependent (1), by the labels of Universal Dependencies and of spaCy's models.
 _JOINED = {
     label: pattern
@@ -103,17 +52,6 @@ _JOINED = {
     }.items()
     for label in labels.split()
 }
-#: A base model learns the task from its examples alone, so it needs more of them, and plainer ones.
-_SENTENCES = (
-    _example("Heavy snow closed the road for two days.", "snow|road"),
-    _example("She wrote a letter to her brother last night.", "letter|brother"),
-    _example("The children planted flowers in the school garden.", "children|flowers|garden"),
-    _example("We missed the train because the taxi was late.", "missed the train|taxi"),
-    _example("A doctor examined his knee after the match.", "doctor|knee|match"),
-    _example("Prices rose sharply at the fish market this week.", "rose|market"),
-    _example("He plays the piano while his wife sings.", "piano|sings"),
-    _example("An old cat was sleeping under the kitchen table.", "cat|sleeping|table"),
-)
 
 
 def _range(least: float, most: float, unit: str) -> str:
@@ -158,7 +96,7 @@ def describe(request: Request) -> str:
     """Return the user's message for a request."""
     is_one = _is_short(request) and request.least.sentences <= 1 and request.least.words <= _SHORT_WORDS / 2
     task = (
-        _PHRASE
+        built_in.HEADLINE
         if request.is_phrase
         else _FROM_FACTS
         if request.source
@@ -198,18 +136,41 @@ def in_words(source: Sequence[pairs.Piece]) -> str:
     return "\n".join(lines)
 
 
+def _is_copy(request: Request) -> bool:
+    return bool(request.facts and _COPY.search(request.instruction or ""))
+
+
+def _built_in_examples(request: Request) -> Sequence[Request]:
+    if not _is_short(request) or not request.language.lower().startswith("en") or request.draft:
+        return ()
+    if request.relations:
+        return built_in.OF_RELATIONS
+    if request.is_phrase:
+        return built_in.PHRASES
+    if _is_copy(request):
+        return built_in.COPY
+    # Words of an example without facts would stray into a text about facts.
+    return [one for one in built_in.GENERAL if one.instruction or not request.facts]
+
+
+def _opening(request: Request) -> str:
+    """The facts choose it, so that a row's text does not depend on the other rows. A revision takes the next."""
+    if request.starts_with or _SAYS_HOW_TO_START.search(request.instruction or ""):
+        return ""
+    return built_in.OPENINGS[(zlib.crc32(str(request.facts).encode()) + request.attempt) % len(built_in.OPENINGS)]
+
+
 def conversation(request: Request, system: str | None, examples: Sequence[Request] | None) -> list[Message]:
     """Without `examples` of the user's, a request for a short English text gets the built-in ones."""
-    if examples is None:
-        fits = _is_short(request) and request.language.lower().startswith("en")
-        shown = _OF_RELATIONS if request.relations else PHRASE_EXAMPLES if request.is_phrase else EXAMPLES
-        # Words of an example without facts would stray into a text about facts.
-        has_facts = request.facts and shown is EXAMPLES
-        examples = [one for one in shown if one.instruction or not has_facts] if fits and not request.draft else ()
+    examples = _built_in_examples(request) if examples is None else examples
+    questions = [describe(one) for one in (*examples, request)]
+    if examples is built_in.COPY:
+        openings = (*built_in.OPENINGS, _opening(request))
+        questions = [f"{question}\n{opening}".rstrip() for question, opening in zip(questions, openings, strict=True)]
     messages = [Message("system", SYSTEM if system is None else system)] if system != "" else []
-    for example in examples:
-        messages += [Message("user", describe(example)), Message("assistant", example.references[0])]
-    return [*messages, Message("user", describe(request))]
+    for question, example in zip(questions, examples, strict=False):
+        messages += [Message("user", question), Message("assistant", example.references[0])]
+    return [*messages, Message("user", questions[-1])]
 
 
 def _corrections(request: Request, text: str) -> list[str]:
@@ -226,9 +187,12 @@ def correction(request: Request, text: str) -> str:
 def few_shot(request: Request, system: str | None, examples: Sequence[Request] | None) -> str:
     """A document for a model with no chat template to go on with. A line break ends each answer."""
     if examples is None and not (system or request.instruction or request.source):
-        shown = [(", ".join(choices[0] for choices in one.keywords), one.references) for one in (*_SENTENCES, request)]
+        shown = [
+            (", ".join(choices[0] for choices in one.keywords), one.references)
+            for one in (*built_in.SENTENCES, request)
+        ]
         answered = "".join(f"Words: {words}\nSentence: {references[0]}\n\n" for words, references in shown[:-1])
         return f"{answered}Words: {shown[-1][0]}\nSentence:"
     shapes = {"system": "{}\n\n", "user": "Task: {}\nAnswer:", "assistant": " {}\n\n"}
-    messages = conversation(request, system or "", EXAMPLES if examples is None else examples)
+    messages = conversation(request, system or "", built_in.GENERAL if examples is None else examples)
     return "".join(shapes[role].format(content) for role, content in messages)
