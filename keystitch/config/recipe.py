@@ -1,6 +1,6 @@
 """A recipe: the settings of every stage."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -9,6 +9,7 @@ from pydantic import (
 from pydantic import model_validator as validator
 
 from keystitch.config.base import Settings
+from keystitch.config.fields import FieldSettings
 from keystitch.config.generate import DecodeSettings, GenerateSettings
 from keystitch.config.methods import METHODS, RELATION_METHOD, Method, trained_as
 from keystitch.config.prepare import PrepareSettings
@@ -53,6 +54,10 @@ class Recipe(Settings):
     predictor: EncoderSettings = EncoderSettings()
     classifier: EncoderSettings = EncoderSettings()
     decode: DecodeSettings = DecodeSettings()
+    fields: dict[str, FieldSettings] = {}  # noqa: RUF012 - pydantic copies it
+    """The [columns that `generate` fills](../catalogues.md), each with its request. Unset, it writes one text a row."""
+    near_duplicates: Literal["rewrite", "report", "ignore"] = "rewrite"
+    """What `generate` does when rows that have facts get nearly the same text."""
     by_method: dict[Method, MethodChanges] = {}  # noqa: RUF012 - pydantic copies it
     """Changes to `train` and `decode` for one method, so that each is compared at its best."""
     generate: GenerateSettings = GenerateSettings()

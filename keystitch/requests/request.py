@@ -9,6 +9,7 @@ import regex
 
 from keystitch.constraints import CONSTRAINTS, JOB_FIELDS, ROW_FIELDS
 from keystitch.constraints.base import NOTHING, UNLIMITED, Budget, Constraint, Incremental, Violation
+from keystitch.constraints.differs import Differs
 from keystitch.constraints.fields import Field, as_list, as_phrases, as_text, invalid, is_blank, passage
 from keystitch.constraints.keywords import with_forms
 from keystitch.errors import UsageError
@@ -74,16 +75,26 @@ class Request:
     """The user's own text, which is to be changed as little as possible."""
     attempt: int = 0
     """How many texts for this request have been turned down."""
+    unlike: tuple[str, ...] = ()
+    """Texts that this one must differ from."""
+    note: str | None = None
+    """Why a reviewer has rejected the last of those."""
 
     def for_job(self, settings: Mapping[str, Any], custom: tuple[Constraint, ...] = ()) -> "Request":
         """Return the request under a job's `decode` settings, of which only the constraints' fields are read."""
         settings = {name: settings[name] for name in JOB_FIELDS if settings.get(name)} | dict(self.settings)
         keywords, capitalised = with_forms(self.keywords, settings)
+        custom = (*custom, Differs(self.unlike, self.note)) if self.unlike else custom
         return replace(self, keywords=keywords, capitalised=capitalised, settings=settings, custom=custom)
 
     @property
     def own_keywords(self) -> int:
         return len(self.keywords) - self.relation_words
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether the likeliest text is known not to do."""
+        return bool(self.attempt or self.unlike)
 
     @property
     def starts_with(self) -> str | None:
