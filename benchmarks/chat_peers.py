@@ -22,7 +22,7 @@ from benchmarks.quality import Texts, is_satisfied
 from benchmarks.timing import cpu_time
 from keystitch import Generator
 from keystitch.inference.engines.local import LocalEngine
-from keystitch.inference.engines.server.dialect import SamplingParams
+from keystitch.inference.engines.repair.writer import SamplingParams
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.runner.prefixes import common_length
 from keystitch.inference.runner.scores import Scores
@@ -270,7 +270,8 @@ class ServerPeer:
 
     def _write(self, request: Request, temperature: float = 0.0, seed: int = 0) -> str:
         params = SamplingParams(self.limit, temperature, seed=seed)
-        return str(self.engine.endpoint.write(prompts.conversation(request, None, None), params).text)
+        call = self.engine.endpoint.write(prompts.conversation(request, None, None), params)
+        return str(self.engine.loop.wait_for(call).text)
 
     def prompt(self, requests: Sequence[Request]) -> Texts:
         with ThreadPoolExecutor(self.concurrency) as pool:

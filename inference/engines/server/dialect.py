@@ -1,11 +1,12 @@
 """Calls in the form that one server takes, and telling a row's failure from the server's."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from keystitch.errors import KeystitchError, UsageError
+from keystitch.inference.engines.repair.writer import TOP_LOGPROBS, SamplingParams
 from keystitch.inference.engines.server.client import CallFailed, Client
-from keystitch.inference.engines.server.replies import Completion, escaped
+from keystitch.inference.engines.server.completions import Completion, escaped
 from keystitch.requests.prompts import Message
 
 #: What a server may reject, and how its message then names it. Without a name, the first four are given up in turn.
@@ -30,22 +31,18 @@ _LEAST_TOKENS = 16
 Prompt = Sequence[Message] | str
 
 
-class SamplingParams(NamedTuple):
-    max_tokens: int
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
-
-
 class Dialect:
-    def __init__(self, client: Client, greeting: Prompt, typical: Prompt, params: SamplingParams) -> None:
-        """Find what the server takes by sending `greeting`. `typical` is like a row's prompt, and tests its health."""
-        self.client, self.url, self._typical, self._params = client, client.settings.url, typical, params
-        self.reasons = False
+    def __init__(self, client: Client, typical: Prompt, params: SamplingParams) -> None:
+        """`typical` is like a row's prompt, and tests the server's health."""
+        self.client, self.url, self._typical, self._params = client, client.url, typical, params
+        self.reasons = self.has_logprobs = False
         self._rejected: set[str] = set()
+
+    async def greet(self, greeting: Prompt) -> None:
+        """Find what the server takes, by sending `greeting` until it passes."""
         while True:
             try:
-                self.has_logprobs = bool(self._complete(greeting, params, {}).choices[0].logprobs)
+                self.has_logprobs = bool((await self._complete(greeting, self._params, {})).choices[0].logprobs)
                 return
             except CallFailed as failure:
                 self._rejected.add(self._to_give_up(failure))
@@ -74,7 +71,7 @@ class Dialect:
             return UsageError(f"{self.url}: {problem} ({failure})")
         return KeystitchError(f"{self.url}: is not answering ({failure})")
 
-    def _post(
+    async def _post(
         self, prompt: Prompt, params: SamplingParams, fields: Mapping[str, Any], retries: int | None = None
     ) -> Completion:
         body: dict[str, Any] = params._asdict() | {"top_p": params.top_p if params.top_p < 1 else None}
@@ -87,11 +84,11 @@ class Dialect:
                 prompt = [Message("user", f"{prompt[0].content}\n\n{prompt[1].content}"), *prompt[2:]]
             body["messages"] = [{"role": role, "content": escaped(content)} for role, content in prompt]
             body["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
-            body |= {} if "logprobs" in self._rejected else {"logprobs": True, "top_logprobs": 20}
+            body |= {} if "logprobs" in self._rejected else {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
             body |= {"max_completion_tokens": params.max_tokens} if "max_tokens" in self._rejected else {}
-        return self.client.post(route, body | dict.fromkeys(self._rejected) | dict(fields), retries=retries)
+        return await self.client.post(route, body | dict.fromkeys(self._rejected) | dict(fields), retries=retries)
 
-    def _complete(
+    async def _complete(
         self, prompt: Prompt, params: SamplingParams, fields: Mapping[str, Any], retries: int | None = None
     ) -> Completion:
         """Fit the limit on tokens: raise it once for reasoning, and halve it while it overflows the context."""
@@ -99,7 +96,7 @@ class Dialect:
         limit = params.max_tokens + _REASONING_TOKENS * is_raised
         while True:
             try:
-                completion = self._post(prompt, params._replace(max_tokens=limit), fields, retries)
+                completion = await self._post(prompt, params._replace(max_tokens=limit), fields, retries)
                 self.reasons |= completion.has_reasoned
                 if is_raised or not (completion.is_cut_off and self.reasons):
                     return completion
@@ -112,33 +109,37 @@ class Dialect:
             self.reasons = is_raised = True
             limit += _REASONING_TOKENS
 
-    def _check_health(self, failure: CallFailed) -> None:
+    async def _check_health(self, failure: CallFailed) -> None:
         """Stop the job if `failure` would befall every row, which a typical call shows."""
         is_rate_limit = failure.status == 429 and not failure.says("too large")
         if is_rate_limit or failure.status in (401, 402) or failure.says(_NO_CREDIT):
             raise self._outage(failure)
         try:
-            self._complete(self._typical, self._params, {}, retries=0)
+            await self._complete(self._typical, self._params, {}, retries=0)
         except CallFailed as general:
             raise self._outage(general) from None
 
-    def complete(self, prompt: Prompt, params: SamplingParams, fields: Mapping[str, Any] | None = None) -> Completion:
+    async def complete(
+        self, prompt: Prompt, params: SamplingParams, fields: Mapping[str, Any] | None = None
+    ) -> Completion:
         """Raise `CallFailed` only if the fault is this call's: it is rejected, or fails twice, while others pass."""
         for retries in (None, 0):
             try:
-                return self._complete(prompt, params, fields or {}, retries)
+                return await self._complete(prompt, params, fields or {}, retries)
             except CallFailed as error:
                 failure = error
-            self._check_health(failure)
+            await self._check_health(failure)
             if failure.is_about_content:
                 break
         raise failure
 
-    def probe(self, prompt: Prompt, max_tokens: int, fields: Mapping[str, Any] | None = None) -> Completion | None:
+    async def probe(
+        self, prompt: Prompt, max_tokens: int, fields: Mapping[str, Any] | None = None
+    ) -> Completion | None:
         """Return the reply to a small call, or None if the server does not take it."""
         try:
-            return self._post(prompt, SamplingParams(max_tokens), fields or {})
+            return await self._post(prompt, SamplingParams(max_tokens), fields or {})
         except CallFailed as failure:
             if not failure.is_about_content and failure.status not in (404, 405):
-                self._check_health(failure)
+                await self._check_health(failure)
             return None

@@ -1,16 +1,16 @@
 """What a server can do, found by small calls when it is first needed, and the calls that make use of it."""
 
-import functools
-import threading
+import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from keystitch.config.server import Repair
-from keystitch.errors import UsageError
+from keystitch.errors import ErrorCode, RowError, UsageError
+from keystitch.inference.engines.repair.replies import Reply
+from keystitch.inference.engines.repair.writer import SamplingParams
 from keystitch.inference.engines.server.client import CallFailed, Client
-from keystitch.inference.engines.server.dialect import Dialect, Prompt, SamplingParams
-from keystitch.inference.engines.server.replies import Reply, read_reply
+from keystitch.inference.engines.server.dialect import Dialect, Prompt
 from keystitch.models.served import ServerConfig
 from keystitch.requests.prompts import Message
 from keystitch.requests.request import parse_request
@@ -39,80 +39,92 @@ class Continuation(NamedTuple):
 
 
 class Endpoint:
-    def __init__(self, decoding: ServerConfig) -> None:
-        server, settings = decoding.server, decoding.settings
-        self.client, self._probing = Client(server), threading.Lock()
-        self.client.check_model()
-        self.has_chat = server.repair != "completions"
-        params = SamplingParams(settings.max_tokens, settings.temperature, settings.top_p)
-        typical = decoding.conversation(parse_request({"keywords": ["hello"]}, 0))
-        greeting = [*(message for message in typical if message.role == "system"), _HELLO]
-        if self.has_chat:
-            self.dialect = Dialect(self.client, greeting, typical, params)
-        else:
-            self.dialect = Dialect(self.client, "Hello,", "Hello,", params._replace(max_tokens=16))
-        if server.repair != "auto" and not self.can(server.repair):
-            raise UsageError(f"{server.url}: did not pass the probe for {server.repair}. Set server.repair to auto.")
+    def __init__(self, dialect: Dialect, repair: str) -> None:
+        self.dialect, self._repair, self.has_chat = dialect, repair, repair != "completions"
+        self._probing = asyncio.Lock()
+        self._found: dict[Repair, Any] = {"feedback": True}
+        """What the probe for each way of repair has found, once it has run."""
 
-    def _probe_text(self, prompt: Prompt, max_tokens: int, fields: Mapping[str, Any] | None = None) -> str:
-        completion = self.dialect.probe(prompt, max_tokens, fields)
+    @classmethod
+    async def connect(cls, client: Client, decoding: ServerConfig) -> "Endpoint":
+        """Fail at once on a wrong address, key or model, or on a way of repair that the server lacks."""
+        repair, settings = decoding.server.repair, decoding.settings
+        await client.check_model()
+        params = SamplingParams(settings.max_tokens, settings.temperature, settings.top_p)
+        if repair == "completions":
+            dialect = Dialect(client, "Hello,", params._replace(max_tokens=16))
+            await dialect.greet("Hello,")
+        else:
+            dialect = Dialect(
+                client, typical := decoding.conversation(parse_request({"keywords": ["hello"]}, 0)), params
+            )
+            await dialect.greet([*(message for message in typical if message.role == "system"), _HELLO])
+        endpoint = cls(dialect, repair)
+        if repair != "auto" and not await endpoint.can(repair):
+            raise UsageError(f"{client.url}: did not pass the probe for {repair}. Set server.repair to auto.")
+        return endpoint
+
+    async def _probe_text(self, prompt: Prompt, max_tokens: int, fields: Mapping[str, Any] | None = None) -> str:
+        completion = await self.dialect.probe(prompt, max_tokens, fields)
         return completion.text if completion else ""
 
-    def _prompt_tokens(self, prompt: Prompt, fields: Mapping[str, Any] | None = None) -> int:
-        completion = self.dialect.probe(prompt, 1, fields)
-        return (completion and completion.prompt_tokens) or 0
+    async def _prompt_tokens(self, prompt: Prompt, fields: Mapping[str, Any] | None = None) -> int:
+        completion = await self.dialect.probe(prompt, 1, fields)
+        return completion.prompt_tokens if completion else 0
 
-    def _leaves_turn_open(self, fields: Mapping[str, Any]) -> bool:
+    async def _leaves_turn_open(self, fields: Mapping[str, Any]) -> bool:
         """Tell by the prompt's length, whatever the model writes: a turn that is closed adds its template's tokens."""
         begun = [_HELLO, Message("assistant", _ONE_TOKEN)]
-        length = self._prompt_tokens(begun, fields)
-        if not length or length != self._prompt_tokens([_HELLO]) + 1:
+        length = await self._prompt_tokens(begun, fields)
+        if not length or length != await self._prompt_tokens([_HELLO]) + 1:
             return False
         # A server that only estimates its counts from the characters would pass so far.
-        return self._prompt_tokens([*begun, Message("user", _ONE_TOKEN)]) > length + 2
+        return await self._prompt_tokens([*begun, Message("user", _ONE_TOKEN)]) > length + 2
 
-    @functools.cached_property
-    def _continuation(self) -> Continuation | None:
+    async def _continuation(self) -> Continuation | None:
         for fields in (_CONTINUE, {}):
-            if not (completion := self.dialect.probe([_HELLO, Message("assistant", _PASSWORD)], 1, fields)):
+            if not (completion := await self.dialect.probe([_HELLO, Message("assistant", _PASSWORD)], 1, fields)):
                 continue
             if completion.text.startswith(_PASSWORD):
                 return Continuation(fields, echoes=True)
             if completion.has_reasoned:  # the server would take a continuation for reasoning
                 return None
             recital = [_RECITAL, Message("assistant", _RECITED)]  # for a server whose counts say nothing
-            if self._leaves_turn_open(fields) or self._probe_text(recital, 4, fields).startswith("ur"):
+            if await self._leaves_turn_open(fields) or (await self._probe_text(recital, 4, fields)).startswith("ur"):
                 return Continuation(fields, echoes=False)
             return None
         return None
 
-    @functools.cached_property
-    def _completes(self) -> bool:
+    async def _completes(self) -> bool:
         """Ollama puts the prompt into a chat template, which shows as more tokens than a BOS and a space."""
-        return 0 < self._prompt_tokens(_ONE_TOKEN) <= 3 or self._probe_text(_RECITED, 2).startswith("ur")
+        return 0 < await self._prompt_tokens(_ONE_TOKEN) <= 3 or (await self._probe_text(_RECITED, 2)).startswith("ur")
 
-    @functools.cached_property
-    def _grammar_field(self) -> Callable[[str], dict[str, Any]] | None:
+    async def _grammar_field(self) -> Callable[[str], dict[str, Any]] | None:
         grammar = f'root ::= "{_PASSWORD}"'
-        return next((one for one in _GRAMMAR_FIELDS if self._probe_text([_HELLO], 16, one(grammar)) == _PASSWORD), None)
+        for field in _GRAMMAR_FIELDS:
+            if await self._probe_text([_HELLO], 16, field(grammar)) == _PASSWORD:
+                return field
+        return None
 
-    def can(self, repair: Repair) -> bool:
-        if self.client.settings.repair not in ("auto", repair):
+    async def can(self, way: Repair) -> bool:
+        if self._repair not in ("auto", way):
             return False
-        probe = {"prefix": "_continuation", "completions": "_completes", "grammar": "_grammar_field"}.get(repair)
-        with self._probing:
-            return not probe or bool(getattr(self, probe))
+        probes = {"prefix": self._continuation, "completions": self._completes, "grammar": self._grammar_field}
+        async with self._probing:
+            if way not in self._found:
+                self._found[way] = await probes[way]()
+        return bool(self._found[way])
 
-    def _is_truncated(self, messages: Sequence[Message], length: int, fields: Mapping[str, Any]) -> bool:
+    async def _is_truncated(self, messages: Sequence[Message], length: int, fields: Mapping[str, Any]) -> bool:
         """Ollama silently cuts a prompt to its context, or drops the request before a prefix. Then it cannot grow."""
         last = max(at for at, message in enumerate(messages) if message.role == "user")
         is_dropped = last < len(messages) - 1 and len(messages[last].content.split()) > max(length, _CONTEXT_STEP)
         if not length or (length % _CONTEXT_STEP and not is_dropped):
             return False
         longer = [*messages[:last], Message("user", f"{messages[last].content} {_RECITED}"), *messages[last + 1 :]]
-        return self._prompt_tokens(longer, fields) == length
+        return await self._prompt_tokens(longer, fields) == length
 
-    def write(
+    async def write(
         self,
         prompt: Prompt,
         params: SamplingParams,
@@ -126,15 +138,17 @@ class Endpoint:
         if isinstance(prompt, str):
             prompt = f"{prompt} {prefix}".rstrip()
         elif prefix:
-            assert self._continuation
-            prompt, fields = [*prompt, Message("assistant", prefix)], self._continuation.fields
-            echo = prefix if self._continuation.echoes else ""
+            prompt, fields = [*prompt, Message("assistant", prefix)], self._found["prefix"].fields
+            echo = prefix if self._found["prefix"].echoes else ""
         elif grammar:
-            assert self._grammar_field
-            fields = self._grammar_field(grammar)
-        completion = self.dialect.complete(prompt, params, fields)
-        if not isinstance(prompt, str) and self._is_truncated(prompt, completion.prompt_tokens or 0, fields):
-            raise CallFailed(413, "it has cut the prompt short, since its context is too small")
-        reply = read_reply(completion, protected, prefix, echo)
+            fields = self._found["grammar"](grammar)
+        try:
+            completion = await self.dialect.complete(prompt, params, fields)
+            if not isinstance(prompt, str) and await self._is_truncated(prompt, completion.prompt_tokens, fields):
+                raise CallFailed(413, "it has cut the prompt short, since its context is too small")
+        except CallFailed as failure:
+            code: ErrorCode = "unsupported" if failure.is_about_content else "search_failed"
+            raise RowError(code, f"the server answers other requests, but not this one ({failure})") from None
+        reply = completion.as_reply(protected, prefix, echo)
         # Reasoning whose opening tag is in the template looks like an answer until it ends.
         return replace(reply, text="", steps={}) if completion.is_cut_off and self.dialect.reasons else reply

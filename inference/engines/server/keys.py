@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from keystitch.errors import UsageError
 
 _OPENAI_KEY, _OPENAI_URL = "OPENAI_API_KEY", "OPENAI_BASE_URL"
+_PROVIDER_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 
 
 class Key(NamedTuple):
@@ -47,3 +48,13 @@ def key_for(url: str) -> Key:
     if not (value.isascii() and value.isprintable()):
         raise UsageError(f"{variable} has a character that no key has")
     return Key(variable, value, is_provider)
+
+
+def headers(key: Key) -> dict[str, str]:
+    """Return the headers that carry the key. Only the provider also gets those that OpenAI's own client would add."""
+    found = {"Authorization": f"Bearer {key.value or 'none'}"}
+    if key.is_provider:
+        found |= {name: value for name, variable in _PROVIDER_HEADERS.items() if (value := os.environ.get(variable))}
+        lines = (line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
+        found |= {name.strip().title(): value.strip() for name, colon, value in lines if colon}
+    return found

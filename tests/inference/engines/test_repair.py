@@ -4,11 +4,13 @@ import threading
 import pytest
 
 from keystitch import Generator, KeystitchError, UsageError
-from keystitch.inference.engines.server.places import Move, RepairPlanner
-from keystitch.inference.engines.server.replies import Completion, Step, read_reply
+from keystitch.inference.engines.repair.places import Move, RepairPlanner
+from keystitch.inference.engines.repair.replies import Step
+from keystitch.inference.engines.server.completions import parse_completion
+from keystitch.requests.prompts import Message
 from keystitch.requests.request import parse_request
 from support.checker import check
-from support.stand_in import forgetful, obedient, serving
+from support.stand_in import error, forgetful, obedient, serving
 
 REQUEST = {"keywords": ["storm", "ferry", "New York"]}
 
@@ -87,7 +89,8 @@ def test_the_likeliest_place_is_tried_first_and_the_article_follows():
 def test_tokens_are_placed_in_the_text_although_some_are_half_a_character():
     tokens = [{"token": token, "logprob": -1.0} for token in (" caf", "\\xc3", "\\xa9", " now", "")]
     choice = {"message": {"content": "The café now"}, "logprobs": {"content": tokens}}
-    assert list(read_reply(Completion(choices=[choice]), (), "The", "The").steps) == [3, 8, 12]
+    completion = parse_completion(json.dumps({"choices": [choice]}).encode())
+    assert list(completion.as_reply((), "The", "The").steps) == [3, 8, 12]
 
 
 @pytest.mark.parametrize("content", ["A storm.", "<think>A storm?</think> Sure! A storm.<|im_end|>"])
@@ -190,10 +193,14 @@ def test_calls_run_at_once_up_to_the_setting():
 
 def test_retry_after_is_honoured(monkeypatch):
     faults, waits = [(503, {}), (429, {"retry-after-ms": "", "Retry-After": "37"})], []
+
+    async def wait(seconds):
+        waits.append(seconds)
+
     with serving() as server:
         generator = load(server)
         server.fault = lambda words, body: faults.pop() if faults else None
-        monkeypatch.setattr("time.sleep", waits.append)
+        monkeypatch.setattr("asyncio.sleep", wait)
         check(REQUEST, generator.generate([REQUEST])[0])
     assert waits[0] == pytest.approx(37, abs=1) and len(waits) == 2
 
@@ -220,3 +227,22 @@ def test_after_an_outage_the_next_call_pays_only_for_the_rest():
         server.fault = lambda words, body: None
         assert all(row["text"] for row in generator.generate(requests))
     assert server.rows_asked().count("a") == 1
+
+
+def test_questions_are_answered_in_order_and_counted_even_between_two_rows():
+    questions = [[Message("user", f"Use these words: {word}")] for word in ("yes", "poison", "no")]
+    with serving() as server:
+        server.fault = lambda words, body: words == ["poison"] and error(400, "flagged")
+        engine = load(server, {"concurrency": 2})._engine
+        for _ in engine.generate([parse_request({"keywords": [word]}, 0) for word in "abc"]):
+            assert engine.ask(questions, max_tokens=4) == ["We saw yes.", "", "We saw no."]
+    asked = next(body for body in server.calls if len(body["messages"]) == 1)
+    assert (asked["max_tokens"], asked["temperature"], engine.usage["calls"]) == (4, 0, server.answered)
+
+
+def test_a_log_probability_that_json_cannot_hold_costs_no_row():
+    tops = [{"token": "x", "logprob": float("-inf")}, {"token": ".", "logprob": -1.0}]
+    tokens = [{"token": token, "logprob": -1.0, "top_logprobs": tops} for token in ("A", " storm", ".")]
+    with serving(lambda *_: {"message": {"content": "A storm."}, "logprobs": {"content": tokens}}) as server:
+        [(_, [found])] = load(server)._engine.generate([parse_request({"keywords": ["storm"]}, 0)])
+    assert (found.text, found.score, found.stops) == ("A storm.", -1.0, (0, 1, 7))

@@ -1,23 +1,18 @@
-"""One text for one request: ask, check, and repair what falls short by whatever the server can do."""
+"""One text for one request: ask, check, and repair what falls short by whatever its writer can do."""
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from keystitch.config.generate import DecodeSettings
-from keystitch.config.server import Repair
 from keystitch.constraints.base import Violation
-from keystitch.errors import ErrorCode, RowError
+from keystitch.errors import RowError
 from keystitch.inference.engines.base import LIKELY_END, RETRY_TEMPERATURE, Candidate
-from keystitch.inference.engines.server.client import CallFailed
-from keystitch.inference.engines.server.dialect import SamplingParams
-from keystitch.inference.engines.server.endpoint import Endpoint
-from keystitch.inference.engines.server.grammar import keyword_grammar
-from keystitch.inference.engines.server.places import Move, RepairPlanner
-from keystitch.inference.engines.server.replies import Reply, Step
-from keystitch.requests import prompts
-from keystitch.requests.prompts import Message
+from keystitch.inference.engines.repair.grammar import keyword_grammar
+from keystitch.inference.engines.repair.places import Move, RepairPlanner
+from keystitch.inference.engines.repair.replies import Reply, Step
+from keystitch.inference.engines.repair.writer import SamplingParams, Writer
 from keystitch.requests.request import Request
 from keystitch.text import sentences
 
@@ -27,20 +22,11 @@ _MAX_FAULTS = 3
 
 
 class Repairer:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        request: Request,
-        settings: DecodeSettings,
-        examples: Sequence[Request] | None,
-        earlier: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, writer: Writer, request: Request, settings: DecodeSettings, earlier: Sequence[str] = ()) -> None:
         """`earlier` are the row's other texts, which this one must differ from."""
-        self.endpoint, self.request, self.settings, self.earlier = endpoint, request, settings, earlier
-        self.messages = prompts.conversation(request, settings.system, examples)
-        self.document = prompts.few_shot(request, settings.system, examples)
-        self.protected = request.dictated
-        self.calls, self.most_calls = 0, endpoint.client.settings.calls_per_row
+        self.writer, self.request, self.settings, self.earlier = writer, request, settings, earlier
+        self.calls, self.most_calls = 0, writer.most_attempts
+        self.opening = Move(request.starts_with or "", 0.0)
         self.moves: list[Move] = []
         self.tried: set[str] = set()
         self.nearest: tuple[str, list[Violation]] | None = None
@@ -61,33 +47,20 @@ class Repairer:
             int.from_bytes(hashlib.blake2b(key, digest_size=4).digest()) >> 1,
         )
 
-    def _continuation(self) -> Repair | None:
-        return next((way for way in ("prefix", "completions") if self.endpoint.can(way)), None)
+    async def _can_continue(self) -> bool:
+        return await self.writer.can("prefix") or await self.writer.can("completions")
 
-    def _go_on(self, prefix: str, *, sampled: bool = False) -> Reply:
-        way = self._continuation() if prefix or not self.endpoint.has_chat else None
-        params = self._params(sampled=sampled)
-        if way:
-            prompt = self.messages if way == "prefix" else self.document
-            return self.endpoint.write(prompt, params, self.protected, prefix)
-        *before, last = self.messages
-        opening = f"\nStart with: {prefix}" if prefix else ""
-        return self.endpoint.write([*before, Message(last.role, last.content + opening)], params, self.protected)
-
-    def _ask_again(self) -> Reply:
+    async def _ask_again(self) -> Reply:
         """Every other time from the start, since a small model that is shown its text tends to repeat it."""
-        if not self.nearest or not self.endpoint.has_chat or self.calls % 2 == 0:
-            return self._go_on(self.request.starts_with or "", sampled=True)
-        text = self.nearest[0]
-        correction = prompts.correction(self.request, text)
-        turns = [*self.messages, Message("assistant", text), Message("user", correction)]
-        return self.endpoint.write(turns, self._params(sampled=self.calls > 1), self.protected)
+        if not self.nearest or not self.writer.has_chat or self.calls % 2 == 0:
+            return await self.writer.go_on(self.opening.prefix, self._params(sampled=True))
+        return await self.writer.correct(self.nearest[0], self._params(sampled=self.calls > 1))
 
     def _problems(self, text: str) -> list[Violation]:
         repeated = [Violation("outputs", "the text was written before")] * (text in self.earlier)
         return [*self.request.violations(text), *repeated]
 
-    def _best_move(self) -> Move | None:
+    def _best_move(self, *, may_call: bool) -> Move | None:
         left = self.most_calls - self.calls
         urgency = max(1, self.calls / 2)  # a model that has missed keywords so often will go on missing them
 
@@ -96,49 +69,43 @@ class Repairer:
             return move.cost + urgency * move.outlook + shortfall
 
         for move in sorted(self.moves, key=cost):
-            if move.prefix in self.tried or not (move.is_final or (left and self._continuation())):
+            if move.prefix in self.tried or not (move.is_final or may_call):
                 continue
             self.tried.add(move.prefix)
             if not move.is_final or not self._problems(move.prefix):
                 return move
         return None
 
-    def _attempts(self) -> Iterator[tuple[Move, Reply]]:
-        opening = Move(self.request.starts_with or "", 0.0)
-        yield opening, self._go_on(opening.prefix)
-        while True:
-            left, request = self.most_calls - self.calls, self.request
-            # Places that no log-probability has ranked are guesses, so the model is asked first.
-            asks_first = not self.endpoint.dialect.has_logprobs and self.calls < self.most_calls // 3
-            is_last_chance = left == 1 < self.calls or not self._continuation()
-            if left and request.keywords and is_last_chance and self._has_grammar():
-                grammar = keyword_grammar(request, self.nearest[0] if self.nearest else "")
-                params = self._params(sampled=grammar in self.tried)
-                self.tried.add(grammar)
-                yield opening, self.endpoint.write(self.messages, params, self.protected, grammar=grammar)
-            elif not (asks_first and self.endpoint.can("feedback")) and (move := self._best_move()):
-                yield move, Reply(move.prefix, {}) if move.is_final else self._go_on(move.prefix)
-            elif left:
-                yield opening, self._ask_again()
-            else:
-                return
-
-    def _has_grammar(self) -> bool:
-        """Unless it is the only way, it waits until asking again has failed: a mask makes for worse text."""
-        waits = self.endpoint.can("feedback") and self.calls < self.most_calls // 3
-        return not waits and self.endpoint.can("grammar")
+    async def _next_attempt(self) -> tuple[Move, Reply] | None:
+        left, request, writer = self.most_calls - self.calls, self.request, self.writer
+        if not self.calls:
+            return self.opening, await writer.go_on(self.opening.prefix, self._params())
+        can_continue = await self._can_continue()
+        may_ask = self.calls < self.most_calls // 3 and await writer.can("feedback")
+        is_last_chance = left == 1 < self.calls or not can_continue
+        # Unless it is the only way, a grammar waits until asking again has failed: a mask makes for worse text.
+        if left and request.keywords and is_last_chance and not may_ask and await writer.can("grammar"):
+            grammar = keyword_grammar(request, self.nearest[0] if self.nearest else "")
+            params = self._params(sampled=grammar in self.tried)
+            self.tried.add(grammar)
+            return self.opening, await writer.follow(grammar, params)
+        # Places that no log-probability has ranked are guesses, so the model is asked first.
+        if (writer.has_logprobs or not may_ask) and (move := self._best_move(may_call=bool(left) and can_continue)):
+            return move, Reply(move.prefix, {}) if move.is_final else await writer.go_on(move.prefix, self._params())
+        return (self.opening, await self._ask_again()) if left else None
 
     def _text(self, text: str, steps: Mapping[int, Step], *, is_cut_off: bool = False) -> Candidate:
         score = sum(step.logprob for step in steps.values()) / len(steps) if steps else None
         stops = tuple(at for at, step in steps.items() if step.alternatives.get(".", -math.inf) >= LIKELY_END)
         return Candidate(text, score, None, is_cut_off, stops)
 
-    def _search(self) -> Candidate | None:
+    async def _search(self) -> Candidate | None:
         wants_stop = False
-        for move, reply in self._attempts():
+        while attempt := await self._next_attempt():
+            move, reply = attempt
             if reply.is_refusal:
                 raise RowError("not_an_answer", str(reply.fault))
-            if self.request.is_phrase and not reply.text.endswith(self.protected):
+            if self.request.is_phrase and not reply.text.endswith(self.request.dictated):
                 reply = replace(reply, text=reply.text.removesuffix("."))
             kept = move.cut if reply.text.startswith(move.prefix) else 0
             steps = {at: step for at, step in move.steps.items() if at < kept} | dict(reply.steps)
@@ -161,15 +128,14 @@ class Repairer:
                 self.moves += planner.moves(may_end=not reply.fault)
         return None
 
-    def run(self) -> Candidate:
+    async def run(self) -> Candidate:
         """Raises a `RowError` rather than give a near miss."""
         try:
-            found = self._search() or self.unfinished
-        except CallFailed as failure:
+            found = await self._search() or self.unfinished
+        except RowError:
             if self.unfinished:
                 return self.unfinished
-            code: ErrorCode = "unsupported" if failure.is_about_content else "search_failed"
-            raise RowError(code, f"the server answers other requests, but not this one ({failure})") from None
+            raise
         if found:
             return found
         failed = f"no text kept every constraint in {self.calls} calls"

@@ -1,4 +1,4 @@
-"""Where a draft that falls short is cut, and what is written there for the server to go on from.
+"""Where a draft that falls short is cut, and what is written there for the model to go on from.
 
 Costs are in nats. Each call that continues a prefix brings a new draft, whose places join those not yet tried.
 """
@@ -13,14 +13,14 @@ import regex
 
 from keystitch.constraints.base import Violation
 from keystitch.inference.engines.base import LIKELY_END
-from keystitch.inference.engines.server.replies import Step
+from keystitch.inference.engines.repair.replies import Step
 from keystitch.inference.matching.matcher import Matcher
 from keystitch.requests.request import Request
 from keystitch.text import mentions, sentences
 
 #: For each keyword that is still to be written after a prefix: one that the draft had, and one that it lacked.
 _REWRITTEN, _LACKING = 1.0, 4.0
-#: Beyond the least likely token on the server's list, and where there is no list.
+#: Beyond the least likely listed token, and where there is no list.
 _UNLISTED, _UNRANKED = 4.0, 12.0
 #: For a token that leads to no keyword in particular, a keyword that has only its first letters on the list, and one
 #: in the place of a word that is spelt nearly as it is.
@@ -177,7 +177,7 @@ class RepairPlanner:
                 )
 
     def moves(self, *, may_end: bool) -> Iterator[Move]:
-        """Without `may_end`, as after a reply that was cut off, only the server ends the text."""
+        """Without `may_end`, as after a reply that was cut off, only the model ends the text."""
         ending = self.request.ends_with or ""
         for cut in self._cuts():
             unplaced = [index for index, span in enumerate(self.spans) if not span or span[1] > cut]
