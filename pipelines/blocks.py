@@ -17,10 +17,12 @@ from keystitch.pipelines.corpus import Sentence
 from keystitch.pipelines.splits import HASHES, Hashes, text_hash
 
 BLOCK_SENTENCES = 200_000
+_BATCH_SENTENCES = 10_000
 _GROUP_SENTENCES = 1024
 _ENCODING = {"compression": "lz4", "use_dictionary": False, "write_page_checksum": True}
 _TEXT = pa.string()
 _SCHEMA = pa.schema({"hash": pa.int64(), "text": _TEXT, "keywords": pa.list_(_TEXT), "source": _TEXT, "notes": _TEXT})
+_SPILLED = _SCHEMA.append(pa.field("text_hash", pa.int64()))
 
 
 def _write(table: pa.Table, path: str) -> str:
@@ -42,12 +44,15 @@ def write_blocks(sentences: Iterable[Sentence], group: Callable[[Sentence], str]
         own, key = text_hash(sentence.text, seed), group(sentence)
         return text_hash(key, seed) if key else own, *sentence, own
 
+    def batch(rows: list[tuple[object, ...]]) -> pa.RecordBatch:
+        return pa.record_batch(list(map(list, zip(*rows, strict=True))), schema=_SPILLED)
+
     paths: list[str] = []
     hashed = map(row, sentences)
-    while rows := list(itertools.islice(hashed, BLOCK_SENTENCES)):
-        columns = list(map(list, zip(*rows, strict=True)))
-        table = pa.table(columns, schema=_SCHEMA.append(pa.field("text_hash", pa.int64())))
-        paths.append(_write(table, f"{prefix}-{len(paths):05}.parquet"))
+    # As Python objects, a whole block would take several times the memory.
+    batches = map(batch, iter(lambda: list(itertools.islice(hashed, _BATCH_SENTENCES)), []))
+    while block := list(itertools.islice(batches, BLOCK_SENTENCES // _BATCH_SENTENCES)):
+        paths.append(_write(pa.Table.from_batches(block), f"{prefix}-{len(paths):05}.parquet"))
     return paths
 
 

@@ -10,7 +10,7 @@ from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError
 from keystitch.files import dataset, lakes, notices
 from keystitch.files.dataset import Dataset
-from keystitch.pipelines import corpus, keywords, losses, manifests, runners
+from keystitch.pipelines import corpus, keywords, losses, manifests, placement, runners
 from keystitch.pipelines.splits import Ledger
 from keystitch.pipelines.steps import WORK, ReadReceipt, Steps, Stripe, plan_stripes
 from keystitch.pipelines.tasks import load_task
@@ -18,6 +18,8 @@ from keystitch.runtime import console, machine
 from keystitch.storage import claims, threads
 
 PARTS = "parts"
+#: Other machines are asked whether they see this many of the corpus's files.
+CHECKED_FILES = 20
 #: Of the rules by which texts are cleaned and split. Work that was done under other rules is never mixed with ours.
 _RULES_VERSION = 2
 #: Losing more of a corpus than this is a warning, and losing less is a remark.
@@ -176,13 +178,15 @@ def _make(jobs: Sequence[_DatasetJob], recipe: Recipe, beam_options: Sequence[st
         return share / len(todo), f"{built} of {shards} shards" if shards else "reading"
 
     size = sum(job.header["inputs"]["bytes"] for job in todo)
+    paths = [stripe.path for job in todo for stripe in job.stripes if not stripe.offset][:CHECKED_FILES]
+    paths.append(storage.join(todo[0].steps.out, claims.FILE))
     with (
         console.progress("prepare") as advance,
+        placement.placed([*recipe.beam_options, *beam_options], recipe.ray_address, size, paths) as arguments,
         threads.in_background(lambda: advance(*progress())),
         machine.no_children_left(),
     ):
-        arguments = runners.runner_options([*recipe.beam_options, *beam_options], size)
-        runners.run([(job.steps, job.stripes) for job in todo], arguments)
+        runners.run([(job.steps, job.stripes) for job in todo], arguments, paths)
     for job in sorted(todo, key=lambda job: storage.exists(job.steps.work("error.json"))):
         job.finish(recipe.corpus)
 

@@ -8,39 +8,32 @@ from typing import Any
 from unittest import mock
 
 from keystitch.errors import KeystitchError, UsageError, first_line
+from keystitch.pipelines import dask_runner
 from keystitch.pipelines.steps import Shard, Steps, Stripe, plan_all
-from keystitch.runtime import console, credentials, machine
+from keystitch.runtime import console, credentials
 from keystitch.storage import fences
 
-#: Below this much input, starting worker processes costs more than they save.
-_IN_PROCESS_BYTES = 200_000
 _ANSWER_SECONDS = 10
-_LOCAL = "--runner=FnApiRunner"  # the default runner downloads a binary
+LOCAL = "--runner=FnApiRunner"  # the default runner downloads a binary
+DASK = f"--runner={dask_runner.NAME}"
 
 
-def _names(arguments: Sequence[str]) -> list[str]:
+def names(arguments: Sequence[str]) -> list[str]:
     return [argument[2:].partition("=")[0] for argument in arguments if argument.startswith("--")]
-
-
-def runner_options(beam_options: Sequence[str], input_bytes: int) -> list[str]:
-    if "runner" in _names(beam_options):
-        return list(beam_options)
-    local = [_LOCAL]
-    if "direct_num_workers" in _names(beam_options) or input_bytes > _IN_PROCESS_BYTES:
-        local += ["--direct_running_mode=multi_processing", f"--direct_num_workers={machine.cores()}"]
-    return [*local, *beam_options]
 
 
 def _pipeline(arguments: list[str]) -> Any:
     import apache_beam as beam
     from apache_beam.options.pipeline_options import PipelineOptions
 
+    if DASK in arguments:
+        import apache_beam.runners.dask.dask_runner  # it declares its options
     try:
         options = PipelineOptions(arguments)
         known = options.get_all_options()
     except SystemExit as error:  # Beam's argparse has said why
         raise UsageError(f"Beam refused its options: {' '.join(arguments)}") from error
-    for name in _names(arguments) if _LOCAL in arguments else ():  # other runners add options of their own
+    for name in names(arguments) if LOCAL in arguments else ():  # other runners add options of their own
         if name not in known and name.removeprefix("no_") not in known and f"{name}s" not in known:
             raise UsageError(f"--{name}: Beam has no such option")
     if ":" in (endpoint := known.get("job_endpoint") or ""):
@@ -89,8 +82,15 @@ def _run_to_end(pipeline: Any, *, is_local: bool) -> None:
         raise
 
 
-def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str]) -> None:
-    """One pipeline, for any number of data sets."""
+def check(arguments: list[str], paths: Sequence[str]) -> None:
+    """Refuse options that Beam does not take, and a service that does not answer. Workers must see `paths`."""
+    pipeline = _pipeline(arguments)
+    if DASK in arguments:
+        dask_runner.check(pipeline.options, paths)
+
+
+def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str], paths: Sequence[str]) -> None:
+    """One pipeline, for any number of data sets. Its workers must see `paths`."""
     import apache_beam as beam
 
     steps = [own for own, _ in parts]
@@ -116,8 +116,11 @@ def run(parts: Sequence[tuple[Steps, Sequence[Stripe]]], arguments: list[str]) -
         | "Build" >> beam.Map(fenced(lambda part, shard: steps[part].build(Shard(*shard))))
     )
     try:
-        with _on_loopback() if _LOCAL in arguments else contextlib.nullcontext():
-            _run_to_end(pipeline, is_local=_LOCAL in arguments)
+        if DASK in arguments:
+            dask_runner.run(pipeline, len(work), paths)
+        else:
+            with _on_loopback() if LOCAL in arguments else contextlib.nullcontext():
+                _run_to_end(pipeline, is_local=LOCAL in arguments)
     except (KeystitchError, OSError):
         raise
     except Exception as error:  # a worker's failure arrives as text, inside each runner's own kind of error

@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,11 +112,26 @@ def is_embedded() -> bool:
     return _embedded.is_set()
 
 
-def _problem_with(path: str) -> str | None:
-    try:
-        return None if storage.exists(path) else "does not see it"
-    except (UsageError, OSError) as error:
-        return f"cannot use it ({first_line(error)})"
+def external_address(address: str | None) -> str | None:
+    """Return the address of the user's own cluster, if there is one."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" or is_embedded() else address
+
+
+def can_reach_back(address: str | None) -> bool:
+    """Whether there is a cluster whose nodes can connect to this process. Through Ray Client, they cannot."""
+    return (address := external_address(address)) is not None and not address.startswith("ray://")
+
+
+def _problem_with(paths: Sequence[str]) -> tuple[str, str] | None:
+    """Return the first path that this node cannot use, and why."""
+    for path in paths:
+        try:
+            if not storage.exists(path):
+                return path, "does not see it"
+        except (UsageError, OSError) as error:
+            return path, f"cannot use it ({first_line(error)})"
+    return None
 
 
 def _ask_nodes(question: Callable[..., Any], *arguments: Any, having: str = "") -> Iterator[tuple[str, Any]]:
@@ -136,14 +151,20 @@ def _ask_nodes(question: Callable[..., Any], *arguments: Any, having: str = "") 
             yield asked[answer]["NodeManagerAddress"], ray.get(answer)
 
 
+def unshared(paths: Sequence[str]) -> str | None:
+    """Say which of these files a node does not see, if any. A claim stands for its folder."""
+    for node, problem in _ask_nodes(_problem_with, paths):
+        if problem:
+            return f"{problem[0].removesuffix('/' + claims.FILE)}: node {node} {problem[1]}"
+    return None
+
+
 def check_shared(address: str | None, folder: str) -> None:
     """Check that every node of the user's cluster, if any, sees a claimed folder. Call it inside a `session`."""
-    if (address or os.environ.get("RAY_ADDRESS")) in (None, "local") or is_embedded():
-        return
-    connect(address)
-    for node, problem in _ask_nodes(_problem_with, storage.join(folder, claims.FILE)):
-        if problem:
-            raise UsageError(f"{folder}: node {node} {problem}. Every node needs the same storage.")
+    if external_address(address):
+        connect(address)
+        if problem := unshared([storage.join(folder, claims.FILE)]):
+            raise UsageError(f"{problem}. Every node needs the same storage.")
 
 
 def tracking_environment() -> dict[str, str]:
