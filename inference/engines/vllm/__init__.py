@@ -1,0 +1,1 @@
+"""Local weights in vLLM, which is imported only when its engine starts."""
