@@ -13,16 +13,16 @@ import pyarrow as pa
 from keystitch import storage
 from keystitch.config.generate import DecodeSettings, GenerateSettings
 from keystitch.errors import KeystitchError, UsageError
-from keystitch.files import outputs, spool, summaries
+from keystitch.files import delta, outputs, spool, summaries
 from keystitch.files.requests import Columns, find_requests
-from keystitch.inference.bulk import repair, retries, runner
+from keystitch.inference.bulk import progress, repair, retries, runner
 from keystitch.inference.bulk.scan import RequestScan, scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
 from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import console, credentials
 from keystitch.storage import claims
 
-_OWNED = (summaries.SUMMARY, WORK, summaries.PARTS)
+_OWNED = (summaries.SUMMARY, WORK, summaries.PARTS, progress.FILE)
 
 
 def protect_inputs(out: str, inputs: Iterable[str]) -> None:
@@ -45,15 +45,15 @@ def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
     folder = summaries.job_folder(out)
     if folder != out:
         summary = summaries.read_summary(out)
-        if storage.is_folder(out):
+        if storage.is_folder(out) and not delta.is_table(out):
             raise UsageError(f"{out}: is a folder, but its name asks for one file")
-        if not storage.exists(out):
+        if not (digest := outputs.digest(out)):
             is_stale = summary is not None
         elif summary:
-            is_stale = summary["digest"] != storage.file_digest(out)
+            is_stale = summary["digest"] != digest
         else:
             is_stale = bool(claims.differences(folder, job))
-        if is_stale and storage.exists(out) and not overwrite:
+        if is_stale and digest and not overwrite:
             raise UsageError(f"{out}: exists, and is not as this job left it. Add --overwrite to replace it.")
         if is_stale:
             claims.clear(folder, (*_OWNED, claims.FILE))
@@ -76,7 +76,7 @@ def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, de
     lines.seek(0)
     for shard in range(plan["shards"]) if "size" in plan else ():  # the first release recorded no size
         storage.write_bytes(shards.requests_path(shard), b"".join(itertools.islice(lines, plan["size"])))
-    storage.write_json(shards.plan_path, plan)
+    storage.write_json(shards.plan_path, {"rows": rows} | plan)
     return int(plan["shards"])
 
 
@@ -104,8 +104,7 @@ def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: Ge
     written = ["text", "spans", "score", "error", "error_code", "rejected_text", *several, "method", "model"]
     written += outputs.RELATION_FIELDS if decoding.identifying else ()
     rows = (row for shard in range(count) for row in spool.read(shards.rows_path(shard)))
-    with storage.writing(out) as file:
-        suffix = "." + out.lower().rpartition(".")[2]
+    with outputs.writing(out) as (file, suffix):
         names = [*found.columns, *written]
         outputs.write_rows(file, suffix, rows, names, found.passed, byte_order_mark=found.has_byte_order_mark)
 
@@ -144,7 +143,7 @@ def _finish(
         "fields": found.fields,
         "own_columns": found.passed.names,
         **_totals(receipts),
-        "digest": storage.file_digest(out) if is_file else None,
+        "digest": outputs.digest(out) if is_file else None,
     }
     if usages := [receipt["usage"] for receipt in receipts if "usage" in receipt]:
         summary["usage"] = {name: sum(usage[name] for usage in usages) for name in usages[0]}
@@ -201,7 +200,8 @@ def generate(
             repair.add_new_columns(shards)
             job = claims.recorded(folder) or job  # after a retry, it names the earlier settings too
             try:
-                runner.run_shards(shards, count, open_rows, *runner.keeping(precision, decoding, settings), ray_address)
+                kept, settings = runner.keeping(precision, decoding, settings)
+                runner.Runner(folder, settings, ray_address).run(shards, open_rows, kept)
             except UsageError:  # the user must change something, and should not need --overwrite for that
                 if not shards.finished() and not shards.begun() and "earlier" not in job:
                     storage.remove(storage.join(shards.folder, WORK))

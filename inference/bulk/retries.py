@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from keystitch import storage
 from keystitch.errors import UsageError
-from keystitch.files import summaries
+from keystitch.files import outputs, summaries
 from keystitch.inference.bulk import repair
 from keystitch.inference.bulk.scan import RequestScan
 from keystitch.inference.bulk.shards import Shards
@@ -41,7 +41,7 @@ def reopen(shards: Shards, lines: IO[bytes], found: RequestScan, job: claims.Job
     plan = storage.read_json(shards.plan_path) if storage.exists(shards.plan_path) else {}
     if "size" not in plan:
         raise UsageError(f"{out}: what a retry needs was not kept with it. --overwrite redoes all.")
-    if summary and summary["digest"] and (not storage.exists(out) or summary["digest"] != storage.file_digest(out)):
+    if summary and summary["digest"] and summary["digest"] != outputs.digest(out):
         raise UsageError(f"{out}: is not as its job left it. --overwrite redoes all.")
     if plan["rows"] != found.rows or (shards.as_parquet and plan["columns"] != str(found.passed)):
         raise UsageError(

@@ -1,21 +1,26 @@
 """Running a job's open shards, in this process or on Ray Data."""
 
-import itertools
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from keystitch import storage
 from keystitch.config.generate import GenerateSettings
 from keystitch.errors import KeystitchError, UsageError
+from keystitch.inference.bulk import progress
 from keystitch.inference.bulk.shards import Shards
 from keystitch.inference.rows import RowWriter
 from keystitch.models.decoding import GenerationConfig
+from keystitch.models.served import ServerConfig
 from keystitch.runtime import console
 
 #: From here on, `--engine auto` finds Ray's start-up worth its time.
 RAY_FROM_ROWS = 5000
 _SHARDS_WANTED, _SMALLEST_SHARD, _LARGEST_SHARD = 32, 250, 5000
+#: Takes a number of finished rows, the error codes among them, and the calls and tokens that they took.
+_Count = Callable[[int, Mapping[str, int], Mapping[str, int]], None]
 
 
 def shard_size(rows: int) -> int:
@@ -31,10 +36,23 @@ class Stopped(KeystitchError):
         self.cause = cause
 
 
-def _rows_done(shards: Shards) -> tuple[int, int]:
+def _so_far(shards: Shards) -> tuple[int, Counter[str], Counter[str]]:
+    """Return the rows that are done, their error codes, and the calls and tokens that they took."""
     plan, finished = storage.read_json(shards.plan_path), shards.finished()
-    whole = sum(min(plan["size"], plan["rows"] - shard * plan["size"]) for shard in finished)
-    return whole + sum(len(shards.progress(shard)[1]) for shard in shards.begun() - finished), plan["rows"]
+    done, errors, usage = sum(_rows_in(plan, shard) for shard in finished), Counter[str](), Counter[str]()
+    for receipt in map(shards.receipt, finished):
+        errors.update(receipt["errors"])
+        usage.update(receipt.get("usage", {}))
+    for used, rows in map(shards.progress, shards.begun() - finished):
+        errors.update(row["error_code"] for row in rows.values() if row["error"])
+        usage.update(used)
+        done += len(rows)
+    return done, errors, usage
+
+
+def _rows_in(plan: Mapping[str, int], shard: int) -> int:
+    size = plan.get("size") or math.ceil(plan["rows"] / plan["shards"])  # the first release recorded no size
+    return min(size, plan["rows"] - shard * size)
 
 
 def keeping(
@@ -49,37 +67,79 @@ def keeping(
     return kept, settings.model_copy(update={"device": "cpu"}) if precision == "int8" else settings
 
 
-def run_shards(
-    shards: Shards, count: int, rows: int, decoding: GenerationConfig, settings: GenerateSettings, ray: str | None
-) -> None:
-    todo = sorted(set(range(count)) - shards.finished())
-    if not todo:
-        return
-    with console.progress("generate") as advance:
-        pace = console.pace("rows", rows)
+class Runner:
+    """One command has one of these. It keeps its model loaded from one set of shards to the next."""
 
-        def report(done: int) -> None:
-            advance(done / rows, pace(done))
+    def __init__(self, folder: str, settings: GenerateSettings, ray_address: str | None) -> None:
+        """`folder` is the job's, where `keystitch status` looks for its progress."""
+        self.folder, self.settings, self.ray_address = folder, settings, ray_address
+        self._loaded: tuple[GenerationConfig, RowWriter] | None = None
+        self._earlier_usage = Counter[str]()
+        """Of the writers that have been replaced."""
 
-        is_large = settings.actors or settings.gpus or rows >= RAY_FROM_ROWS
-        if settings.engine == "ray" or (settings.engine == "auto" and is_large and decoding.for_workers()):
-            from keystitch.inference.bulk.ray_driver import run_on_ray
+    def _writer(self, decoding: GenerationConfig) -> RowWriter:
+        if self._loaded and self._loaded[0] is decoding:
+            return self._loaded[1]
+        if self._loaded:
+            self._earlier_usage.update(self._loaded[1].engine.usage)
+        self._loaded, limited = None, decoding
+        if isinstance(decoding, ServerConfig) and (limit := decoding.server.max_calls):
+            if (left := limit - self._earlier_usage["calls"]) <= 0:
+                raise KeystitchError(f"stopped at the limit of {limit:,} calls. The same command goes on from there.")
+            limited = replace(decoding, server=decoding.server.model_copy(update={"max_calls": left}))
+        self._loaded = decoding, RowWriter(limited, self.settings.device, self.settings.batch_size)
+        return self._loaded[1]
 
-            for done in run_on_ray(shards, todo, decoding, settings, ray):
-                report(round(rows * (1 - (len(todo) - done) / count)))
+    def run(self, shards: Shards, rows: int, decoding: GenerationConfig) -> None:
+        """Generate the shards that have no receipt. `rows` is the job's size, or in a retry that of its failures."""
+        plan, settings = storage.read_json(shards.plan_path), self.settings
+        if not (todo := sorted(set(range(plan["shards"])) - shards.finished())):
+            storage.remove(storage.join(self.folder, progress.FILE))
             return
-        writer = RowWriter(decoding, settings.device, settings.batch_size)
-        saved = sum(len(shards.progress(shard)[1]) for shard in shards.begun() & set(todo))
-        counter = itertools.count(rows - min(rows, round(rows * len(todo) / count)) + saved)
+        with (
+            console.progress("generate") as advance,
+            progress.recording(self.folder, plan["rows"], *_so_far(shards)) as tally,
+        ):
+            pace, done = console.pace("rows", plan["rows"]), tally.read()["done"]
 
-        def on_row() -> None:
-            report(min(next(counter), rows))
+            def count(new: int, errors: Mapping[str, int], usage: Mapping[str, int]) -> None:
+                nonlocal done
+                tally.add(new, errors, usage)
+                done = min(done + new, plan["rows"])
+                advance(done / plan["rows"], pace(done))
 
-        on_row()
+            is_large = settings.actors or settings.gpus or rows >= RAY_FROM_ROWS
+            if settings.engine == "ray" or (settings.engine == "auto" and is_large and decoding.for_workers()):
+                self._on_ray(shards, todo, decoding, count)
+            else:
+                self._here(shards, todo, decoding, count)
+
+    def _on_ray(self, shards: Shards, todo: list[int], decoding: GenerationConfig, count: _Count) -> None:
+        from keystitch.inference.bulk.ray_driver import run_on_ray
+
+        plan, counted = storage.read_json(shards.plan_path), shards.finished()
+        for _ in run_on_ray(shards, todo, decoding, self.settings, self.ray_address):
+            count(0, {}, {})
+            for shard in shards.finished() - counted:
+                counted.add(shard)
+                receipt = shards.receipt(shard)
+                count(_rows_in(plan, shard), receipt["errors"], receipt.get("usage", {}))
+
+    def _here(self, shards: Shards, todo: list[int], decoding: GenerationConfig, count: _Count) -> None:
+        writer = self._writer(decoding)
+        used = Counter(writer.engine.usage)
+
+        def on_row(row: Mapping[str, Any]) -> None:
+            used.update(new := writer.engine.usage - used)
+            count(1, {row["error_code"]: 1} if row["error"] else {}, new)
+
+        count(0, {}, {})
         try:
             for shard in todo:
                 shards.generate(shard, writer, on_row)
         except KeystitchError as error:
             if writer.engine.usage and type(error) is KeystitchError:
-                raise Stopped(str(error), _rows_done(shards), writer.engine.usage) from None
+                usage = {name: used + self._earlier_usage[name] for name, used in writer.engine.usage.items()}
+                done = _so_far(shards)[0], storage.read_json(shards.plan_path)["rows"]
+                raise Stopped(str(error), done, usage) from None
             raise

@@ -142,7 +142,7 @@ class Shards:
         return {row["row"]: row for row in rows if not row["error"]}
 
     def _answer(
-        self, shard: int, requests: list[Row], writer: "RowWriter", on_row: Callable[[], None]
+        self, shard: int, requests: list[Row], writer: "RowWriter", on_row: Callable[[dict[str, Any]], None]
     ) -> tuple[Counter[str], list[dict[str, Any]]]:
         """Return the calls that the shard has taken in all its tries, and its rows."""
         earlier, rows = self.progress(shard)
@@ -155,7 +155,7 @@ class Shards:
         try:
             for request, row in writer.write([one for one in requests if one.position not in kept]):
                 rows[request.position] = {"row": request.position, **row}
-                on_row()
+                on_row(row)
                 if writer.engine.usage and (now := time.monotonic()) >= next_save:
                     self.save_progress(shard, usage(), rows.values())
                     next_save = now + _SAVE_PAUSE * (time.monotonic() - now)
@@ -164,7 +164,9 @@ class Shards:
                 self.save_progress(shard, usage(), rows.values())
         return earlier, [kept.get(one.position) or rows[one.position] for one in requests]
 
-    def generate(self, shard: int, writer: "RowWriter", on_row: Callable[[], None] = lambda: None) -> None:
+    def generate(
+        self, shard: int, writer: "RowWriter", on_row: Callable[[dict[str, Any]], None] = lambda row: None
+    ) -> None:
         if storage.exists(self.receipt_path(shard)):
             return
         started, cpu_started, revisions = time.time(), time.process_time(), writer.loop.revisions

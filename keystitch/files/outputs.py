@@ -1,20 +1,22 @@
 """Output rows as Parquet, JSON Lines, CSV, TSV, xlsx or text."""
 
+import contextlib
 import csv
 import io
 import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from keystitch import storage
 from keystitch.constraints.fields import is_blank
 from keystitch.errors import RowError, UsageError
-from keystitch.files import sheets, spool
+from keystitch.files import delta, sheets, spool
 from keystitch.files.cells import join_cell, split_bans, split_keywords
 from keystitch.requests.request import FIELDS, read_field
 
@@ -60,7 +62,22 @@ OutputRow = Mapping[str, Any]
 def is_single_file(out: str) -> bool:
     if out.lower().endswith((".json", ".xls", ".xlsm", ".ods", ".gz")):
         raise UsageError(f"{out}: outputs are {', '.join(SUFFIXES)} files, or a folder of Parquet shards")
-    return out.lower().endswith(SUFFIXES)
+    return out.lower().endswith(SUFFIXES) or delta.is_table(out)
+
+
+def digest(out: str) -> str | None:
+    """Return what tells whether a single file or a Delta table has changed, or None if it is not there."""
+    if delta.is_table(out):
+        return delta.digest(out)
+    return storage.file_digest(out) if storage.exists(out) else None
+
+
+@contextlib.contextmanager
+def writing(out: str) -> Iterator[tuple[IO[bytes], str]]:
+    """Yield a file that replaces a single file or a Delta table as a whole, and the suffix that names its format."""
+    is_delta = delta.is_table(out)
+    with (delta.writing if is_delta else storage.writing)(out) as file:
+        yield file, ".parquet" if is_delta else "." + out.lower().rpartition(".")[2]
 
 
 def _finite(value: Any) -> Any:

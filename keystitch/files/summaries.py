@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from typing_extensions import TypedDict
 
 from keystitch import storage
+from keystitch.files import delta
 from keystitch.files.outputs import FORMAT_VERSION, SUFFIXES
 from keystitch.storage.claims import JobIdentity
 
@@ -72,7 +73,7 @@ class Summary(Totals):
 def job_folder(out: str) -> str:
     """Where an output keeps its settings, its summary and its unfinished work."""
     parent, _, name = out.rpartition("/")
-    return f"{parent}/.{name}.keystitch" if out.lower().endswith(SUFFIXES) else out
+    return f"{parent}/.{name}.keystitch" if out.lower().endswith(SUFFIXES) or delta.is_table(out) else out
 
 
 def read_summary(out: str) -> Summary | None:
