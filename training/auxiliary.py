@@ -125,9 +125,9 @@ def _parser(recipe: Recipe, data: Dataset) -> AuxiliaryNetwork:
 
 
 @torch.no_grad()
-def _borrow_embeddings(table: torch.Tensor, generator: bundle.Bundle) -> None:
+def _borrow_embeddings(table: torch.Tensor, generator: bundle.Bundle, *, is_sharded: bool) -> None:
     """Start from the principal components of the generator's embeddings, which know words that a treebank lacks."""
-    known = networks.load_generator(generator).get_input_embeddings().weight[: len(table)]
+    known = networks.load_generator(generator, defer=is_sharded).get_input_embeddings().weight[: len(table)]
     known = torch.nn.functional.normalize(known - known.mean(0))
     directions = torch.linalg.eigh(known.T @ known)[1].flip(1)[:, : table.shape[1]]
     main = known @ directions
@@ -146,7 +146,7 @@ def _lstm(recipe: Recipe, data: Dataset, scratch_tokenizer: str | None) -> Auxil
     }
     network = folders.KINDS["lstm"](config, tokenizer_json)
     if start:
-        _borrow_embeddings(network.embedding.weight, start)
+        _borrow_embeddings(network.embedding.weight, start, is_sharded=recipe.train.is_sharded)
     return _on_graphs(network, config, tokenizer_json, data, 1.0)
 
 

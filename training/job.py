@@ -19,7 +19,10 @@ from keystitch.training import datastore, parts
 from keystitch.training.parts import GENERATOR, Part
 
 #: These decide where and how safely a run goes, not what it learns, so they may change on resuming.
-_PLACEMENT = {"engine", "workers", "accumulation", "device", "max_failures", "checkpoint_every_steps"}
+_PLACEMENT = {
+    *("engine", "workers", "accumulation", "device", "sharding", "activation_checkpointing"),
+    *("max_failures", "checkpoint_every_steps"),
+}
 _OWNED = (bundle.FILE, "checkpoints", "generator", "adapter", "token_counts.safetensors", bundle.HISTORY, DATASTORE)
 _OWNED_WITH_AUXILIARY = (*_OWNED, "tagger.safetensors", "identifier", "guide", "predictor", "classifier")
 

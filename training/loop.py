@@ -34,6 +34,8 @@ class TrainSpec:
     reader: Reader
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     """The weights that learn at a multiple of the rate."""
+    is_sharded: bool = False
+    """Whether each worker has only its slices of the weights."""
 
 
 def share_done(state: State, settings: TrainSettings) -> float:
@@ -53,7 +55,7 @@ def learning_rate(state: State, settings: TrainSettings) -> float:
     return settings.learning_rate * min(step / warmup, decay)
 
 
-def _mixed_type(settings: TrainSettings, device: torch.device) -> torch.dtype | None:
+def mixed_type(settings: TrainSettings, device: torch.device) -> torch.dtype | None:
     if settings.precision == "float16" and device.type == "cpu":
         raise UsageError("train.precision: float16 needs a GPU")
     if settings.precision == "auto":
@@ -62,9 +64,8 @@ def _mixed_type(settings: TrainSettings, device: torch.device) -> torch.dtype | 
 
 
 @contextlib.contextmanager
-def _autocast(mixed: torch.dtype | None, device: torch.device) -> Iterator[None]:
+def _kernels(mixed: torch.dtype | None, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.autocast(device.type, mixed, enabled=mixed is not None))
         if mixed and device.type == "cpu":
             if torch.is_grad_enabled():  # the fused attention kernel's backward pass would take a sixth of a step
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -74,28 +75,33 @@ def _autocast(mixed: torch.dtype | None, device: torch.device) -> Iterator[None]
         yield
 
 
+@contextlib.contextmanager
+def _autocast(mixed: torch.dtype | None, device: torch.device) -> Iterator[None]:
+    with torch.autocast(device.type, mixed, enabled=mixed is not None), _kernels(mixed, device):
+        yield
+
+
 class Trainer:
     """The model with its optimiser: takes steps, and measures loss."""
 
     def __init__(self, train_spec: TrainSpec, settings: TrainSettings, seed: int, process_group: ProcessGroup) -> None:
         self.settings, self.seed, self.process_group = settings, seed, process_group
-        self.objective = train_spec.objective.to(process_group.device)
-        self.replica = (
-            DistributedDataParallel(self.objective, forward_sync_buffers=False) if process_group.size > 1 else None
-        )
+        self.objective, self.is_sharded = train_spec.objective.to(process_group.device), train_spec.is_sharded
+        is_replicated = process_group.size > 1 and not self.is_sharded
+        self.replica = DistributedDataParallel(self.objective, forward_sync_buffers=False) if is_replicated else None
         self.weights = train_spec.weights
         runs = itertools.groupby(
             self.weights, lambda name: train_spec.rate_factors.get(name, 1.0)
         )  # checkpoints keep the order
         groups = [{"params": [self.weights[name] for name in names], "factor": factor} for factor, names in runs]
         self.optimizer = torch.optim.AdamW(groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
-        self.mixed = _mixed_type(settings, process_group.device)
+        self.mixed = mixed_type(settings, process_group.device)
         self.scaler = torch.amp.GradScaler(process_group.device.type, enabled=self.mixed == torch.float16)
 
     def step(self, number: int, global_batch: Sequence[Batch], rate: float) -> float:
         """Take one optimiser step on all workers' batches, and return this worker's part of the summed loss."""
         self.objective.train()
-        # DDP averages over workers, and the loss is to be an average over all their tokens.
+        # DDP and FSDP average over workers, and the loss is to be an average over all their tokens.
         scale = self.process_group.size / sum(batch.target_tokens for batch in global_batch)
         local_batch = range(self.process_group.rank, len(global_batch), self.process_group.size)
         total = torch.zeros((), device=self.process_group.device)
@@ -105,7 +111,8 @@ class Trainer:
             with self.replica.no_sync() if self.replica and index != local_batch[-1] else contextlib.nullcontext():
                 with _autocast(self.mixed, self.process_group.device):
                     loss = (self.replica or self.objective)(global_batch[index].tensors(self.process_group.device))
-                self.scaler.scale(loss * scale).backward()
+                with _kernels(self.mixed, self.process_group.device):  # checkpointed layers run again in here
+                    self.scaler.scale(loss * scale).backward()
             total += loss.detach()
         self.scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self.weights.values(), self.settings.clip_norm)
@@ -122,6 +129,8 @@ class Trainer:
         with _autocast(self.mixed, self.process_group.device):
             local_batch = global_batch[self.process_group.rank :: self.process_group.size]
             loss = sum(self.objective(batch.tensors(self.process_group.device)).item() for batch in local_batch)
+            if self.is_sharded and len(local_batch) * self.process_group.size < len(global_batch):
+                self.objective(global_batch[0].tensors(self.process_group.device))  # the others need our slices
         return self.process_group.total(loss)[0] / sum(batch.target_tokens for batch in global_batch)
 
 
@@ -184,6 +193,8 @@ def fit(
 ) -> State:
     """Train from the last checkpoint to the end, and leave the best weights in the model."""
     trainer = Trainer(train_spec, settings, seed, process_group)
+    sharded_over = process_group if train_spec.is_sharded else None
+    holds_weights = process_group.is_leader or train_spec.is_sharded  # a replica's are the leader's
     state = checkpoints.restore(trainer.weights, trainer.optimizer)
     if state.loss_scaler:
         trainer.scaler.load_state_dict(state.loss_scaler)
@@ -220,11 +231,11 @@ def fit(
         has_news = curve.add(loss, sum(one.batch.target_tokens for one in sampled), rate, force=validates)
         if validates and held_out:
             validate()
-        if process_group.is_leader and (validates or state.step % settings.checkpoint_every_steps == 0):
+        if holds_weights and (validates or state.step % settings.checkpoint_every_steps == 0):
             state.loss_scaler = trainer.scaler.state_dict()
-            checkpoints.save(state, trainer.weights, trainer.optimizer)
+            checkpoints.save(state, trainer.weights, trainer.optimizer, sharded_over)
         if process_group.is_leader and has_news:
             report(state)
-    if process_group.is_leader and state.best_step not in (0, state.step):
+    if holds_weights and state.best_step not in (0, state.step):
         checkpoints.load_weights(state.best_step, trainer.weights)
     return state

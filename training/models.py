@@ -1,5 +1,6 @@
 """The model that training starts from, and the bundle that it ends as."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -18,18 +19,19 @@ from keystitch import __version__, storage
 from keystitch.config.methods import pair_format_of
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS, tag_names
-from keystitch.config.train import ModelSettings
+from keystitch.config.train import ModelSettings, TrainSettings
 from keystitch.files import dataset
 from keystitch.files.dataset import Dataset
-from keystitch.models import bundle, loading, networks
+from keystitch.models import bundle, deferred, loading, networks
 from keystitch.models.chat_layout import ChatLayout, layout_of, read_frame
 from keystitch.models.networks import Layout
 from keystitch.models.vocabulary import Vocabulary
 from keystitch.text.pairs import END, EOS, FREE, INSTRUCTION, SLOTS, SOURCE
-from keystitch.training import packing
+from keystitch.training import loop, packing, sharding
 from keystitch.training.batches import PairReader
 from keystitch.training.loop import TrainSpec
 from keystitch.training.objective import Objective
+from keystitch.training.process_group import ProcessGroup
 
 #: Row groups that the BPE is learnt from, or that are searched for a tag.
 #: Shards are in random order, so the first are a fair sample.
@@ -52,10 +54,17 @@ class TrainableGenerator:
     reader: type[PairReader] = PairReader
 
     def train_spec(self, data: Dataset, label_smoothing: float) -> TrainSpec:
-        objective = Objective(self.model, self.layout.vocabulary.tags, label_smoothing, self.tagger)
+        return self._spec(Objective(self.model, self.layout.vocabulary.tags, label_smoothing, self.tagger), data)
+
+    def sharded_spec(self, data: Dataset, settings: TrainSettings, process_group: ProcessGroup) -> TrainSpec:
+        objective = self.train_spec(data, settings.label_smoothing).objective
+        sharding.shard(objective, loop.mixed_type(settings, process_group.device), process_group)
+        return self._spec(objective, data, is_sharded=True)  # sharding has replaced the weights
+
+    def _spec(self, objective: torch.nn.Module, data: Dataset, *, is_sharded: bool = False) -> TrainSpec:
         named = [*self.model.named_parameters(), *(self.tagger.named_parameters("tagger") if self.tagger else ())]
         weights = {name: weight for name, weight in named if weight.requires_grad}
-        return TrainSpec(objective, weights, self.reader(data, self.layout))
+        return TrainSpec(objective, weights, self.reader(data, self.layout), is_sharded=is_sharded)
 
 
 def train_tokenizer(data: Dataset, size: int) -> str:
@@ -147,7 +156,7 @@ def _chat_frame(start: bundle.Bundle, tokenizer_json: str) -> tuple[bundle.ChatF
 
 
 def _from_pretrained(
-    start: bundle.Bundle, settings: ModelSettings, names: list[str], *, in_words: bool
+    start: bundle.Bundle, settings: ModelSettings, names: list[str], *, in_words: bool, defer: bool
 ) -> TrainableGenerator:
     folder = networks.weights_folder(start)
     tokenizer_json = networks.tokenizer_json(folder)
@@ -160,7 +169,7 @@ def _from_pretrained(
     adapter = start.part("adapter")
     rank = json.loads((adapter / "adapter_config.json").read_text())["r"] if adapter else None
     continues_adapter = rank is not None and tags == known and settings.lora_rank in (None, rank)
-    model = networks.load_generator(start, dropout=settings.dropout, keep_adapter=continues_adapter)
+    model = networks.load_generator(start, dropout=settings.dropout, keep_adapter=continues_adapter, defer=defer)
     layout = layout_of(model.config, Vocabulary(tokenizer_json, tags), frame)
     if continues_adapter:
         return TrainableGenerator(model, layout, tokenizer_json, start.description["base"])
@@ -190,15 +199,21 @@ def _from_pretrained(
 
 
 def build_generator(recipe: Recipe, method: str, tokenizer_json: str | None) -> TrainableGenerator:
+    """Build the model that training starts from. For sharded training, its layers' weights are deferred."""
     torch.manual_seed(recipe.seed)
     settings, names = recipe.model, tag_names(method, recipe.task)
     start = loading.resolve(settings.pretrained) if settings.pretrained else None
     if start:
         in_words = settings.chat_template and pair_format_of(method).in_words
-        generator = _from_pretrained(start, settings, names, in_words=in_words)
+        generator = _from_pretrained(start, settings, names, in_words=in_words, defer=recipe.train.is_sharded)
     else:
         assert tokenizer_json
-        generator = (_editor if settings.architecture == "editor" else _from_scratch)(settings, names, tokenizer_json)
+        build = _editor if settings.architecture == "editor" else _from_scratch
+        with deferred.initialising() if recipe.train.is_sharded else contextlib.nullcontext():
+            generator = build(settings, names, tokenizer_json)
+    if recipe.train.activation_checkpointing:
+        sharding.layers_of(generator.model, "train.activation_checkpointing")
+        generator.model.activation_checkpointing_enable()
     if recipe.train.pack:
         packing.check_packable(generator.model.config, recipe.train)
         generator.reader = packing.PackingReader
@@ -207,16 +222,30 @@ def build_generator(recipe: Recipe, method: str, tokenizer_json: str | None) -> 
     return generator
 
 
+def _merged(generator: TrainableGenerator) -> Any:
+    return deferred.merge_adapter(generator.model) if hasattr(generator.model, "peft_config") else generator.model
+
+
+def lend_slices(generator: TrainableGenerator) -> None:
+    """Take a sharded worker's part in the leader's `export`."""
+    if not generator.base:  # an adapter has been gathered already
+        sharding.save_by_layer(_merged(generator), None)
+
+
 def _save_generator(generator: TrainableGenerator, folder: Path) -> str:
     """Save the weights, and name the part that they are."""
+    transformers.logging.disable_progress_bar()
     if generator.base:
         config = generator.model.peft_config["default"]
         config.base_model_name_or_path, config.target_modules = generator.base["name"], sorted(config.target_modules)
         generator.model.save_pretrained(folder / "adapter", save_embedding_layers=False)
         (folder / "adapter" / "README.md").unlink(missing_ok=True)  # an unfilled template
         return "adapter"
-    model = generator.model.merge_and_unload() if hasattr(generator.model, "peft_config") else generator.model
-    model.save_pretrained(folder / "generator")
+    model = _merged(generator)
+    if sharding.is_sharded(model):
+        sharding.save_by_layer(model, folder / "generator")
+    else:
+        model.save_pretrained(folder / "generator")
     (folder / "generator" / "tokenizer.json").write_text(generator.tokenizer_json, encoding="utf-8")
     for file in generator.template_files:
         shutil.copyfile(file, folder / "generator" / file.name)

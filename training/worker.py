@@ -7,7 +7,7 @@ from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.files.dataset import Dataset
 from keystitch.models import bundle
-from keystitch.training import auxiliary, loop, models, parts
+from keystitch.training import auxiliary, loop, models, parts, sharding
 from keystitch.training.checkpoints import FOLDER, Checkpoints, State
 from keystitch.training.process_group import ProcessGroup
 
@@ -37,9 +37,7 @@ class WorkerJob:
         recipe, data = self.recipe, self.data
         tokenizer = storage.read_bytes(self.tokenizer_path).decode() if storage.exists(self.tokenizer_path) else None
         if self.part == parts.GENERATOR:
-            generator = models.build_generator(recipe, data.manifest["settings"]["method"], tokenizer)
-            if result := self._fit(generator.train_spec(data, recipe.train.label_smoothing), process_group):
-                models.export(generator, recipe, data, result, self.out)
+            self._train_generator(tokenizer, process_group)
             return
         network = auxiliary.build(self.part.kind, recipe, data, tokenizer, process_group.device)
         if result := self._fit(network.train_spec(), process_group):
@@ -47,6 +45,21 @@ class WorkerJob:
             checksums = bundle.checksums(self.out, [parts.WEIGHTS])
             content = {"format_version": bundle.FORMAT_VERSION, "training": result, "checksums": checksums}
             storage.write_json(storage.join(self.out, parts.RESULT), content)
+
+    def _train_generator(self, tokenizer: str | None, process_group: ProcessGroup) -> None:
+        recipe, data = self.recipe, self.data
+        generator = models.build_generator(recipe, data.manifest["settings"]["method"], tokenizer)
+        if recipe.train.is_sharded:
+            train_spec = generator.sharded_spec(data, recipe.train, process_group)
+        else:
+            train_spec = generator.train_spec(data, recipe.train.label_smoothing)
+        result = self._fit(train_spec, process_group)
+        if train_spec.is_sharded:
+            sharding.unshard(train_spec.objective)
+        if result:
+            models.export(generator, recipe, data, result, self.out)
+        elif train_spec.is_sharded:
+            models.lend_slices(generator)
 
     def _fit(self, train_spec: loop.TrainSpec, process_group: ProcessGroup) -> dict[str, Any] | None:
         """Train, and return the result on the leading worker and None on the others."""

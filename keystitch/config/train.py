@@ -66,6 +66,11 @@ class TrainSettings(Settings):
     """`local` runs one worker in this process, without Ray."""
     workers: PositiveInt = 1
     """Data-parallel workers, each with one GPU or a share of the cores."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """`fsdp` divides the generator's weights, gradients and optimiser state among the workers. With `none`, each
+    worker holds them all."""
+    activation_checkpointing: bool = False
+    """Compute each of the generator's layers again in the backward pass, which saves memory and costs time."""
     device: Device = "auto"
     """`auto` takes GPUs where there are any."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -116,7 +121,14 @@ class TrainSettings(Settings):
     def _check(self) -> Self:
         if self.engine == "local" and self.workers > 1:
             raise ValueError("several workers need engine: ray")
+        if self.sharding == "fsdp" and self.precision == "float16":
+            raise ValueError("sharding: fsdp needs precision: bfloat16 or float32")
         return self
+
+    @property
+    def is_sharded(self) -> bool:
+        """One worker has nobody to share with."""
+        return self.sharding == "fsdp" and self.workers > 1
 
     def changed(self, changes: Self) -> Self:
         """These settings, under those that `changes` states."""

@@ -1,5 +1,7 @@
 """Loading a bundle's generator, for training and for decoding. Transformers takes seconds to import, so that waits."""
 
+import functools
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +13,14 @@ from safetensors.torch import load_file
 
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
-from keystitch.models import loading, weights
+from keystitch.models import deferred, loading, weights
 from keystitch.models.bundle import Bundle
 from keystitch.models.vocabulary import Vocabulary
 from keystitch.text.pairs import EOS, KEPT, KEYWORD, START, TEXT, Piece
 
 EDITOR_TYPE = "keystitch-editor"
 _HIDDEN_DROPOUTS = ("dropout", "dropout_rate", "resid_pdrop", "embd_pdrop", "attn_pdrop")
+_IN_LAYER = re.compile(r"\.\d+\.")
 #: Where Transformers, compressed-tensors and MLX record in `config.json` that the weights are quantised.
 QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
@@ -148,7 +151,11 @@ def load_pretrained(
     options |= {"use_safetensors": True, "trust_remote_code": False, "ignore_mismatched_sizes": True}
     try:
         model, report = kind.from_pretrained(
-            folder, config=config, dtype=torch.float32, output_loading_info=True, **options
+            None if "state_dict" in options else folder,
+            config=config,
+            dtype=torch.float32,
+            output_loading_info=True,
+            **options,
         )
     except (ImportError, RuntimeError, SafetensorError) as error:
         raise ValueError(first_line(error)) from error
@@ -158,8 +165,39 @@ def load_pretrained(
     return model
 
 
-def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool = False) -> Any:
-    """Return the Transformers model in float32. An adapter is merged in, unless it is to be trained further."""
+def _load_deferred(kind: Any, folder: Path, config: Any) -> Any:
+    """Load a model but for the matrices of its layers, which are deferred."""
+    import transformers
+
+    if any(getattr(config, name, None) for name in QUANTISATION_KEYS):
+        raise ValueError("its weights are quantised, so train.sharding cannot read them a layer at a time")
+    stored = weights.Weights(folder, mapped=False)
+
+    def read(name: str) -> torch.Tensor:
+        return stored[name].float()
+
+    names = [name for name in stored if weights.needed([name]) or not _IN_LAYER.search(name)]
+    later = {name for name in names if _IN_LAYER.search(name) and len(stored.shape(name)) > 1}
+    tensors = {name: deferred.placeholder(stored.shape(name)) if name in later else stored[name] for name in names}
+    options: dict[str, Any] = {"state_dict": tensors}
+    if (folder / "generation_config.json").exists():
+        options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+    # Transformers renames tensors as it loads them, so a placeholder is recognised by its address.
+    addresses = {tensors[name].data_ptr(): name for name in later}
+    model = load_pretrained(kind._model_mapping[type(config)], folder, config=config, **options)
+    for key, weight in model.state_dict(keep_vars=True).items():
+        if (name := addresses.get(weight.data_ptr())) and isinstance(weight, torch.nn.Parameter):
+            deferred.defer(weight, functools.partial(read, name))
+        elif weight.isnan().any():
+            raise ValueError(f"Transformers builds {key} from other tensors, so train.sharding cannot read it")
+    return model
+
+
+def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool = False, defer: bool = False) -> Any:
+    """Return the Transformers model in float32. An adapter is merged in, unless it is to be trained further.
+
+    With `defer`, the layers' weights are not read yet, as `keystitch.models.deferred` describes.
+    """
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -170,7 +208,10 @@ def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool =
     if not any(folder.glob("*.safetensors")):
         raise UsageError(f"{bundle.reference}: no safetensors weights. Pickled ones are never loaded; convert them.")
     try:
-        model = load_pretrained(kind, folder, config=config, key_mapping=weights.TEXT_MODEL_NAMES)
+        if defer:
+            model = _load_deferred(kind, folder, config)
+        else:
+            model = load_pretrained(kind, folder, config=config, key_mapping=weights.TEXT_MODEL_NAMES)
         model._weight_conversions = None  # or it would be saved under the names that were just mapped away
         if adapter := bundle.part("adapter"):
             import peft
@@ -180,7 +221,7 @@ def load_generator(bundle: Bundle, *, dropout: float = 0.0, keep_adapter: bool =
             expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
             with safe_open(adapter / "adapter_model.safetensors", "pt") as saved:
                 _check_tensors("are missing", expected.keys() - set(saved.keys()))
-            model = model if keep_adapter else model.merge_and_unload()
+            model = model if keep_adapter else deferred.merge_adapter(model)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise UsageError(f"{bundle.reference}: cannot be loaded as a generator ({first_line(error)})") from error
     return model.eval()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keystitch import storage
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 #: A model that also reads images keeps its text model under this name. Only the text model is loaded.
 TEXT_MODEL_NAMES = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 _LAYER_OR_SCALE = re.compile(r"\.\d+\.|scale")
@@ -35,10 +35,11 @@ class Weights(Mapping[str, Tensor]):
     """
 
     def __init__(self, folder: Path, *, mapped: bool) -> None:
-        is_sharded = not (folder / _SINGLE).exists()
-        names = set(storage.read_json(str(folder / _INDEX))["weight_map"].values()) if is_sharded else {_SINGLE}
+        is_sharded = not (folder / SINGLE_FILE).exists()
+        names = set(storage.read_json(str(folder / INDEX_FILE))["weight_map"].values()) if is_sharded else {SINGLE_FILE}
         files = {folder / name: safe_open(folder / name, "pt") for name in names}
         self._places = {_text_name(key): (path, key) for path, file in files.items() for key in file.offset_keys()}
+        self._shapes = {name: files[path].get_slice(key).get_shape() for name, (path, key) in self._places.items()}
         self._mapped = files if mapped else None
 
     def __getitem__(self, name: str) -> Tensor:
@@ -47,6 +48,9 @@ class Weights(Mapping[str, Tensor]):
             return self._mapped[path].get_tensor(key)
         with safe_open(path, "pt") as file:
             return file.get_tensor(key).clone()
+
+    def shape(self, name: str) -> list[int]:
+        return self._shapes[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)

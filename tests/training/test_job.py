@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from keystitch import Generator, KeystitchError, UsageError
 from keystitch.models import bundle
+from keystitch.models.weights import Weights
 from keystitch.storage import claims
 from keystitch.training import loop, streams
 from keystitch.training.job import train
@@ -27,7 +28,7 @@ def data(tmp_path_factory):
 
 
 def weights(folder):
-    return load_file(f"{folder}/generator/model.safetensors")
+    return dict(Weights(folder / "generator", mapped=False))
 
 
 def validation_losses(folder):
@@ -89,10 +90,12 @@ def test_resuming_is_exact(data, tmp_path, monkeypatch):
 
 
 @pytest.mark.engines
-def test_two_workers_match_one(tmp_path, ray_cluster):
+@pytest.mark.parametrize("sharding", ["none", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_two_workers_match_one(tmp_path, ray_cluster, sharding):
     data = tiny_data(tmp_path, method="staged")
     train(tiny_recipe(train={"accumulation": 4}), data, str(tmp_path / "one"))
-    train(tiny_recipe(train={"engine": "ray", "workers": 2, "accumulation": 2}), data, str(tmp_path / "two"))
+    workers = {"engine": "ray", "workers": 2, "accumulation": 2, "sharding": sharding}
+    train(tiny_recipe(train=workers), data, str(tmp_path / "two"))
     assert validation_losses(tmp_path / "two") == pytest.approx(validation_losses(tmp_path / "one"), abs=1e-5)
     # A key's bias has no effect on attention. Its gradient is rounding noise, which Adam scales up.
     one, two = (
