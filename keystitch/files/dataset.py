@@ -97,10 +97,17 @@ class SplitSize(TypedDict):
     pairs: int
 
 
+class CorpusFile(TypedDict):
+    path: str
+    digest: str
+    """Changes when the file's content does."""
+
+
 class InputsEntry(TypedDict):
     fingerprint: str
     files: int
     bytes: int
+    corpus: NotRequired[list[CorpusFile]]
 
 
 class DataSettings(TypedDict):
