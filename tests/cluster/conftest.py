@@ -14,9 +14,9 @@ from keystitch.errors import KeystitchError
 from keystitch.runtime import machine
 from keystitch.workflows.submission import Cluster
 from support import corpora, servers
-from support.hosts import SERVICES, Host, Service, make_bridge
+from support.hosts import SERVICES, STORE_PORT, Host, Service, make_bridge
 
-STORE, MLFLOW = f"http://{SERVICES}:8333", f"http://{SERVICES}:5000"
+STORE, MLFLOW = f"http://{SERVICES}:{STORE_PORT}", f"http://{SERVICES}:5000"
 #: Ray ends on a node that has lost its head, and a service manager would start it again.
 _SUPERVISED = ["sh", "-c", 'while :; do "$@"; sleep 2; done', "sh"]
 _RECIPE = {
@@ -142,7 +142,7 @@ class Site:
                 job["ended"] or cluster.stop(job["id"])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def ray_site(hosts, folder, recipe, store, mlflow):
     site = Site(hosts, folder, recipe, store, mlflow)
     site.make_whole()

@@ -14,8 +14,8 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PROGRAMS = {"unshare": "util-linux", "nsenter": "util-linux", "ip": "iproute2", "weed": "SeaweedFS"}
-PROGRAMS |= {"initdb": "PostgreSQL", "postgres": "PostgreSQL"}
+PROGRAMS = {"unshare": "util-linux", "nsenter": "util-linux", "ip": "iproute2", "ss": "iproute2"}
+PROGRAMS |= {"weed": "SeaweedFS", "initdb": "PostgreSQL", "postgres": "PostgreSQL"}
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 

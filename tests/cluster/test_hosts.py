@@ -2,11 +2,11 @@
 
 import time
 
-import pyarrow.parquet as pq
 import pytest
 
 from keystitch import storage
 from keystitch.runtime import mlflow_client
+from support.cluster_jobs import PATIENCE_SECONDS, is_training, logged_runs, receipts, rows, succeed
 from support.corpora import sentences
 from support.servers import wait_for
 
@@ -15,12 +15,6 @@ pytestmark = pytest.mark.slow
 ROWS, SHARD_ROWS = 400, 10
 #: Longer than the store's and MLflow's clients try by themselves.
 OUTAGE_SECONDS = 45
-PATIENCE_SECONDS = 900
-
-
-def succeed(command):
-    assert command.wait(PATIENCE_SECONDS) == 0, command.output()
-    return command.output()
 
 
 def train(site, name, *options):
@@ -36,33 +30,9 @@ def weights(model):
     return storage.fingerprint(storage.read_bytes(f"s3://bucket/{model}/generator/model.safetensors").hex())
 
 
-def rows(name):
-    found = []
-    for path in storage.expand([f"s3://bucket/{name}"]):
-        with storage.reading(path) as file:
-            found += pq.read_table(file, columns=["row", "keywords", "text"]).to_pylist()
-    return found
-
-
-def receipts(name):
-    return storage.children(f"s3://bucket/{name}/_work/receipts")
-
-
-def is_training(model):
-    steps = [name for name in storage.children(f"s3://bucket/{model}/checkpoints") if name.startswith("step-")]
-    return steps and max(steps) >= "step-000000020"
-
-
-def logged_runs(site, name):
-    store = mlflow_client.client(site.tracking)
-    runs = store.search_runs([store.get_experiment_by_name("keystitch").experiment_id])
-    parent = next(run for run in runs if run.info.run_name == name)
-    children = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
-    return sorted((run.info.run_name, run.info.status) for run in children)
-
-
 @pytest.fixture(scope="module")
 def unbroken_weights(ray_site):
+    ray_site.make_whole()
     succeed(train(ray_site, "unbroken"))
     return weights("unbroken/model")
 

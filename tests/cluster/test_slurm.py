@@ -43,6 +43,7 @@ def slurm(hosts, folder, monkeypatch):
     (folder / "slurm.conf").write_text(SETTINGS.format(head=head, nodes=nodes))
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     for host in hosts:
+        host.power_off()
         host.power_on()
         host.start(["slurmctld" if host is head else "slurmd", "-D"], "slurm.log")
     idle = ["sinfo", "--noheader", "--states=idle", "--format=%D"]

@@ -13,7 +13,7 @@ import psutil
 
 from support import servers
 
-BRIDGE, SERVICES = "bridge0", "192.0.2.1"
+BRIDGE, SERVICES, STORE_PORT = "bridge0", "192.0.2.1", 8333
 _BOOT = """
 set -e
 hostname "$1"
@@ -95,6 +95,11 @@ class Host:
             self._started.append(
                 subprocess.Popen(self._inside(command), env=environment, start_new_session=True, **streams)
             )
+
+    def uses_store(self, program):
+        """Whether a process of this name has a connection to the object store."""
+        listing = ["ss", "--tcp", "--processes", "dst", f"{SERVICES}:{STORE_PORT}"]
+        return program in subprocess.check_output(self._inside(listing), text=True)
 
     def commands(self):
         """The command lines of the processes that run there."""

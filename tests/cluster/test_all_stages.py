@@ -1,0 +1,101 @@
+"""One corpus goes through every stage on three hosts, and a host is switched off for good in each.
+
+Each test goes on from the one before it, and compares the cluster's result with that of an unbroken local run.
+"""
+
+import pytest
+
+from keystitch import api, storage
+from keystitch.files.dataset import Dataset
+from keystitch.runtime import mlflow_client
+from support.cluster_jobs import PATIENCE_SECONDS, is_training, logged_runs, receipts, rows, succeed
+from support.corpora import sentences
+from support.servers import wait_for
+
+pytestmark = pytest.mark.slow
+
+OUT, CORPUS, REQUESTS = "s3://bucket/whole", "s3://bucket/whole-corpus", "s3://bucket/whole-requests.csv"
+MODEL, ROWS, SHARD_ROWS = "models:/whole@latest-run", 400, 10
+SETTINGS = {"corpus": CORPUS, "name": "whole", "train.sharding": "fsdp", "train.max_steps": 60}
+UNTRACKED = {"tracking": {"enabled": False}}
+
+
+def until(condition, command):
+    return wait_for(condition, PATIENCE_SECONDS, command, pause=0.2)
+
+
+def run(site, log):
+    return site.submit(log, f"--out={OUT}", *(f"--set={key}={value}" for key, value in SETTINGS.items()))
+
+
+def test_prepare(site, tmp_path):
+    for part in range(4):
+        lines = (f"{text[:-1]} in {1900 + 12 * part + year}." for text in sentences(1200) for year in range(12))
+        storage.write_bytes(f"{CORPUS}/{part}.txt", "\n".join(lines).encode())
+    command, nodes = run(site, "whole-prepare"), site.hosts[1:]
+    until(lambda: any(name.startswith("train-") for name in receipts("whole/data")), command)
+    until(lambda: all(node.uses_store("ray::dask") for node in nodes), command)
+    nodes[0].power_off()
+    assert not storage.exists(f"{OUT}/data/manifest.json")
+    until(lambda: storage.exists(f"{OUT}/data/manifest.json"), command)
+    until(lambda: not any("ray::dask" in line for line in nodes[1].commands()), command)
+    local = api.prepare(CORPUS, tmp_path / "data", recipe=site.recipe, **UNTRACKED)
+    data = Dataset.open(f"{OUT}/data")
+    assert data.manifest == local.manifest and not data.damage()  # a manifest has the checksum of every file
+
+
+def test_sharded_training(site, tmp_path):
+    command, nodes = run(site, "whole-train"), site.hosts[1:]
+    until(lambda: is_training("whole/model"), command)
+    assert all(any("RayTrainWorker" in line for line in node.commands()) for node in nodes)
+    nodes[1].power_off()
+    assert not storage.exists(f"{OUT}/model/history.json")
+    assert "prepare: up to date" in succeed(command)
+    same_batches = {"engine": "local", "workers": 1, "accumulation": 2, "max_steps": SETTINGS["train.max_steps"]}
+    local = api.train(f"{OUT}/data", tmp_path / "model", recipe=site.recipe, train=same_batches, **UNTRACKED)
+    ours, unbroken = storage.read_json(f"{OUT}/model/keystitch.json")["training"], local.description["training"]
+    assert (ours["workers"], ours["steps"], ours["pairs"]) == (2, unbroken["steps"], unbroken["pairs"])
+    assert ours["best_validation_loss"] == pytest.approx(unbroken["best_validation_loss"], abs=1e-3)
+    assert logged_runs(site, "whole") == [(name, "FINISHED") for name in ("evaluate", "generate", "prepare", "train")]
+
+
+def write_requests(keywords):
+    lines = [f"{number},{one}" for number, one in enumerate(keywords)]
+    storage.write_bytes(REQUESTS, "\n".join(["id,keywords", *lines]).encode())
+
+
+def generate_and_lose(site, node, log, *options):
+    options = [f"--requests={REQUESTS}", f"--model={MODEL}", "--", f"--shard-rows={SHARD_ROWS}", *options]
+    until_then = set(receipts("whole-texts"))
+    command = site.submit(log, "--out=s3://bucket/whole-texts", *options)
+    until(lambda: len(set(receipts("whole-texts")) - until_then) > 4, command)
+    assert any("_Actor" in line for line in node.commands())
+    node.power_off()
+    assert len(receipts("whole-texts")) < ROWS / SHARD_ROWS
+    succeed(command)
+    return rows("whole-texts")
+
+
+def generate_here(site, name):
+    how = {"engine": "local", "shard_rows": SHARD_ROWS}
+    with mlflow_client.using(site.tracking):
+        api.generate(REQUESTS, f"s3://bucket/{name}", model=MODEL, recipe=site.recipe, generate=how, **UNTRACKED)
+    return rows(name)
+
+
+KEYWORDS = [text.split()[1] for text in sentences(ROWS)]
+
+
+def test_bulk_generation(site):
+    write_requests(KEYWORDS)
+    written = generate_and_lose(site, site.hosts[1], "whole-generate")
+    assert len(written) == ROWS and written == generate_here(site, "whole-unbroken")
+
+
+def test_an_update(site):
+    before, keywords = rows("whole-texts"), [one if row % 5 == 0 else "storm" for row, one in enumerate(KEYWORDS)]
+    write_requests(keywords)
+    after = generate_and_lose(site, site.hosts[2], "whole-update", "--update")
+    assert [row["row"] for row in after] == list(range(ROWS))
+    assert all(keyword in row["text"] for keyword, row in zip(keywords, after, strict=True))
+    assert after[::5] == before[::5]
