@@ -220,25 +220,36 @@ def divide(
     most: float = math.inf,
     may_share_gpus: bool = False,
     gpus_wanted: int | None = None,
+    gpus_each: int = 1,
 ) -> Share:
-    """Divide the cluster among `workers`: by default one per GPU, or else one per core, up to `most`."""
+    """Divide the cluster among `workers`: by default one per GPU, or else one per core, up to `most`.
+
+    With `gpus_each` above 1, a worker gets that many whole GPUs of one node.
+    """
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cpus, gpus = (sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU"))
     on_gpus = bool(gpus_wanted) or device == "cuda" or (gpus > 0 and settled(device) == "cuda")
-    workers = int(min(workers or gpus_wanted or max(gpus if on_gpus else cpus, 1), most))
-    needed = gpus_wanted or (1 if may_share_gpus else workers)
+    gpus_each = gpus_each if on_gpus else 1
+    if gpus_each > 1:
+        gpus, may_share_gpus = sum(node.get("GPU", 0) // gpus_each * gpus_each for node in nodes), False
+    workers = int(min(workers or max((gpus_wanted or gpus) // gpus_each if on_gpus else cpus, 1), most))
+    if gpus_each > 1 and gpus_wanted and gpus_wanted < workers * gpus_each:
+        raise UsageError(f"{workers} workers of {gpus_each} GPUs each need more than the {gpus_wanted} GPUs given")
+    needed = workers * gpus_each if gpus_each > 1 else gpus_wanted or (1 if may_share_gpus else workers)
     if on_gpus and gpus < needed:
+        grouped = f" in groups of {gpus_each}" if gpus_each > 1 else ""
+        asked = f"{max(needed, gpus_wanted or workers)} GPUs are needed{grouped}"
         if is_embedded():
-            raise UsageError(f"{gpus_wanted or workers} GPU workers are asked for, and this machine has {gpus:g} GPUs")
-        console.warn(f"{gpus_wanted or workers} GPUs are needed and the cluster has {gpus:g}; waiting for it to grow")
+            raise UsageError(f"{asked}, and this machine has {gpus:g}")
+        console.warn(f"{asked} and the cluster has {gpus:g}; waiting for it to grow")
     gpus = gpus_wanted or gpus
     smallest = min((node["CPU"] for node in nodes if node.get("CPU")), default=1)
     per_node = math.ceil(workers / max(1, sum(bool(node.get("CPU")) for node in nodes)))
     each = max(cpus, 1) / workers
     each = max(1, smallest // per_node) if each >= 1 else math.floor(100 * smallest / per_node) / 100
-    gpu = (1 / math.ceil(workers / gpus) if may_share_gpus and gpus else 1) if on_gpus else 0
+    gpu = (1 / math.ceil(workers / gpus) if may_share_gpus and gpus else gpus_each) if on_gpus else 0
     # Threads that share cores with other work spin for each other, and run many times slower than one would.
     limit = _thread_limit()
     threads = max(1, int(min(each, int(limit)) if limit.isdecimal() else each))

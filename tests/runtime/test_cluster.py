@@ -76,3 +76,20 @@ def test_a_gpu_that_only_ray_counts_is_not_used(ray_cluster, monkeypatch):
         cluster.settled("cuda")
     monkeypatch.setattr(cluster, "_torch_has_gpu", lambda: True)
     assert cluster.divide(1, "auto").gpus == 1
+
+
+def test_a_worker_that_needs_several_gpus_gets_them_on_one_node(monkeypatch, capfd):
+    import ray
+
+    monkeypatch.setattr(cluster, "is_embedded", lambda: False)
+    nodes = [{"Alive": True, "Resources": {"CPU": 8, "GPU": count}} for count in (4, 3)]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    share = cluster.divide(None, "cuda", may_share_gpus=True, gpus_each=2)
+    assert (share.workers, share.gpus) == (3, 2)
+    assert cluster.divide(None, "cuda", gpus_wanted=5, gpus_each=2).workers == 2
+    assert cluster.divide(None, "cpu", gpus_each=2)[::2] == (16, 0)
+    with pytest.raises(UsageError, match="3 workers of 2 GPUs each need more than the 4 GPUs given"):
+        cluster.divide(3, "cuda", gpus_wanted=4, gpus_each=2)
+    assert not capfd.readouterr().err
+    cluster.divide(None, "cuda", gpus_each=6)
+    assert "6 GPUs are needed in groups of 6 and the cluster has 0" in capfd.readouterr().err
