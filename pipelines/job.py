@@ -14,7 +14,7 @@ from keystitch.pipelines import corpus, keywords, losses, manifests, placement, 
 from keystitch.pipelines.splits import Ledger
 from keystitch.pipelines.steps import WORK, ReadReceipt, Steps, Stripe, plan_stripes
 from keystitch.pipelines.tasks import load_task
-from keystitch.runtime import console, machine
+from keystitch.runtime import console, credentials, machine
 from keystitch.storage import claims, threads
 
 PARTS = "parts"
@@ -156,10 +156,11 @@ def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, ledger:
     identity = {"stage": "prepare", "rules": _RULES_VERSION, "inputs": inputs.fingerprint, **settings}
     claims.claim(out, identity, overwrite=overwrite, owned=_owned(out, recipe.task))
     sizes = list(map(lakes.data_bytes, paths))
+    files = [dataset.CorpusFile(path=credentials.hidden(path), digest=inputs.digests[path]) for path in paths]
     header: dataset.ManifestHeader = {
         "format_version": dataset.FORMAT_VERSION,
         "fingerprint": storage.fingerprint([inputs.fingerprint, settings, _RULES_VERSION]),
-        "inputs": {"fingerprint": inputs.fingerprint, "files": len(paths), "bytes": sum(sizes)},
+        "inputs": {"fingerprint": inputs.fingerprint, "files": len(paths), "bytes": sum(sizes), "corpus": files},
         "settings": settings,
     }
     steps = Steps(out, recipe.prepare, recipe.task, recipe.method, recipe.seed, ledger)

@@ -113,6 +113,7 @@ def union(folder: str, parts: Sequence[Dataset]) -> Dataset:
             "fingerprint": storage.fingerprint([one["inputs"]["fingerprint"] for one in manifests]),
             "bytes": sum(one["inputs"]["bytes"] for one in manifests),
             "files": sum(one["inputs"]["files"] for one in manifests),
+            "corpus": [file for one in manifests for file in one["inputs"].get("corpus", [])],
         },
         "settings": first["settings"],
         "read": sum(one["read"] for one in manifests),
