@@ -1,5 +1,6 @@
 """Words and phrases that a text must not have. The prompt does not name them, since a small model would echo them."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -30,10 +31,19 @@ _SPELLINGS = (
 )
 
 
-def _parse(value: Any, field: str) -> tuple[str, ...]:
+def _phrases(value: Any, field: str) -> tuple[str, ...]:
     """Alternatives, such as a cell's `cheap / cheaper`, are all banned."""
     entries = [phrase for entry in as_list(value, field, MAX_BANS) for phrase in as_list(entry, field, MAX_BANS)]
     return as_phrases(entries, field, MAX_BANS)
+
+
+_remembered = functools.lru_cache(maxsize=16)(_phrases)
+
+
+def _parse(value: Any, field: str) -> tuple[str, ...]:
+    """Rows often share one long list, which is then parsed once."""
+    is_flat = isinstance(value, list | tuple) and set(map(type, value)) == {str}
+    return _remembered(tuple(value), field) if is_flat else _phrases(value, field)
 
 
 def _parse_paths(value: Any, field: str) -> tuple[str, ...]:

@@ -34,6 +34,9 @@ _GAP = regex.compile(rf"(?P<space>\s+|(?![{_HYPHENS}]){_SPACE_OR_DASH})|[{_HYPHE
 _UNFINISHED_MARKUP = r"<(?:/?[A-Za-z][^<>]{0,310}|/)?|\](?:\([^()<>\s]{0,300})?"
 _PHRASE_GAP = regex.compile(rf"((?<!{_SPACE_OR_DASH}|^){_SPACE_OR_DASH}++(?!$)|\s+)")
 
+#: In a text without these, a match has exactly the `letters` of its phrase, and is seen as soon as it is written.
+HIDES_LETTERS = re.compile("[]<`\u3164]")
+
 _ALIKE = str.maketrans(dict.fromkeys("’‘ʹʻʼ´′", "'") | dict.fromkeys("“”„", '"') | dict.fromkeys(f"{_HYPHENS}−", "-"))
 _BACKTICK_IN_WORD = re.compile(r"(?<=\w)`(?=\w)")
 _NOT_IN_KEY = regex.compile(rf"{_HIDDEN}|(?<=i)\u0307|(?<=\p{{Greek}}\p{{M}}?)\u0301")
@@ -47,6 +50,11 @@ def _key(piece: str) -> str:
         return piece.lower()
     folded = unicodedata.normalize("NFKD", piece.translate(_ALIKE)).casefold().replace("ı", "i")
     return _NOT_IN_KEY.sub("", folded) or piece
+
+
+def letters(text: str) -> str:
+    """Return the letters and digits of a text's key. They are the same however the text is cut into pieces."""
+    return "".join(filter(str.isalnum, _key(text)))
 
 
 class _Spelling(NamedTuple):
@@ -104,8 +112,8 @@ class Phrases:
             if phrase:
                 spelling = _spell(phrase)
                 self._by_key.setdefault(spelling.key, []).append((phrase, spelling))
-        self._keys = sorted(self._by_key)
-        self._longest = max(map(len, self._keys), default=0)
+        self.keys = sorted(self._by_key)
+        self._longest = max(map(len, self.keys), default=0)
 
     def spans(self, text: str, start: int = 0) -> Iterator[tuple[int, int]]:
         """Yield the longest match at each place from `start` on. Matches may overlap."""
@@ -131,8 +139,8 @@ class Phrases:
         return (0, len(text)) in self.spans(text)
 
     def _starts_a_key(self, prefix: str) -> bool:
-        index = bisect.bisect_left(self._keys, prefix)
-        return index < len(self._keys) and self._keys[index].startswith(prefix)
+        index = bisect.bisect_left(self.keys, prefix)
+        return index < len(self.keys) and self.keys[index].startswith(prefix)
 
     def _longest_match(self, text: str, low: int, pattern: "re.Pattern[str] | regex.Pattern[str]") -> int:
         """Return the end of the longest match that starts at `low`, or 0 if there is none."""
