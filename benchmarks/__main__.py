@@ -12,6 +12,7 @@ BENCHMARKS = {
         "processor": "Quality and cost of the logits processor against plain `generate`.",
         "server": "Quality and calls through a server against prompting and retrying there.",
     },
+    "server_job": {"server-job": "Rows a CPU second of a bulk job whose server answers at once."},
     "publishing": {
         "shop": "Rows that succeed, and their cost, for a shop's meta descriptions and headlines.",
         "claims": "Errors that the claims checker finds, and true texts that it passes.",

@@ -117,6 +117,9 @@ class DecodeSettings(ConstraintSettings):
     """With the row's id, fixes the draws."""
     precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "float32"
     """`auto` is `int8` on an x86 processor, `bfloat16` on a GPU that has it, and otherwise `float32`."""
+    backend: Literal["auto", "torch", "vllm"] = "auto"
+    """What runs local weights. `auto` takes [vLLM](../vllm.md) where it is installed, there is a GPU, and it can run
+    the method with these settings."""
     beam_margin: PositiveFloat | None = None
     """Drop a hypothesis that is this many nats behind the best."""
     shortlist: Annotated[int, Field(ge=256)] | None = None
@@ -159,7 +162,7 @@ class GenerateSettings(Settings):
     device: Device = "auto"
     """`auto` takes GPUs where there are any."""
     batch_size: PositiveInt | None = None
-    """Searches in flight. Unset, it follows from the device and the beam."""
+    """Searches in flight, or rows in vLLM's queue. Unset, it follows from the device and the beam."""
     shard_rows: PositiveInt | None = None
     """Rows per shard, the unit of work and of resuming. Unset, it follows from the input's size."""
     max_error_rate: Share = 0.0

@@ -16,6 +16,7 @@ from keystitch.config.prepare import PrepareSettings
 from keystitch.config.server import ServerSettings
 from keystitch.config.tasks import DEFAULT_TASK, TASKS, Task
 from keystitch.config.train import EncoderSettings, IdentifierSettings, ModelSettings, TrainSettings
+from keystitch.config.vllm import VllmArguments
 from keystitch.config.workflow import DistilSettings, EvaluateSettings, RetrainSettings, TrackingSettings
 from keystitch.errors import UsageError
 
@@ -62,6 +63,8 @@ class Recipe(Settings):
     """Changes to `train` and `decode` for one method, so that each is compared at its best."""
     generate: GenerateSettings = GenerateSettings()
     server: ServerSettings = ServerSettings()
+    vllm: VllmArguments = {}  # noqa: RUF012 - pydantic copies it
+    """Arguments that are handed to [vLLM's engine](../vllm.md) as they are, such as `tensor_parallel_size`."""
     evaluate: EvaluateSettings = EvaluateSettings()
     tracking: TrackingSettings = TrackingSettings()
     retrain: RetrainSettings = RetrainSettings()
