@@ -1,0 +1,62 @@
+"""Adding a step with a model to a user's own Ray Dataset, which stays lazy."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from keystitch.config.generate import GenerateSettings
+from keystitch.runtime import cluster
+
+#: Loads the model on a device, and returns what turns a block of requests into a block of outputs.
+Loader = Callable[[str], Callable[[pa.Table], pa.Table]]
+
+#: So many rows keep a GPU or a server busy, and are all that the loss of an actor costs.
+_BLOCK_ROWS = 256
+
+
+def send_modules_of(objects: Iterable[object]) -> None:
+    """Have Ray pickle the modules of the user's own objects by value, so that the workers need not have them."""
+    import ray
+
+    for one in objects:
+        module = sys.modules.get(type(one).__module__)
+        if module and module.__name__.partition(".")[0] not in ("__main__", "keystitch"):
+            ray.cloudpickle.register_pickle_by_value(module)
+
+
+class Generate:
+    """Ray shows this name for the step."""
+
+    def __init__(self, load: Loader, device: str, threads: int, environment: dict[str, str]) -> None:
+        self._load, self._device, self._threads = load, device, threads
+        self._answer: Callable[[pa.Table], pa.Table] | None = None
+        cluster.become_worker(environment)
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        if self._answer is None:  # If the constructor failed, Ray would restart the actor and bury the message.
+            self._answer = self._load(self._device)
+            if torch := sys.modules.get("torch"):
+                torch.set_num_threads(self._threads)
+        return self._answer(block)
+
+
+def map_blocks(dataset: Any, load: Loader, settings: GenerateSettings) -> Any:
+    """Return the Dataset with one more step, whose pool of actors grows with its work."""
+    import ray.data
+
+    share = cluster.divide(settings.actors, settings.device, may_share_gpus=True, gpus_wanted=settings.gpus)
+    # The steps before and after need a core too, and Ray would wait for it for ever.
+    cpus = min(share.cpus, max(ray.cluster_resources().get("CPU", 0) - 1, 0))
+    device = "cuda" if share.gpus else settings.device
+    return dataset.repartition(target_num_rows_per_block=_BLOCK_ROWS).map_batches(
+        Generate,
+        fn_constructor_args=(load, device, share.threads, cluster.tracking_environment()),
+        batch_size=_BLOCK_ROWS,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=share.workers),
+        num_cpus=cpus,
+        num_gpus=share.gpus,
+        udf_modifying_row_count=False,
+    )
