@@ -4,7 +4,7 @@
 text, so they are never read as a tag, a quotation mark or chatter. A preamble that only quotes them is still removed.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import regex
 
@@ -108,14 +108,23 @@ _REFUSAL = regex.compile(
 _MAX_LAYERS = 32
 #: Marks that models write in each other's place.
 _LOOKALIKES = ("'’‘ʼ", '"“”″', "-‐‑‒–−", " \xa0\u202f\u2009")
+_PLAIN_MARKS = {ord(mark): marks[0] for marks in _LOOKALIKES for mark in marks}
+_PLAIN_WORD, _INSIDE_WORD = regex.compile(r"\p{Ll}*|[.,:!?]+"), regex.compile(r"(?<=\w)\w")
+
+
+def _places(text: str, phrase: str) -> Iterator[tuple[int, int]]:
+    """A pattern for each phrase would do too, but compiling it costs more than all else in a row."""
+    start = -1
+    while (start := text.find(phrase, start + 1)) >= 0:
+        yield start, start + len(phrase)
 
 
 def _masked(reply: str, protected: Iterable[str]) -> str:
     """Overwrite the protected strings with letters. Plain words and stops stay, since every preamble has some."""
     for phrase in sorted(protected, key=len, reverse=True):
-        if not regex.fullmatch(r"\p{Ll}*|[.,:!?]+", phrase):
-            whole = rf"(?!\B\w){regex.escape(phrase)}(?<!\w\B)"
-            reply = regex.sub(whole, "x" * len(phrase), reply)
+        for start, end in () if _PLAIN_WORD.fullmatch(phrase) else _places(reply, phrase):
+            if not (_INSIDE_WORD.match(reply, start) or _INSIDE_WORD.match(reply, end)):
+                reply = reply[:start] + "x" * len(phrase) + reply[end:]
     return reply
 
 
@@ -175,14 +184,14 @@ def has_reasoning(reply: str) -> bool:
 
 def without_control_characters(reply: str) -> str:
     """Remove escape sequences and control characters. One that breaks a line becomes a line feed."""
-    return _CONTROL_CHARACTERS.sub("", regex.sub(r"\r\n?|[\v\f\x85]", "\n", reply))
+    return reply if reply.isprintable() else _CONTROL_CHARACTERS.sub("", regex.sub(r"\r\n?|[\v\f\x85]", "\n", reply))
 
 
 def with_own_marks(text: str, protected: Collection[str]) -> str:
     """Where a phrase is written with other apostrophes, hyphens or spaces, put its own in. The length is kept."""
+    plain = text.translate(_PLAIN_MARKS)
     for phrase in protected:
-        choices = (next((marks for marks in _LOOKALIKES if one in marks), one) for one in phrase)
-        for written in set(regex.findall("".join(f"[{regex.escape(marks)}]" for marks in choices), text)):
+        for written in {text[start:end] for start, end in _places(plain, phrase.translate(_PLAIN_MARKS))}:
             text = text if written in protected else text.replace(written, phrase)
     return text
 
