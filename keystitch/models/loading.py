@@ -18,13 +18,14 @@ _HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt", "chat_template
 _OTHER_RUNTIMES = ["onnx/*", "coreml/*", "openvino/*", "original/*", "metal/*", "consolidated*"]
 
 
-def download_from_hub(name: str, revision: str | None = None) -> Path:
+def download_from_hub(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """Return the model's folder in the hub's cache. Weights are only fetched as safetensors, and code never is."""
     from huggingface_hub import snapshot_download
 
     revision = revision or _PINNED_REVISIONS.get(name)
+    wanted = [pattern for pattern in _HUB_FILES if weights or pattern != "*.safetensors"]
     fetch = functools.partial(
-        snapshot_download, name, revision=revision, allow_patterns=_HUB_FILES, ignore_patterns=_OTHER_RUNTIMES
+        snapshot_download, name, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES
     )
     try:
         folder = Path(fetch(local_files_only=True))
@@ -62,8 +63,11 @@ def _download_from_storage(uri: str) -> Path:
     return folder
 
 
-def resolve(reference: storage.Location) -> Bundle:
-    """Return the model at a folder, a hub name, a URI or `models:/name@alias`, downloading it if need be."""
+def resolve(reference: storage.Location, *, weights: bool = True) -> Bundle:
+    """Return the model at a folder, a hub name, a URI or `models:/name@alias`, downloading it if need be.
+
+    Without `weights`, a plain model on the hub comes with only its configuration and its tokenizer.
+    """
     name = os.fspath(reference)
     if name.startswith("models:/"):
         from keystitch.models.registry import download_version
@@ -79,7 +83,9 @@ def resolve(reference: storage.Location) -> Bundle:
     elif name.count("/") > 1 or name.startswith((".", "/", "~")):
         raise UsageError(f"{name}: no such folder")
     else:
-        folder = download_from_hub(name)
+        folder = download_from_hub(name, weights=weights)
+        if not weights and (folder / FILE).exists():
+            folder = download_from_hub(name)
     if (folder / FILE).exists():
         return Bundle(name, folder, bundle.read_description(str(folder))).checked()
     if (folder / "config.json").exists():

@@ -42,7 +42,7 @@ class Repairer:
         self.calls += 1
         return SamplingParams(
             request.token_budget(settings.max_tokens),
-            settings.temperature or (RETRY_TEMPERATURE if sampled or self.earlier or request.attempt else 0.0),
+            settings.temperature or (RETRY_TEMPERATURE if sampled or self.earlier or request.is_repeated else 0.0),
             settings.top_p,
             int.from_bytes(hashlib.blake2b(key, digest_size=4).digest()) >> 1,
         )
