@@ -46,6 +46,8 @@ class Recipe(Settings):
     """Fixes the splits, the initial weights and the order of the data."""
     ray_address: str | None = None
     """A running Ray cluster. Unset, `RAY_ADDRESS`, or else an embedded one."""
+    ray_autoscaling: bool = False
+    """The cluster grows on demand, so a job waits for CPUs and GPUs that are not there when it starts."""
     beam_options: tuple[str, ...] = ()
     """Options for Beam, such as its runner. Those after `--` on the command line are added."""
     prepare: PrepareSettings = PrepareSettings()
