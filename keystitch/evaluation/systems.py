@@ -3,9 +3,9 @@
 import contextlib
 import json
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from keystitch import storage
 from keystitch.config.tasks import DEFAULT_TASK, TASKS
@@ -14,7 +14,7 @@ from keystitch.files import outputs, summaries, texts
 from keystitch.files.lakes import table_folder
 from keystitch.files.records import data_files, detect_format, read_records
 from keystitch.files.requests import Columns
-from keystitch.files.tables import Record, column_key
+from keystitch.files.tables import column_key
 from keystitch.requests.request import Request
 from keystitch.runtime import console
 from keystitch.text import relations
@@ -122,53 +122,73 @@ def _with_words(request: Request, answer: Answer) -> Request:
     return replace(request, keywords=(*request.keywords, *words), relation_words=len(words))
 
 
-def _read_answer(
-    record: Record,
-    position: int,
-    place: str,
-    summary: summaries.Summary | None,
-    decode: Mapping[str, Any],
-    *,
-    from_cells: bool,
-) -> Answer:
-    if record.problem:
-        raise UsageError(f"{place}: {record.problem}")
-    _OutputHeader().check_header(list(record.values), place)
-    cells = record.values
-    if from_cells:
-        cells = {name: outputs.unescape_cell(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
-    _COLUMNS.check_spelling(request_cells := texts.without_own_columns(cells, summary, _COLUMNS), place)
-    row = _COLUMNS.row(request_cells, position)
-    values = {column_key(name): value for name, value in (*cells.items(), *request_cells.items())}
-    text, error = None if values["text"] is None else str(values["text"]), values.get("error")
-    notes = {name: values.get(name) for name in (*_GIVEN, *outputs.RELATION_FIELDS, "candidates")}
-    unread = Answer(str(row.fields["id"]), None, text, [], error, notes)
-    try:
-        request = _with_words(row.request(source_suffices=True).for_job(decode), unread)
-    except RowError as problem:
-        return replace(unread, error=error or str(problem))
-    return replace(_answer(unread.id, request, text, error), notes=notes)
+class OutputRow(NamedTuple):
+    place: str
+    cells: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Output:
+    """An output on disk, whose rows can be read one at a time, and more than once."""
+
+    files: list[str]
+    summary: summaries.Summary | None
+    """Of the job that wrote these rows. The review sheet of a job with `fields` has none."""
+    rules: Mapping[str, Any]
+
+    @classmethod
+    def open(cls, output: str, decode: Mapping[str, Any] | None = None) -> "Output":
+        """`decode` has the job's constraints, for an output that has no summary to give them."""
+        path, summary = storage.absolute(output), texts.finished_summary(output)
+        if summary is None:
+            return cls(data_files([output]), None, decode or {})
+        if sheet := summary.get("review_sheet"):
+            return cls(data_files([f"{path.rpartition('/')[0]}/{sheet}"]), None, texts.job_settings(summary))
+        if not summary["digest"] and (damaged := summaries.damaged_shards(path, summary)):
+            cause = next(iter(damaged.values()))
+            raise UsageError(f"{output}: is damaged: {cause}. The command that made it repairs it.")
+        return cls(data_files([output]), summary, texts.job_settings(summary))
+
+    def rows(self) -> Iterator[OutputRow]:
+        header = _OutputHeader()
+        for file in self.files:
+            if (kind := detect_format(file)) == "text":
+                raise UsageError(
+                    f"{file}: plain text has no keywords to judge by. Generate to .jsonl, .csv or a folder."
+                )
+            for record in read_records(file, kind, header):
+                place, cells = f"{file}, {record.place}", record.values
+                if record.problem:
+                    raise UsageError(f"{place}: {record.problem}")
+                header.check_header(["text"] if "text" in cells else list(cells), place)
+                if kind == "delimited":
+                    cells = {
+                        name: outputs.unescape_cell(one) if isinstance(one, str) else one for name, one in cells.items()
+                    }
+                yield OutputRow(place, cells)
+
+    def answer(self, output_row: OutputRow, position: int) -> Answer:
+        place, cells = output_row
+        _COLUMNS.check_spelling(request_cells := texts.without_own_columns(cells, self.summary, _COLUMNS), place)
+        row = _COLUMNS.row(request_cells, position)
+        values = {column_key(name): value for name, value in (*cells.items(), *request_cells.items())}
+        text, error = None if values["text"] is None else str(values["text"]), values.get("error")
+        notes = {name: values.get(name) for name in (*_GIVEN, *outputs.RELATION_FIELDS, "candidates")}
+        unread = Answer(str(row.fields["id"]), None, text, [], error, notes)
+        try:
+            request = _with_words(row.request(source_suffices=True).for_job(self.rules), unread)
+        except RowError as problem:
+            return replace(unread, error=error or str(problem))
+        return replace(_answer(unread.id, request, text, error), notes=notes)
 
 
 def read_system(output: str, name: str | None = None, decode: Mapping[str, Any] | None = None) -> System:
     """`decode` has the job's constraints, for an output that has no summary to give them."""
-    path = storage.absolute(output)
-    summary = texts.finished_summary(output)
-    is_shards = summary and not summary["digest"]
-    if summary and is_shards and (damaged := summaries.damaged_shards(path, summary)):
-        raise UsageError(f"{output}: is damaged: {next(iter(damaged.values()))}. The command that made it repairs it.")
-    answers: list[Answer] = []
-    rules = texts.job_settings(summary) if summary else decode or {}
-    for file in data_files([output]):
-        kind = detect_format(file)
-        if kind == "text":
-            raise UsageError(f"{file}: plain text has no keywords to judge by. Generate to .jsonl, .csv or a folder.")
-        records: Iterable[Record] = read_records(file, kind, _OutputHeader())
-        if summary and table_folder(file):  # A Delta table keeps no order.
-            records = sorted(records, key=lambda record: record.values.get("row") or 0)
-        for record in records:
-            place = f"{file}, {record.place}"
-            answers.append(_read_answer(record, len(answers), place, summary, rules, from_cells=kind == "delimited"))
+    opened = Output.open(output, decode)
+    rows: Iterable[OutputRow] = opened.rows()
+    if (summary := opened.summary) and table_folder(opened.files[0]):  # A Delta table keeps no order.
+        rows = sorted(rows, key=lambda row: row.cells.get("row") or 0)
+    answers = [opened.answer(row, position) for position, row in enumerate(rows)]
     if not answers:
         raise UsageError(f"{output}: no rows in it")
     if summary and len(answers) != summary["rows"]:  # one file, which its owner may have edited
