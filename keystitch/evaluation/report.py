@@ -3,16 +3,14 @@
 import base64
 import io
 import itertools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jinja2
 from matplotlib.figure import Figure
 
-from keystitch import storage
 from keystitch.evaluation import scoring
 from keystitch.evaluation.comparison import Comparison
+from keystitch.evaluation.review import Review, write_page
 from keystitch.evaluation.systems import Answer, System
 from keystitch.models.bundle import read_history
 
@@ -89,14 +87,38 @@ def _section(systems: Sequence[System], evaluation: dict[str, Any], most_rows: i
     }
 
 
-def write_report(
-    path: str, systems: Sequence[System], evaluation: dict[str, Any], before_after: Comparison | None = None
+def write_challenge(
+    path: str, title: str, lines: Sequence[str], gates: Sequence[Mapping[str, Any]], sets: Mapping[str, Comparison]
 ) -> None:
-    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    """Write the page from which a person decides on a challenger, which is the last system of each held-out set."""
+
+    def rank(row: tuple[Answer, list[Answer]]) -> tuple[bool, bool]:
+        return not row[1][-1].problem, len({answer.text for answer in row[1]}) == 1
+
+    sections = {name: _section(*compared, len(compared.systems[0].answers)) for name, compared in sets.items()}
+    for section in sections.values():
+        section["rows"].sort(key=rank)
+    write_page(
+        path, "challenger.html", None, title=title, lines=lines, gates=gates, sections=sections, highlighted=highlighted
+    )
+
+
+def write_report(
+    path: str,
+    systems: Sequence[System],
+    evaluation: dict[str, Any],
+    before_after: Comparison | None = None,
+    review: Review | None = None,
+) -> None:
+    """A `review` comes first, and takes the place of the tables of outputs and of failed rows."""
     failures = [
         (system.name, answer, why) for system in systems for answer in system.answers if (why := answer.problem)
     ]
-    page = pages.get_template("report.html").render(
+    write_page(
+        path,
+        "report.html",
+        review,
+        title="keystitch report",
         main=_section(systems, evaluation, MAX_ROWS),
         before_after=before_after and _section(*before_after, _BEFORE_AFTER_ROWS),
         loss_plot=_loss_plot(systems),
@@ -105,4 +127,3 @@ def write_report(
         failure_count=len(failures),
         highlighted=highlighted,
     )
-    storage.write_bytes(storage.absolute(path), page.encode(errors="replace"))
