@@ -1,6 +1,7 @@
-"""`retrain`, `rollback` and `schedule`."""
+"""`retrain`, `promote`, `rollback` and `schedule`."""
 
 import json
+import shlex
 from typing import Annotated
 
 import typer
@@ -25,7 +26,7 @@ def retrain(
     with logged():
         from keystitch import api
         from keystitch.files.recipes import load_recipe
-        from keystitch.runtime import console
+        from keystitch.runtime import console, credentials
 
         settings = load_recipe(recipe, assignments or ())
         decision = api.retrain(settings, out, beam_options=context.obj, force=force)
@@ -34,11 +35,36 @@ def retrain(
             "unchanged": "unchanged: the corpus and the recipe are those of round {round}",
             "postponed": "postponed: {reason}",
             "promoted": "promoted: version {challenger} of {name} is the champion (round {round})",
+            "waiting": "waiting: version {challenger} of {name} passed the gates (round {round})",
             "rejected": "rejected: version {challenger} of {name} did not pass the gates (round {round})",
         }
         summary = lines[decision["outcome"]].format(name=settings.name, **decision)
         reasons = [f"  {'pass' if gate['passed'] else 'FAIL'}: {gate['reason']}" for gate in decision.get("gates", ())]
-        print(json.dumps(decision) if as_json else "\n".join([summary, *reasons]), file=console.stdout())
+        steps = [f"Both models' texts are in {decision['report']}"] if "report" in decision else []
+        if version := decision["challenger"] if decision["outcome"] == "waiting" else decision.get("waiting"):
+            options = [*(["--out", out] if out else []), *(f"--set={one}" for one in assignments or ())]
+            command = shlex.join(["keystitch", "promote", recipe, *options, "--version", version])
+            steps.append(f"Version {version} waits for approval: {credentials.hidden(command)}")
+        print(json.dumps(decision) if as_json else "\n".join([summary, *reasons, *steps]), file=console.stdout())
+
+
+def promote(
+    recipe: RecipeArgument,
+    out: Folder = None,
+    version: Annotated[str | None, typer.Option(help="The version that you have read, if several wait.")] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Make the challenger that waits for approval the champion."""
+    with logged():
+        from keystitch.files.recipes import load_recipe
+        from keystitch.runtime import console
+        from keystitch.workflows import promotion
+        from keystitch.workflows.series import Series
+
+        settings = load_recipe(recipe, assignments or ())
+        decision = promotion.promote(Series.of(settings, out), version)
+        replaced = f", in place of version {decision['champion']}" if decision["champion"] else ""
+        print(f"version {decision['challenger']} of {settings.name} is the champion{replaced}", file=console.stdout())
 
 
 def rollback(

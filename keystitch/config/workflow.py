@@ -76,6 +76,8 @@ class RetrainSettings(Settings):
     gates: tuple[Gate, ...] | None = None
     """What a challenger must [pass](retraining.md#gates). Unset, it may lose at most 1 point of satisfaction and 0.5
     of BLEU."""
+    approval: bool = False
+    """A challenger that passes the gates [waits for a person](retraining.md#approval), who runs `keystitch promote`."""
     lease_seconds: Annotated[float, Field(ge=1)] = 60.0
     """A call that has been silent for this long counts as crashed."""
 

@@ -1,12 +1,12 @@
 """Retraining in rounds: a challenger is trained whenever the corpus has changed, and may replace the champion."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from keystitch import storage
 from keystitch.config.recipe import Recipe
 from keystitch.errors import UsageError
 from keystitch.evaluation import scoring
+from keystitch.evaluation.comparison import Comparison
 from keystitch.evaluation.systems import read_system
 from keystitch.files import spool
 from keystitch.models import loading, registry
@@ -18,7 +18,18 @@ from keystitch.runtime.tracking import Run
 from keystitch.workflows import gates, stages
 from keystitch.workflows.held_out import held_out_sets, ledger_of
 from keystitch.workflows.promotion import carry_out
-from keystitch.workflows.series import CHALLENGER, CHAMPION, DATA, DECISION, FORMAT_VERSION, Decision, Series, now
+from keystitch.workflows.series import (
+    CHALLENGER,
+    CHAMPION,
+    DATA,
+    DECISION,
+    FORMAT_VERSION,
+    REPORT,
+    WAITING,
+    Decision,
+    Series,
+    now,
+)
 
 
 def _fingerprint(recipe: Recipe, inputs: Inputs) -> str:
@@ -44,15 +55,17 @@ def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options
     models[CHALLENGER] = series.round_path(number, "model")
     run.tracker.catch_up()
     stages.train(run, recipe, data, models[CHALLENGER], recipe.name, overwrite=True)
-    results = {name: score(series, run, number, name, requests, models) for name, requests in sets.items()}
+    compared = {name: compare(series, run, number, name, requests, models) for name, requests in sets.items()}
+    results = {name: {one["name"]: one for one in both.evaluation["systems"]} for name, both in compared.items()}
     scores = {name: {role: one["metrics"] for role, one in roles.items()} for name, roles in results.items()}
     run.log_metrics(scores)
     outcomes = gates.apply(series.rules(), results)
     run.tracker.catch_up()
     trained, signature = loading.resolve(models[CHALLENGER]), recipe.tracking.input_signature
-    version = registry.register(store, run.id, trained, recipe.name, CHALLENGER, inputs=signature)
-    return {
-        "outcome": "promoted" if all(outcome["passed"] for outcome in outcomes) else "rejected",
+    version = registry.register(store, run.id, trained, recipe.name, recipe.tracking.alias, inputs=signature)
+    passed = WAITING if recipe.retrain.approval else "promoted"
+    decision: Decision = {
+        "outcome": passed if all(outcome["passed"] for outcome in outcomes) else "rejected",
         CHALLENGER: version,
         CHAMPION: champion and str(champion.version),
         "gates": outcomes,
@@ -61,6 +74,24 @@ def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options
         "prepared_files": list(map(file_name, prepared)),
         "data_fingerprint": data.manifest["fingerprint"],
     }
+    if recipe.retrain.approval:
+        decision["report"] = _write_report(series, number, decision, compared)
+        run.log_file(decision["report"])
+    return decision
+
+
+def _write_report(series: Series, number: int, decision: Decision, compared: dict[str, Comparison]) -> str:
+    from keystitch.evaluation.report import write_challenge  # matplotlib is slow to import
+
+    path, version = series.round_path(number, REPORT), decision[CHALLENGER]
+    rival = f"The champion is version {decision[CHAMPION]}." if decision[CHAMPION] else "There is no champion yet."
+    verdict = f"It passed the gates. To make it the champion, run keystitch promote with --version {version}."
+    lines = [
+        f"The challenger of round {number} is version {version}. {rival}",
+        verdict if decision["outcome"] == WAITING else "It did not pass the gates.",
+    ]
+    write_challenge(path, f"Version {version} of {series.recipe.name}", lines, decision["gates"], compared)
+    return path
 
 
 def retrain(series: Series, beam_options: Sequence[str] = (), *, force: bool = False) -> Decision:
@@ -79,7 +110,8 @@ def retrain(series: Series, beam_options: Sequence[str] = (), *, force: bool = F
                 last = carry_out(series, run.tracker.store, lease, last)
         fingerprint = _fingerprint(recipe, inputs)
         if last and last["fingerprint"] == fingerprint and not force:
-            return {"outcome": "unchanged", "round": last["round"]}
+            waiting = {WAITING: last[CHALLENGER]} if last["outcome"] == WAITING else {}
+            return {"outcome": "unchanged", "round": last["round"], **waiting}
         number = last["round"] + 1 if last else 1
         with series.tracked(f"{recipe.name} round {number}") as run, cluster.session():
             run.log_settings(recipe.model_dump(mode="json", exclude={"tracking"}))
@@ -98,7 +130,7 @@ def retrain(series: Series, beam_options: Sequence[str] = (), *, force: bool = F
         return decision
 
 
-def score(series: Series, run: Run, number: int, name: str, requests: str, models: dict[str, str]) -> dict[str, Any]:
+def compare(series: Series, run: Run, number: int, name: str, requests: str, models: dict[str, str]) -> Comparison:
     """Score each model under its own settings, but unverified.
 
     Verification fails a few rows at random, which would widen the intervals until no challenger could pass.
@@ -111,4 +143,4 @@ def score(series: Series, run: Run, number: int, name: str, requests: str, model
         stages.generate(run, series.recipe, [requests], out, config, overwrite=True)
         systems.append(read_system(out, role))
     gated = {gate.metric for gate in series.rules()}
-    return {one["name"]: one for one in scoring.evaluate(systems, series.recipe.evaluate, gated=gated)["systems"]}
+    return Comparison(systems, scoring.evaluate(systems, series.recipe.evaluate, gated=gated))

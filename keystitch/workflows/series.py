@@ -21,7 +21,9 @@ from keystitch.workflows import gates, stages
 FORMAT_VERSION = 1
 CHAMPION, CHALLENGER = "champion", "challenger"
 DECISION, FROZEN, DATA, LEDGER = "decision.json", "frozen.jsonl", "data", "splits.parquet"
-_ROUNDS = "rounds"
+REPORT, _ROUNDS = "report.html", "rounds"
+#: The outcome of a round whose challenger has passed the gates, until a person promotes it.
+WAITING = "waiting"
 #: Tags of a model version.
 ROUND_TAG, REPLACED_TAG, VERDICT_TAG = "keystitch.round", "keystitch.replaced", "keystitch.verdict"
 Decision = dict[str, Any]
@@ -65,12 +67,18 @@ class Series:
     def check(self) -> None:
         """What can be found wrong in a moment."""
         self.rules()
+        if (alias := self.recipe.tracking.alias) in (CHAMPION, *[CHALLENGER] * self.recipe.retrain.approval):
+            raise UsageError(f"tracking.alias: every model would get {alias!r} before any gate. Choose another alias.")
         stages.check_corpus(self.recipe, self.folder)
 
-    def last_decision(self) -> Decision | None:
+    def decisions(self) -> Iterator[Decision]:
+        """Yield the rounds' decisions, newest first."""
         numbers = sorted((int(name) for name in storage.children(self.path(_ROUNDS)) if name.isdecimal()), reverse=True)
         paths = (self.round_path(number, DECISION) for number in numbers)
-        return next((storage.read_versioned(path, FORMAT_VERSION) for path in paths if storage.exists(path)), None)
+        return (storage.read_versioned(path, FORMAT_VERSION) for path in paths if storage.exists(path))
+
+    def last_decision(self) -> Decision | None:
+        return next(self.decisions(), None)
 
     def claim(self) -> None:
         """Once a model has been trained, nothing may change by which a held-out text is recognised.

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import yaml
 
-from keystitch import Generator, UsageError
+from keystitch import Generator, UsageError, storage
 from keystitch.config.validation import merge
 from keystitch.files import dataset
 from keystitch.files.dataset import Dataset
@@ -13,7 +13,7 @@ from keystitch.inference.bulk.shards import Shards
 from keystitch.models import registry
 from keystitch.pipelines.splits import canonical
 from keystitch.runtime import mlflow_client
-from keystitch.workflows import retraining, series
+from keystitch.workflows import promotion, retraining, series
 from support.corpora import TINY, read_jsonl, sentences, write_lines
 from support.servers import kill, wait_for
 
@@ -33,6 +33,7 @@ def test_every_recipe_needs_enough_rows(tmp_path):
         ("retrain.gates=[{metric: bleu_4, atleast: 1}]", "Did you mean 'at_least'"),
         ("retrain.gates=[{metric: bleu_4}]", "a gate needs at_least"),
         ("tracking.enabled=false", "needs tracking"),
+        ("tracking.alias=champion", "before any gate"),
         ("corpus=absent.txt", "no such file"),
     ],
 )
@@ -162,6 +163,95 @@ def test_a_crash_before_the_alias_moves_is_made_good(retrain, cli, tmp_path, mon
     assert {row["model"].partition("#")[0] for row in read_jsonl(tmp_path / "out.jsonl")} == {"models:/tiny/1"}
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     assert Generator.load("models:/tiny@champion").generate([["a"]])[0]["model"].startswith("models:/tiny/2#")
+
+
+class Rounds:
+    """A series with approval, whose rounds train nothing and end as the test says."""
+
+    def __init__(self, folder):
+        self.series = series.Series.of(load_recipe(None, ["name=tiny", "retrain.approval=true"]), str(folder))
+        self.store = mlflow_client.client(f"sqlite:///{folder}/mlflow.db")
+        self.store.create_registered_model("tiny")
+        self.series.claim()
+
+    def aliases(self):
+        return {alias: int(version) for alias, version in self.store.get_registered_model("tiny").aliases.items()}
+
+    def hold(self, outcome, version=None):
+        number, champion = len(list(self.series.decisions())) + 1, self.aliases().get("champion")
+        version = version or self.store.create_model_version("tiny", "unused").version
+        decision = {"format_version": 1, "round": number, "outcome": outcome, "gates": []}
+        decision |= {"challenger": str(version), "champion": champion and str(champion)}
+        storage.write_json(self.series.round_path(number, series.DECISION), decision)
+        with self.series.exclusively() as lease:
+            promotion.carry_out(self.series, self.store, lease, decision)
+
+    def promote(self, version=None):
+        return promotion.promote(self.series, version and str(version))
+
+
+@pytest.fixture
+def rounds(tmp_path, empty_store):
+    shutil.copy(empty_store, tmp_path)
+    (rounds := Rounds(tmp_path)).hold("promoted")
+    return rounds
+
+
+@pytest.mark.engines
+def test_a_waiting_challenger_outlasts_a_rejected_one_and_is_promoted_once(rounds):
+    rounds.hold("waiting")
+    rounds.hold("rejected")
+    assert rounds.aliases() == {"champion": 1, "challenger": 2}
+    with pytest.raises(UsageError, match=r"version 3 of tiny did not pass the gates\. Waiting: 2"):
+        rounds.promote(3)
+    rounds.promote()
+    tags = rounds.store.get_model_version("tiny", "2").tags
+    assert rounds.aliases() == {"champion": 2} and tags["keystitch.replaced"] == "1" and tags["keystitch.approved"]
+    assert promotion.rollback(rounds.series, None) == ("2", "1")
+    with pytest.raises(UsageError, match="promoted already"):
+        rounds.promote(2)
+
+
+@pytest.mark.engines
+def test_of_two_waiting_challengers_only_the_named_one_is_promoted(rounds):
+    rounds.hold("waiting")
+    rounds.hold("waiting")
+    with pytest.raises(UsageError, match="versions 2 and 3 of tiny are waiting"):
+        rounds.promote()
+    assert rounds.aliases() == {"champion": 1, "challenger": 3}
+    rounds.promote(2)
+    with pytest.raises(UsageError, match="passed over"):
+        rounds.promote()
+    assert rounds.aliases() == {"champion": 2}
+
+
+@pytest.mark.engines
+def test_a_challenger_whose_verdict_no_longer_holds_cannot_be_promoted(rounds):
+    rounds.hold("waiting")
+    rounds.hold("rejected", version=2)  # The same weights have met stricter gates.
+    with pytest.raises(UsageError, match="did not pass"):
+        rounds.promote(2)
+    assert rounds.aliases() == {"champion": 1}
+    rounds.hold("waiting")
+    promotion.rollback(rounds.series, "2")
+    with pytest.raises(UsageError, match="compared with an earlier champion"):
+        rounds.promote()
+
+
+@pytest.mark.slow
+def test_with_approval_a_round_waits_for_promote(retrain, cli, tmp_path):
+    approval = "--set=retrain.approval=true"
+    first = retrain(approval)
+    assert (first["outcome"], first["champion"]) == ("waiting", None)
+    assert cli("promote", "tiny.yaml", approval).out == "version 1 of tiny is the champion\n"
+    write_lines(tmp_path / "corpus/b.txt", TEXT[150:300])
+    out = cli("retrain", "tiny.yaml", approval).out
+    assert out.startswith("waiting: version 2") and out.endswith(f"promote tiny.yaml {approval} --version 2\n")
+    page = (tmp_path / "series/rounds/00002/report.html").read_text()
+    assert page.count("<th>champion</th><th>challenger</th>") == 2 and min(held_out(tmp_path, "frozen.jsonl")) in page
+    assert retrain() == {"outcome": "unchanged", "round": 2, "waiting": "2"}  # even with approval switched off
+    assert champion(tmp_path) == "1"
+    assert cli("promote", "tiny.yaml", approval, "--version=2").status == 0 and champion(tmp_path) == "2"
 
 
 @pytest.mark.slow
