@@ -21,6 +21,7 @@ from benchmarks.timing import cpu_time
 from keystitch import Generator
 from keystitch.constraints.grounded import CLAIM_CHECKER
 from keystitch.inference.revision.claims import ClaimChecker
+from keystitch.inference.revision.judges import NliJudge
 from keystitch.models.loading import DEFAULT_MODEL
 from keystitch.text.display import shown_text
 from keystitch.text.numbers import Facts
@@ -119,10 +120,10 @@ def claims(
     true texts, and each gets one fact changed or added. For the phones, the sentences that people marked are errors.
     """
     torch.set_num_threads(1)
-    checker, results = ClaimChecker(model, "cpu"), {}
+    checker, results = ClaimChecker(NliJudge(model, "cpu")), {}
     for name, read in {"shop": _shop, "e2e": _e2e, "phones": _phones}.items():
         cases = list(read(int(half == "held-out")))
-        pairs = [(case.facts, case.text) for case in cases]
+        pairs = [(case.facts, case.text, "en") for case in cases]
         seconds, spans = cpu_time(lambda: checker.unsupported(pairs))  # noqa: B023 - it is called at once
         passed = [span is None for case, span in zip(cases, spans, strict=True) if case.is_true]
         found = [span is not None for case, span in zip(cases, spans, strict=True) if not case.is_true]

@@ -35,7 +35,9 @@ class RowWriter:
         self.decoding = decoding
         self.engine = load_engine(decoding, device, batch_size, identifier, one_text=one_text)
         settings, is_chat = decoding.settings, decoding.is_prompted_in_words
-        verifier = Verifier(settings.claim_checker, is_on=settings.verify, is_chat=is_chat, device=device)
+        verifier = Verifier(
+            settings.claim_checker, is_on=settings.verify, is_chat=is_chat, device=device, engine=self.engine
+        )
         self.loop = RevisionLoop(self.engine, verifier, settings.revisions)
         self._counted = Counter[str]()
         self._kept: dict[str, dict[str, Any]] = {}

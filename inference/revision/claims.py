@@ -1,22 +1,19 @@
-"""Find the first clause of an English text that its facts do not support.
+"""Find the first clause of a text that its facts do not support.
 
-Words decide where they can. A clause passes if one clause of the facts has all its words, praise aside. It fails if it
-has a number, a colour, a material or a promise that the facts lack. Any other clause goes to a natural language
-inference (NLI) model, as a sentence of its own, with the few facts that share most words with it.
+In English, words decide where they can. A clause passes if one clause of the facts has all its words, praise aside. It
+fails if it has a number, a colour, a material or a promise that the facts lack. Any other clause goes to a judge, as a
+sentence of its own. In other languages, the judge gets every sentence.
 """
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from keystitch.errors import UsageError
-from keystitch.inference.methods.entailment import Entailment
 from keystitch.inference.revision import clauses, words
 from keystitch.inference.revision.clauses import Clause
-from keystitch.models import networks
-from keystitch.text import numbers, quantities
+from keystitch.inference.revision.judges import Judge, Judgement, Question
+from keystitch.text import languages, numbers, quantities, sentences
 
 Span = tuple[int, int]
 
@@ -24,8 +21,8 @@ Span = tuple[int, int]
 _MIN_ENTAILMENT = 0.1
 #: A clause in the facts' own words fails only if it contradicts them. The model often calls a true one neutral.
 _MAX_CONTRADICTION = 0.9
-_PREMISE_FACTS = 3
-_BATCH, _MAX_TOKENS = 16, 256
+#: An NLI model reads the few facts that best match a clause. If they do not support it, it reads more, or all.
+_FEW_FACTS, _MORE_FACTS, _SHORT_SHEET_CHARS = 3, 6, 900
 _NEGATION = re.compile(r"(?i)\b(?:no|not|non|never|without|lacks?|cannot)\b|n['’]t\b")
 _DIGITS = re.compile(r"\d+(?:\.\d+)*")
 
@@ -34,18 +31,20 @@ class _Doubt(NamedTuple):
     """A clause that words alone do not pass."""
 
     span: Span
-    question: tuple[str, str] | None
-    """The premise and the hypothesis for the model, or None if the clause fails for certain."""
+    questions: tuple[Question, ...]
+    """They are asked in turn, until one clears the clause. Without any, it fails for certain."""
     has_new_words: bool = True
 
-    def is_confirmed(self, entailment: float, contradiction: float) -> bool:
-        return contradiction > _MAX_CONTRADICTION or (self.has_new_words and entailment < _MIN_ENTAILMENT)
+    def is_cleared(self, judgement: Judgement) -> bool:
+        is_entailed = judgement.entailment >= _MIN_ENTAILMENT or not self.has_new_words
+        return is_entailed and judgement.contradiction <= _MAX_CONTRADICTION
 
 
 class _FactSheet:
     """One row's facts, indexed by their words."""
 
-    def __init__(self, facts: str) -> None:
+    def __init__(self, facts: str, *, is_read_whole: bool) -> None:
+        self._whole = facts if is_read_whole else None
         self._subject = clauses.subject_of(facts)
         self._name = set(words.stems(self._subject))
         self._statements = list(dict.fromkeys(clauses.statements(facts, self._subject)))
@@ -66,13 +65,22 @@ class _FactSheet:
             stems = set(words.claiming_stems(prose[clause.start : clause.end])) - self._name
             new = {stem for stem in stems if not self._has(stem)}
             if new & words.CHECKABLE or (wrong_number and wrong_number[0] < clause.end):
-                yield _Doubt(span, None)
+                yield _Doubt(span, ())
                 return
             known = stems & self._words.keys()
             is_copied = not known or any(known <= other for other in self._clause_stems)
             if new or not is_copied or self._differs_in_negation(clause, known):
-                hypothesis = words.in_words_of(clause.as_sentence(self._subject), self._words).rstrip(".") + "."
-                yield _Doubt(span, (self._premise(clause), hypothesis), bool(new))
+                yield _Doubt(span, self._questions(clause), bool(new))
+
+    def _questions(self, clause: Clause) -> tuple[Question, ...]:
+        sentence = clause.as_sentence(self._subject).rstrip(".") + "."
+        if self._whole:
+            return (Question(self._whole, sentence),)
+        everything = " ".join(self._statements)
+        more = everything if len(everything) < _SHORT_SHEET_CHARS else self._premise(clause, _MORE_FACTS)
+        hypothesis = words.in_words_of(sentence.rstrip("."), self._words) + "."
+        premises = dict.fromkeys((self._premise(clause, _FEW_FACTS), more))
+        return tuple(Question(premise, hypothesis) for premise in premises)
 
     def _has(self, stem: str) -> bool:
         """Return whether the facts have a word, perhaps as a part of a compound: `thumb` in `thumbholes`."""
@@ -94,7 +102,7 @@ class _FactSheet:
             return bool(known) and not any(map(any, denials))
         return any(map(all, denials))
 
-    def _premise(self, clause: Clause) -> str:
+    def _premise(self, clause: Clause, count: int) -> str:
         """Return the facts that best match a clause. A rare word counts for more."""
         stems, digits = set(words.claiming_stems(clause.text)), set(_DIGITS.findall(clause.text))
         scores = [
@@ -102,7 +110,7 @@ class _FactSheet:
             + len(digits.intersection(_DIGITS.findall(fact.replace(self._subject, "")))) / 2
             for fact, own in zip(self._statements, self._stems, strict=True)
         ]
-        best = sorted(range(len(scores)), key=lambda index: -scores[index])[:_PREMISE_FACTS]
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[:count]
         return " ".join(self._statements[index] for index in sorted(best) if scores[index] or not scores[best[0]])
 
 
@@ -116,45 +124,33 @@ def _without_quantities(text: str) -> str:
 
 
 class ClaimChecker:
-    """Checks English texts against their facts. Harmless praise is no claim."""
+    """Checks texts against their facts. Harmless praise is no claim."""
 
-    def __init__(self, model_reference: str, device: str = "auto") -> None:
-        self._reference, self._device = model_reference, device
+    def __init__(self, judge: Judge) -> None:
+        self.judge = judge
 
-    @functools.cached_property
-    def _nli(self) -> Entailment:
-        """The model is loaded only when words alone leave a doubt."""
-        try:
-            return Entailment(self._reference, networks.choose_device(self._device))
-        except UsageError as error:
-            advice = "Name another in decode.claim_checker, or give --no-grounded."
-            raise UsageError(f"the model that checks claims cannot be used: {error}. {advice}") from None
+    def _doubts(self, facts: str, text: str, language: str) -> Iterator[_Doubt]:
+        if languages.is_english(f"{facts}\n{text}", language) and languages.is_english(text, language):
+            yield from _FactSheet(facts, is_read_whole=self.judge.is_general).doubts(text)
+        elif self.judge.is_general:
+            for span in sentences.spans(text, language):
+                yield _Doubt(span, (Question(facts, text[slice(*span)]),))
 
-    def unsupported(self, pairs: Sequence[tuple[str, str]]) -> list[Span | None]:
-        """For each pair of facts and a text, return the span of the first unsupported clause, or None."""
-        sheets = {facts: _FactSheet(facts) for facts in dict.fromkeys(facts for facts, _ in pairs)}
-        pending = {row: sheets[facts].doubts(text) for row, (facts, text) in enumerate(pairs)}
-        spans: list[Span | None] = [None] * len(pairs)
-        # Each round takes one clause of every text, so that nothing after an unsupported clause is scored.
-        while doubts := {row: doubt for row, rest in pending.items() if (doubt := next(rest, None))}:
-            questions = list(dict.fromkeys(doubt.question for doubt in doubts.values() if doubt.question))
-            answers = dict(zip(questions, self._infer(questions), strict=True))
-            for row, doubt in doubts.items():
-                if doubt.question is None or doubt.is_confirmed(*answers[doubt.question]):
+    def unsupported(self, cases: Sequence[tuple[str, str, str]]) -> list[Span | None]:
+        """For each case of facts, a text and its language, return the span of the first unsupported clause, or None."""
+        rest = [self._doubts(*case) for case in cases]
+        spans: list[Span | None] = [None] * len(cases)
+        doubts = {row: doubt for row, own in enumerate(rest) if (doubt := next(own, None))}
+        # Each round asks one question for every text, so that nothing after an unsupported clause is judged.
+        while doubts:
+            questions = list(dict.fromkeys(doubt.questions[0] for doubt in doubts.values() if doubt.questions))
+            answers = dict(zip(questions, self.judge(questions), strict=True)) if questions else {}
+            asked, doubts = doubts, {}
+            for row, doubt in asked.items():
+                if not doubt.questions:
                     spans[row] = doubt.span
-            pending = {row: pending[row] for row in doubts if spans[row] is None}
+                elif not doubt.is_cleared(answers[doubt.questions[0]]):
+                    doubts[row] = doubt._replace(questions=doubt.questions[1:])
+                elif following := next(rest[row], None):
+                    doubts[row] = following
         return spans
-
-    def _infer(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float]]:
-        """Return the probabilities that each premise entails its hypothesis, and that it contradicts it."""
-        if not pairs:
-            return []
-        labels = self._nli.model.config.id2label
-        contradiction = [number for number, name in labels.items() if name.lower() == "contradiction"]
-        by_length = sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))
-        answers: dict[tuple[str, str], tuple[float, float]] = {}
-        for start in range(0, len(pairs), _BATCH):
-            batch = by_length[start : start + _BATCH]
-            for pair, row in zip(batch, self._nli.logits(batch, _MAX_TOKENS).softmax(1), strict=True):
-                answers[pair] = row[self._nli.label].item(), row[contradiction].sum().item()
-        return [answers[pair] for pair in pairs]

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from keystitch.inference.revision import words
+from keystitch.text import sentences
 
-_SENTENCE = re.compile(r"\S.*?(?:(?<!\b[A-Z])(?<!\b[DM]r)(?<!\bSt)[.!?]+[\"”)]*(?=\s+[^a-z\s]|\s*$)|$)", re.MULTILINE)
 _CLAUSE_BREAK = re.compile(
-    r"[,;:]\s+|\s?—\s*|\s[–-]+\s+"
+    r"\s*\n\s*|[,;:]\s+|\s?—\s*|\s[–-]+\s+"
     r"|\s(?=(?:and|but|with|that|which|while|so|making|featuring|including|thanks to|such as|near)\s)"
 )
 _PRONOUN = re.compile(r"(?i)(?:it|they)(['’](?:s|re))?\b|(its|their)\b")
@@ -49,16 +49,16 @@ def _possessive(subject: str) -> str:
 
 def clauses(text: str) -> Iterator[Clause]:
     """Yield the clauses of `text`. Each starts with the word that joins it to the one before."""
-    for sentence in _SENTENCE.finditer(text):
-        start = sentence.start()
-        for gap in _CLAUSE_BREAK.finditer(text, *sentence.span()):
+    for first, end in sentences.spans(text):
+        start = first
+        for gap in _CLAUSE_BREAK.finditer(text, first, end):
             if gap.start() > start and _joins_colours(text, gap.start()):
                 continue
             if gap.start() > start:
-                yield Clause(start, gap.start(), text[start : gap.start()], start == sentence.start())
+                yield Clause(start, gap.start(), text[start : gap.start()], start == first)
             start = gap.end()
-        if start < sentence.end():
-            yield Clause(start, sentence.end(), text[start : sentence.end()], start == sentence.start())
+        if start < end:
+            yield Clause(start, end, text[start:end], start == first)
 
 
 def _joins_colours(text: str, position: int) -> bool:

@@ -68,7 +68,11 @@ class RevisionLoop:
             rest = [row for row, fault in faults.items() if not fault]
             faults |= zip(rest, self.verifier.claims([(requests[row], todo[row]) for row in rest]), strict=True)
             kept |= {row: todo[row] for row, fault in faults.items() if not fault}
-            shorter = {row: revisions.without_sentence(todo[row], fault) for row, fault in faults.items() if fault}
+            shorter = {
+                row: revisions.without_sentence(requests[row], todo[row], fault)
+                for row, fault in faults.items()
+                if fault
+            }
             todo = {row: text for row, text in shorter.items() if text}
         return kept
 

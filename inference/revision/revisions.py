@@ -4,8 +4,6 @@ import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-import regex
-
 from keystitch.constraints.avoid import Avoid
 from keystitch.constraints.ban import Ban
 from keystitch.constraints.base import Constraint, Incremental, Violation
@@ -17,7 +15,6 @@ from keystitch.text.mentions import Span
 
 #: A shortened sentence must keep this many words beside its keywords, or it says nothing.
 _LEAST_OWN_WORDS = 6
-_SENTENCE_END = regex.compile(r"(?<=\p{Sentence_Terminal}[\"'\p{Pf}\p{Pe}]*)\s")
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class _Differs(Incremental):
 def shortened(request: Request, candidate: Candidate, fault: Violation) -> Candidate | None:
     """Return the text up to the last place before its fault where a sentence ends, or the model could have ended it."""
     text, limit = candidate.text, fault.span[0] if fault.span else 0
-    ends = {match.start() for match in _SENTENCE_END.finditer(text)}
+    ends = {end for _, end in sentences.spans(text, request.language)[:-1]}
     least = sum(len(forms[0].split()) for forms in request.keywords) + (1 if request.is_phrase else _LEAST_OWN_WORDS)
     for stop in sorted((at for at in {*ends, *candidate.stops} if at <= limit), reverse=True):
         start = text[:stop] if stop in ends or request.is_phrase else text[:stop] + sentences.full_stop(text[:stop])
@@ -59,9 +56,9 @@ def shortened(request: Request, candidate: Candidate, fault: Violation) -> Candi
     return None
 
 
-def without_sentence(text: str, fault: Violation) -> str | None:
+def without_sentence(request: Request, text: str, fault: Violation) -> str | None:
     """Return a user's text without the sentence that has its fault, or without its last if it is too long."""
-    starts = [0, *(match.end() for match in _SENTENCE_END.finditer(text))]
+    starts = [0, *(start for start, _ in sentences.spans(text, request.language)[1:])]
     if len(starts) == 1 or fault.rule in ("keywords", "order") or not (fault.span or fault.rule.startswith("max_")):
         return None
     index = bisect.bisect(starts, fault.span[0] if fault.span else len(text)) - 1

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from keystitch.constraints.base import Violation
 from keystitch.errors import ErrorCode
-from keystitch.inference.engines.base import Candidate
+from keystitch.inference.engines.base import Candidate, Engine
 from keystitch.inference.revision import faults
+from keystitch.inference.revision.judges import judge_of
 from keystitch.requests.request import Request
-from keystitch.text import answers, languages, sentences
+from keystitch.text import answers, sentences
 
 if TYPE_CHECKING:
     from keystitch.inference.revision.claims import ClaimChecker
@@ -20,25 +21,33 @@ ERROR_CODES: dict[str, ErrorCode] = {CUT_OFF: "cut_off", faults.RULE: "not_an_an
 
 
 class Verifier:
-    def __init__(self, claim_checker: str, *, is_on: bool = True, is_chat: bool = False, device: str = "auto") -> None:
+    def __init__(
+        self,
+        claim_checker: str,
+        *,
+        is_on: bool = True,
+        is_chat: bool = False,
+        device: str = "auto",
+        engine: Engine | None = None,
+    ) -> None:
         """Without `is_on`, only the user's own constraints are checked. `is_chat` is for a model that takes prompts."""
-        self.is_on, self.is_chat, self._claim_checker, self._device = is_on, is_chat, claim_checker, device
+        self.judge, self.is_on, self.is_chat = judge_of(claim_checker, device, engine), is_on, is_chat
 
     @functools.cached_property
     def _checker(self) -> "ClaimChecker":
-        from keystitch.inference.revision.claims import ClaimChecker  # imports torch, which takes seconds
+        from keystitch.inference.revision.claims import ClaimChecker  # imports NLTK, which takes a second
 
-        return ClaimChecker(self._claim_checker, self._device)
+        return ClaimChecker(self.judge)
 
     def checks_claims(self, request: Request) -> bool:
         return self.is_on and bool(request.settings.get("grounded") and request.facts)
 
     def claims(self, pairs: Sequence[tuple[Request, str]]) -> list[Violation | None]:
-        """Return each text's first claim that its facts do not support. The checker reads only English."""
+        """Return each text's first claim that its facts do not support."""
         asked = {
-            position: (request.evidence, text)
+            position: (request.evidence, text, request.language)
             for position, (request, text) in enumerate(pairs)
-            if self.checks_claims(request) and languages.is_english(f"{request.facts}\n{text}", request.language)
+            if self.checks_claims(request)
         }
         spans = dict(zip(asked, self._checker.unsupported(list(asked.values())), strict=True)) if asked else {}
         return [

@@ -53,7 +53,7 @@ class DecodeSettings(ConstraintSettings):
     verify: bool = True
     """Fail a text that is cut off, is no answer or has an unsupported claim. Off, only the constraints are checked."""
     claim_checker: str = CLAIM_CHECKER
-    """The NLI model that checks claims for `grounded`."""
+    """What checks claims for `grounded`: an NLI model, or `server` for the model that a server or vLLM writes with."""
     revisions: Annotated[int, Field(ge=0, le=20)] = 3
     """How often a text that fails verification is written again, before its row fails."""
     beam: Annotated[int, Field(ge=1, le=128)] = 5

@@ -14,7 +14,7 @@ from keystitch.text.numbers import Facts
 if TYPE_CHECKING:
     from keystitch.requests.request import Request
 
-CLAIM_CHECKER = "cross-encoder/nli-deberta-v3-small"
+CLAIM_CHECKER = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
 _HELP = (
     "Allow no number that the request does not state, and no claim that its facts do not support. "
     "Unset, it is on for a chat model, in the rows that have a source or a template."

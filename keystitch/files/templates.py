@@ -7,6 +7,7 @@ from typing import Any
 from keystitch.constraints.fields import is_blank
 from keystitch.files.tables import column_key
 from keystitch.files.values import MISSING, WHOLE_FLOAT
+from keystitch.text.display import as_plain_text
 
 _PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
@@ -28,7 +29,8 @@ def _shown(value: Any) -> str:
         return "; ".join(f"{key}: {_shown(entry)}" for key, entry in value.items())
     if is_blank(value) or (text := str(value)) in (*MISSING, "nan"):
         return ""
-    return text[:-2] if WHOLE_FLOAT.fullmatch(text) and len(text) > len("99.0") else text  # but a version 2.0 stays
+    is_whole = WHOLE_FLOAT.fullmatch(text) and len(text) > len("99.0")  # but a version 2.0 stays
+    return text[:-2] if is_whole else as_plain_text(text)
 
 
 def blank_columns(template: str, values: Mapping[str, Any]) -> list[str]:

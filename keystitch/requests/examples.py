@@ -30,7 +30,8 @@ GENERAL = (
     _example("Two hikers read a map before they crossed the bridge.", "bridge|cross|map|read"),
 )
 #: Copy is written in one of these ways, by row, so that a job's texts do not all start alike.
-OPENINGS = ("Start with a verb.", "Start with its name.", "Start with a feature.", "Start with who or what it is for.")
+BY_NAME = "Start with its name."
+OPENINGS = ("Start with a verb.", BY_NAME, "Start with a feature.", "Start with who or what it is for.")
 _DESCRIBE = "Write a description of this product."
 #: One for each of the openings.
 COPY = (
@@ -45,8 +46,7 @@ COPY = (
     _example(
         "The Brisa Fan cools your bedroom quietly, with 3 speeds and a timer.",
         "Brisa Fan",
-        instruction=_DESCRIBE,
-        source="name: Brisa Fan; a quiet table fan for bedrooms; 30 cm; 3 speeds; timer; 45 W",
+        instruction="Describe Brisa Fan: for bedrooms; quiet; 30 cm; 3 speeds; timer; 45 W",
         values={"max_chars": 110},
     ),
     _example(

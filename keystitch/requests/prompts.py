@@ -3,12 +3,12 @@
 import itertools
 import math
 import re
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from keystitch.constraints.base import CHARS_PER_WORD
 from keystitch.requests import examples as built_in
+from keystitch.requests import variety
 from keystitch.requests.request import Request
 from keystitch.text import pairs, relations
 
@@ -24,7 +24,6 @@ _LONG_FORM = re.compile(
     r"limerick|song|paragraph|page|proposal|report|review|speech|list)s?\b"
 )
 _COPY = re.compile(r"(?i)\b(?:products?|meta description|ads?|advert\w*|listing|shop|SEO|marketing|catalog\w*)\b")
-_SAYS_HOW_TO_START = re.compile(r"(?i)\b(?:start|begin|open|lead)\w* (?:\w+ ){0,2}(?:with|by)\b")
 
 
 class Message(NamedTuple):
@@ -137,7 +136,9 @@ def in_words(source: Sequence[pairs.Piece]) -> str:
 
 
 def _is_copy(request: Request) -> bool:
-    return bool(request.facts and _COPY.search(request.instruction or ""))
+    instruction = request.instruction or ""
+    describes_row = request.template_facts and instruction.startswith("Describe")
+    return bool(request.facts and (describes_row or _COPY.search(instruction)))
 
 
 def _built_in_examples(request: Request) -> Sequence[Request]:
@@ -153,11 +154,9 @@ def _built_in_examples(request: Request) -> Sequence[Request]:
     return [one for one in built_in.GENERAL if one.instruction or not request.facts]
 
 
-def _opening(request: Request) -> str:
-    """The facts choose it, so that a row's text does not depend on the other rows. A revision takes the next."""
-    if request.starts_with or _SAYS_HOW_TO_START.search(request.instruction or ""):
-        return ""
-    return built_in.OPENINGS[(zlib.crc32(str(request.facts).encode()) + request.attempt) % len(built_in.OPENINGS)]
+def with_variety(request: Request, examples: Sequence[Request] | None) -> Request:
+    """Return the request as a search should write it. Copy is varied, unless the user's own examples set its style."""
+    return variety.varied(request) if examples is None and _built_in_examples(request) is built_in.COPY else request
 
 
 def conversation(request: Request, system: str | None, examples: Sequence[Request] | None) -> list[Message]:
@@ -165,7 +164,7 @@ def conversation(request: Request, system: str | None, examples: Sequence[Reques
     examples = _built_in_examples(request) if examples is None else examples
     questions = [describe(one) for one in (*examples, request)]
     if examples is built_in.COPY:
-        openings = (*built_in.OPENINGS, _opening(request))
+        openings = (*built_in.OPENINGS, variety.opening(request))
         questions = [f"{question}\n{opening}".rstrip() for question, opening in zip(questions, openings, strict=True)]
     messages = [Message("system", SYSTEM if system is None else system)] if system != "" else []
     for question, example in zip(questions, examples, strict=False):

@@ -13,7 +13,7 @@ from keystitch.constraints.differs import Differs
 from keystitch.constraints.fields import Field, as_list, as_phrases, as_text, invalid, is_blank, passage
 from keystitch.constraints.keywords import with_forms
 from keystitch.errors import UsageError
-from keystitch.text import mentions
+from keystitch.text import display, mentions
 from keystitch.text.mentions import MAX_KEYWORDS, Keywords, Span
 
 MAX_SOURCE_CHARS = 20_000
@@ -38,7 +38,12 @@ FIELDS = {
         Field("id", str, as_text, "Names the row. By default it is the row's position."),
         *ROW_FIELDS.values(),
         Field("relations", list[list[str]], _parse_relations, "Triples of head, label and dependent, for RESEAL."),
-        Field("source", str, passage(MAX_SOURCE_CHARS), "The facts, or another text to write from."),
+        Field(
+            "source",
+            str,
+            passage(MAX_SOURCE_CHARS),
+            "The facts, or another text to write from. HTML counts as the text that it shows.",
+        ),
         Field("instruction", str, passage(MAX_SOURCE_CHARS), "What to write. With it, a request needs no keywords."),
         Field("reference", list[str], _parse_references, "Texts that people wrote, for evaluation."),
     )
@@ -207,13 +212,13 @@ def parse_request(row: Mapping[str, Any], position: int, *, source_suffices: boo
     if not any(map(values.get, ("keywords", "relations", "instruction", *["source"] * source_suffices))):
         raise invalid(f"the request has no {'source' if source_suffices else 'keywords'}")
     named = {name: one.parse(row[name], name) for name, one in NAMED_ONLY.items() if not is_blank(row.get(name))}
-    draft = named.pop("revise", None)
+    draft, source = named.pop("revise", None), values.pop("source", None)
     return Request(
         values.pop("id", "") or str(position),
         values.pop("keywords", ()),
         values.pop("order", None) != "free",
         values.pop("relations", ()),
-        values.pop("source", None),
+        (source and display.as_plain_text(source)) or None,
         values.pop("instruction", None),
         values.pop("reference", ()),
         values,

@@ -19,6 +19,8 @@ _BLOCK = re.compile(
     "address|article|aside|blockquote|br|caption|d[dlt]|details|div|fieldset|figcaption|figure|footer|form|h[1-6r]"
     "|header|legend|li|main|nav|[ou]l|option|p|pre|section|summary|table|t[dhr]"
 )
+_SIGN_OF_HTML = re.compile(rf"(?i)</(?:{_BLOCK.pattern}|a|b|em|font|i|span|strong|su[bp]|u)>|<br ?/?>|<(?:p|li)>|<img ")
+_ENTITY = re.compile(r"&(?:#\d{2,6}|#[xX][\da-fA-F]{2,5}|[A-Za-z][A-Za-z\d]{1,8});")
 _ENTITY_OR_CHARACTER = re.compile(r"&#?\w{1,32};?|.", re.DOTALL | re.ASCII)
 
 
@@ -95,3 +97,8 @@ def shown_text(html: str) -> tuple[str, Sequence[int]]:
     if shown and shown[-1][0].isspace():
         shown.pop()
     return "".join(one[0] for one in shown), [*(one[1] for one in shown), shown[-1][2] if shown else 0]
+
+
+def as_plain_text(cell: str) -> str:
+    """Return what a cell shows if it is HTML, as a shop's descriptions are. Elsewhere only entities change."""
+    return shown_text(cell)[0] if _SIGN_OF_HTML.search(cell) else _ENTITY.sub(lambda one: unescape(one[0]), cell)

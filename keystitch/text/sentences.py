@@ -142,8 +142,8 @@ def _ends_at(stop: "regex.Match[str]", language: str) -> bool:
     return after.end() < len(text) and _is_boundary(before, word, language)
 
 
-def _count(text: str, language: str) -> tuple[int, int]:
-    """Return the number of sentences, and how many more there are unless an open quote or bracket is closed."""
+def _ends(text: str, language: str) -> tuple[list[int], int]:
+    """Return where sentences end, and how many of those ends come before a quote or bracket that is still open."""
     ends: list[int] = []
     opened: list[tuple[str, int]] = []  # the marks that would close each, and how many ends came before it
     for match in _COUNTED.finditer(text):
@@ -159,22 +159,34 @@ def _count(text: str, language: str) -> tuple[int, int]:
                 opened.append((_COUNTED_CLOSERS[mark], len(ends)))
         if match["stop"] and _ends_at(match, language):
             ends.append(match.end())
+    return ends, opened[0][1] if opened else len(ends)
 
-    def with_letters(ends: list[int]) -> int:
-        parts = (text[low:high] for low, high in zip([0, *ends], [*ends, len(text)], strict=True))
-        return sum(any(map(str.isalpha, part)) for part in parts) or int(bool(text.strip()))
 
-    certain = with_letters(ends[: opened[0][1]] if opened else ends)
-    return certain, with_letters(ends) - certain if opened else 0
+def _with_letters(text: str, ends: list[int]) -> list[tuple[int, int]]:
+    parts = zip([0, *ends], [*ends, len(text)], strict=True)
+    return [(low, high) for low, high in parts if any(map(str.isalpha, text[low:high]))]
+
+
+def _count(text: str, ends: list[int]) -> int:
+    return len(_with_letters(text, ends)) or int(bool(text.strip()))
+
+
+def spans(text: str, language: str = "en") -> list[tuple[int, int]]:
+    """Return the start and the end of each sentence, without the white space around it or an item's marker."""
+    parts = _with_letters(text, _ends(text + " ", base_language(language))[0])
+    return [(high - len(text[low:high].lstrip()), low + len(text[low:high].rstrip())) for low, high in parts]
 
 
 def count_sentences(text: str, language: str = "en") -> int:
     """Count the sentences. A heading or an item of a list is one, and those inside quotes or brackets add none."""
-    return sum(_count(visible(text) + " ", base_language(language)))
+    text = visible(text) + " "
+    return _count(text, _ends(text, base_language(language))[0])
 
 
 def least_sentences(text: str, language: str = "en") -> int:
     """Return a lower bound on the count of any text that starts with `text`."""
     text = visible(text)
-    undecided = _UNDECIDED_END.match(text)
-    return _count(text[: undecided.start()] if undecided else text, base_language(language))[0]
+    if undecided := _UNDECIDED_END.match(text):
+        text = text[: undecided.start()]
+    ends, certain = _ends(text, base_language(language))
+    return _count(text, ends[:certain])

@@ -5,6 +5,7 @@ import transformers
 from keystitch.config.generate import DecodeSettings
 from keystitch.inference.revision import clauses
 from keystitch.inference.revision.claims import ClaimChecker
+from keystitch.inference.revision.judges import ChatJudge, Judgement, NliJudge, Question
 from support import models
 
 EARRINGS = "Globe Earrings\nTurquoise globes on 14k gold hooks.\n• Length: 3 cm\n• Sold as a pair"
@@ -21,11 +22,23 @@ def untrained(tmp_path_factory):
     special = {"pad_token": "<pad>", "model_input_names": ["input_ids", "attention_mask"]}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **special)
     tokenizer.save_pretrained(folder)
-    return ClaimChecker(str(folder), "cpu")
+    return NliJudge(str(folder), "cpu")
 
 
-def unsupported(checker, pairs):
-    return [span and text[slice(*span)] for (_, text), span in zip(pairs, checker.unsupported(pairs), strict=True)]
+def unsupported(judge, pairs, language="en"):
+    spans = ClaimChecker(judge).unsupported([(*pair, language) for pair in pairs])
+    return [span and text[slice(*span)] for (_, text), span in zip(pairs, spans, strict=True)]
+
+
+class Scripted:
+    is_general = False
+
+    def __init__(self, entails):
+        self.entails, self.rounds = entails, []
+
+    def __call__(self, questions):
+        self.rounds.append(questions)
+        return [Judgement(float(self.entails(*question)), 0.0) for question in questions]
 
 
 @pytest.mark.parametrize(
@@ -40,28 +53,39 @@ def unsupported(checker, pairs):
         ("", "It is red.", "It is red."),
     ],
 )
-def test_words_decide_without_the_model(untrained, monkeypatch, facts, text, clause):
-    monkeypatch.setattr(untrained._nli, "model", None)
-    assert unsupported(untrained, [(facts, text)]) == [clause]
+def test_words_decide_without_the_model(facts, text, clause):
+    assert unsupported(NliJudge("no/such-model"), [(facts, text)]) == [clause]
 
 
-def test_nothing_after_the_first_unsupported_clause_is_scored(untrained, monkeypatch):
-    rounds = []
-
-    def infer(pairs):
-        rounds.append([hypothesis for _, hypothesis in pairs])
-        return [(0.0 if "whistle" in hypothesis else 1.0, 0.0) for _, hypothesis in pairs]
-
-    monkeypatch.setattr(untrained, "_infer", infer)
+def test_nothing_after_the_first_unsupported_clause_is_scored():
+    judge = Scripted(lambda premise, hypothesis: "whistle" not in hypothesis)
     texts = ["It boils water, with a whistle and a timer.", "It boils water."]
-    assert unsupported(untrained, [(KETTLE, text) for text in texts]) == ["with a whistle", None]
-    assert rounds == [["AeroBrew boils water."], ["AeroBrew has a whistle."]]
+    assert unsupported(judge, [(KETTLE, text) for text in texts]) == ["with a whistle", None]
+    assert {one.hypothesis for asked in judge.rounds for one in asked} == {
+        "AeroBrew boils water.",
+        "AeroBrew has a whistle.",
+    }
+
+
+def test_a_fact_in_other_words_is_found_among_all_the_facts():
+    judge = Scripted(lambda premise, hypothesis: "capacity" in premise)
+    assert unsupported(judge, [(KETTLE, "Its handle carries plenty.")]) == [None]
+    assert ["capacity" in asked[0].premise for asked in judge.rounds] == [False, True]
 
 
 def test_a_score_does_not_depend_on_its_batch(untrained):
-    pairs = [("The storm came. " * count, "A storm.") for count in (400, *range(1, 20))]
-    alone = [untrained._infer([pair])[0] for pair in pairs]
-    torch.testing.assert_close(untrained._infer(pairs), alone, atol=1e-6, rtol=0)
+    questions = [Question("The storm came. " * count, "A storm.") for count in (400, *range(1, 20))]
+    alone = [untrained([question])[0] for question in questions]
+    torch.testing.assert_close(untrained(questions), alone, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("reply", "passes"), [("Yes.", True), ("**yes**", True), ("No", False), ("", False), ("Yesterday", False)]
+)
+def test_a_chat_model_judges_each_sentence_of_another_language(reply, passes):
+    judge = ChatJudge(lambda asked: [reply if "pfeift" in one[-1].content else "yes" for one in asked])
+    text = "Der Kessel ist aus Stahl. Er pfeift laut, wenn das Wasser kocht."
+    assert unsupported(judge, [(KETTLE, text)], "de") == [None if passes else "Er pfeift laut, wenn das Wasser kocht."]
 
 
 def test_facts_and_clauses_become_sentences():
@@ -86,4 +110,4 @@ def test_the_default_model_tells_an_invention_from_a_paraphrase():
         (KETTLE, "The AeroBrew has a steel handle."): "The AeroBrew has a steel handle.",
         (KETTLE, "The AeroBrew has a wooden handle."): None,
     }
-    assert unsupported(ClaimChecker(DecodeSettings().claim_checker, "cpu"), list(cases)) == list(cases.values())
+    assert unsupported(NliJudge(DecodeSettings().claim_checker, "cpu"), list(cases)) == list(cases.values())

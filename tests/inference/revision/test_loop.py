@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from keystitch import Generator
-from keystitch.inference.revision.claims import ClaimChecker
+from keystitch import Generator, UsageError
+from keystitch.inference.revision.judges import Judgement, NliJudge
 from support.corpora import read_jsonl
 from support.scripts import ScriptedChat, script
 from support.stand_in import serving
@@ -16,7 +16,7 @@ EARRINGS = {"keywords": ["earrings"], "source": "Turquoise globe earrings that h
 @pytest.fixture(autouse=True)
 def _no_nli_model(monkeypatch):
     """Words alone decide these claims. Whatever they leave in doubt is taken to be entailed."""
-    monkeypatch.setattr(ClaimChecker, "_infer", lambda self, pairs: [(1.0, 0.0)] * len(pairs))
+    monkeypatch.setattr(NliJudge, "__call__", lambda self, pairs: [Judgement(1.0, 0.0)] * len(pairs))
 
 
 def served(request, *replies, **settings):
@@ -161,3 +161,24 @@ def test_a_column_gives_the_language_only_when_it_is_named(cli, tmp_path):
     (tmp_path / "in.csv").write_text("keywords,language\nhat,de\n")
     show = ["generate", "in.csv", "--show-prompt", "--server", "http://127.0.0.1:9/v1", "--model", "tiny"]
     assert "German" not in cli(*show).out and "Write in German." in cli(*show, "--column", "language=language").out
+
+
+def test_the_servers_own_model_can_judge_the_claims():
+    def model(words, prefix, body):
+        return "These earrings hang on small gold hooks. They glow at night." if words else "Hello."
+
+    def judging(words, body):
+        if "Statement:" in (asked := body["messages"][-1]["content"]):
+            message = {"role": "assistant", "content": "No." if "glow" in asked else "Yes."}
+            return 200, {}, {"choices": [{"message": message, "finish_reason": "stop"}]}
+        return None
+
+    with serving(model, "plain") as server:
+        server.fault = judging
+        [row] = Generator.load("tiny", server=server.url, claim_checker="server").generate([EARRINGS])
+    assert row["text"] == "These earrings hang on small gold hooks."
+
+
+def test_local_weights_cannot_judge_their_own_claims(random_model):
+    with pytest.raises(UsageError, match="needs a chat model that writes through a server"):
+        Generator.load(random_model(), claim_checker="server")

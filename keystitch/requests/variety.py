@@ -1,0 +1,63 @@
+"""What keeps a job's copy from filling up with one opening or one adjective.
+
+A row's facts choose its opening and its stock words, so that its text does not depend on the other rows.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from keystitch.constraints.avoid import Avoid
+from keystitch.constraints.base import Constraint, Incremental, Violation
+from keystitch.requests.examples import BY_NAME, OPENINGS
+from keystitch.requests.request import Request
+from keystitch.text import phrases
+
+#: A row may use the words of one of these, and any that its own request has.
+_STOCK_WORDS = (
+    ("perfect", "sleek"),
+    ("stylish", "ideal"),
+    ("versatile", "ultimate"),
+    ("designed", "cozy"),
+)
+_SAYS_HOW_TO_START = re.compile(r"(?i)\b(?:start|begin|open|lead)\w* (?:\w+ ){0,2}(?:with|by)\b")
+
+
+@dataclass(frozen=True)
+class _OpensOtherwise(Incremental):
+    stale: tuple[str, ...]
+
+    def violations(self, text: str) -> Iterator[Violation]:
+        if text.startswith(self.stale):
+            yield Violation("variety", "the text opens as most others do")
+
+    def advance(self, state: int, text: str, start: int) -> int | None:
+        """A first token that could lead there is refused too, or the model would go on to misspell the name."""
+        first = text.lstrip()
+        leads_there = first and not text[:start].strip() and any(one.startswith(first) for one in self.stale)
+        return None if leads_there or text.startswith(self.stale) else state
+
+
+def _turn(request: Request) -> int:
+    return zlib.crc32(str(request.facts).encode())
+
+
+def opening(request: Request) -> str:
+    """Return the prompt's line on how to start, unless the request says so. A model is safest with the name."""
+    if request.starts_with or _SAYS_HOW_TO_START.search(request.instruction or ""):
+        return ""
+    if request.attempt > 1 or "keyword_within_chars" in request.values:
+        return BY_NAME
+    return OPENINGS[_turn(request) % len(OPENINGS)]
+
+
+def varied(request: Request) -> Request:
+    """Return the request with its opening and its share of the stock words enforced, as a small model needs."""
+    own = _STOCK_WORDS[_turn(request) // len(OPENINGS) % len(_STOCK_WORDS)]
+    given = f"{request.instruction} {request.evidence}".casefold()
+    barred = tuple(word for words in _STOCK_WORDS for word in words if word not in own and word not in given)
+    rules: list[Constraint] = [Avoid(request, phrases.of(barred))] if barred else []
+    if opening(request) not in ("", BY_NAME):
+        rules.append(_OpensOtherwise(("The ", "This ", "Introducing ", *request.dictated)))
+    return replace(request, custom=(*request.custom, *rules))
