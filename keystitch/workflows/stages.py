@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _picked(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
-    return {key: record[key] for key in keys}
+    return {key: record[key] for key in keys if key in record}
 
 
 def _log_data(run: Run, recipe: Recipe, data: Dataset) -> None:
@@ -122,15 +122,23 @@ def generate(
             overwrite=overwrite,
             retry_failed=retry_failed,
         )
-        lineage = {"model_reference": summary["model"], "data_fingerprint": summary["data_fingerprint"]}
-        run.log_settings({**summary["job"], **lineage, "generate": recipe.generate.model_dump(mode="json")})
-        rates = {
-            f"{key}_per_second": count / max(summary["seconds"], 1e-9)
-            for key, count in _picked(summary, "rows", "words").items()
-        }
-        run.log_metrics(_picked(summary, "rows", "failed", "errors", "seconds") | rates | summary.get("usage", {}))
-        run.log_file(storage.join(summaries.job_folder(storage.absolute(out)), summaries.SUMMARY))
+        log_output(run, recipe, requests, out, summary, decoding)
     return summary
+
+
+def log_output(
+    run: Run, recipe: Recipe, requests: Sequence[str], out: str, summary: summaries.Summary, decoding: GenerationConfig
+) -> None:
+    """Log a finished bulk job. An update's counts say what it kept and what it wrote again."""
+    lineage = {"model_reference": summary["model"], "data_fingerprint": summary["data_fingerprint"]}
+    run.log_settings({**summary["job"], **lineage, "generate": recipe.generate.model_dump(mode="json")})
+    rates = {
+        f"{key}_per_second": count / max(summary["seconds"], 1e-9)
+        for key, count in _picked(summary, "rows", "words").items()
+    }
+    counts = _picked(summary, "rows", "failed", "errors", "seconds", "update", "near_duplicates", "warnings")
+    run.log_metrics(counts | rates | summary.get("usage", {}))
+    run.log_file(storage.join(summaries.job_folder(storage.absolute(out)), summaries.SUMMARY))
 
 
 def log_evaluation(run: Run, recipe: Recipe, result: dict[str, Any], files: Sequence[str], lineage: Any = None) -> None:
