@@ -3,9 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from keystitch.files import dataset
 from keystitch.files.dataset import Dataset, Group
 from keystitch.models.chat_layout import ChatLayout
 from keystitch.models.networks import Layout
-from keystitch.text.pairs import KEPT, KEYWORD, TEXT, Pair
+from keystitch.text.pairs import KEPT, KEYWORD, TEXT
 from keystitch.training import streams
 
 IGNORED = -100
@@ -41,8 +41,34 @@ class Tensors(NamedTuple):
     kept: torch.Tensor | None = None  # (pairs, prompt positions), true where an entity starts that the target has
 
 
-def _padded(rows: Sequence[Ids]) -> torch.Tensor:
-    return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True).long()
+@dataclass(frozen=True)
+class EncodedPairs:
+    """A row group's pairs in two arrays, which are quick to store and to send to other workers."""
+
+    ids: Ids
+    offsets: NDArray[np.int64]
+    """The bounds in `ids` of the first prompt, the first target, the second prompt, and so on."""
+
+    @classmethod
+    def of(cls, sides: Sequence[Sequence[int]]) -> "EncodedPairs":
+        return cls(np.fromiter(itertools.chain.from_iterable(sides), np.int32), np.cumsum([0, *map(len, sides)]))
+
+    def __iter__(self) -> Iterator[Encoded]:
+        sides = [self.ids[start:end] for start, end in itertools.pairwise(self.offsets.tolist())]
+        return map(Encoded, sides[::2], sides[1::2])
+
+
+def plain(coded: NDArray[Any]) -> NDArray[Any]:
+    """Return tokens without the marks that `Encoded` describes."""
+    return np.where(coded < 0, ~coded, coded)
+
+
+def _padded(parts: Sequence[Ids], lengths: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Fill rows of these lengths with `parts`. Return the rows, and where they hold a token."""
+    present = np.arange(lengths.max()) < lengths[:, None]
+    rows = np.zeros(present.shape, np.int64)
+    rows[present] = np.concatenate(parts)
+    return rows, present
 
 
 @dataclass(frozen=True)
@@ -61,44 +87,45 @@ class Batch:
         return int(sides.sum()), int(sides.max(0).sum() * len(sides))
 
     def tensors(self, device: torch.device) -> Tensors:
-        rows = [pair.target if self.encoder_decoder else np.concatenate(pair) for pair in self.pairs]
-        coded = _padded(rows)
-        tokens = torch.where(coded < 0, ~coded, coded)
-        ends = torch.tensor([len(row) for row in rows])[:, None]
-        starts = ends - torch.tensor([len(pair.target) for pair in self.pairs])[:, None]
-        positions = torch.arange(1, coded.shape[1])
-        labels = tokens[:, 1:].masked_fill((positions <= starts) | (positions >= ends), IGNORED)
-        inputs = {"input_ids": tokens[:, :-1]}  # padding is on the right, where a causal model does not look
-        kept = None
+        def tensor(array: NDArray[Any]) -> torch.Tensor:
+            return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+
+        prompts, targets = np.array([(len(pair.prompt), len(pair.target)) for pair in self.pairs]).T
         if self.encoder_decoder:
-            prompts = _padded([pair.prompt for pair in self.pairs])
-            lengths = torch.tensor([len(pair.prompt) for pair in self.pairs])[:, None]
-            kept = (prompts < 0).to(device)
-            inputs = {
-                "input_ids": torch.where(prompts < 0, ~prompts, prompts),
-                "attention_mask": torch.arange(prompts.shape[1]) < lengths,
-                "decoder_input_ids": tokens[:, :-1],
-            }
-        inputs = {name: tensor.contiguous().to(device) for name, tensor in inputs.items()}
-        return Tensors(inputs, labels.to(device), ((coded[:, 1:] < 0) & (labels != IGNORED)).to(device), kept)
+            coded, scored = _padded([pair.target for pair in self.pairs], targets)
+            source, present = _padded([pair.prompt for pair in self.pairs], prompts)
+            tokens, kept = plain(coded), tensor(source < 0)
+            inputs = {"input_ids": plain(source), "attention_mask": present, "decoder_input_ids": tokens[:, :-1]}
+        else:
+            coded, present = _padded([side for pair in self.pairs for side in pair], prompts + targets)
+            tokens, kept, scored = plain(coded), None, present & (np.arange(coded.shape[1]) > prompts[:, None])
+            inputs = {"input_ids": tokens[:, :-1]}  # padding is on the right, where a causal model does not look
+        labels, marks = np.where(scored, tokens, IGNORED)[:, 1:], (scored & (coded < 0))[:, 1:]
+        return Tensors({name: tensor(array) for name, array in inputs.items()}, tensor(labels), tensor(marks), kept)
 
 
-def encode_pairs(pairs: Sequence[Pair], layout: Layout) -> list[Encoded]:
-    texts = list({piece.text for pair in pairs for side in pair for piece in side})
+def _side_ids(side: dataset.Side, known: Mapping[str, list[int]], tags: Mapping[str, int]) -> list[list[int]]:
+    tokens: list[int] = []
+    ends = [0]
+    for kind, text in zip(side.kinds, side.texts, strict=True):
+        if kind == TEXT:
+            tokens += known[text]
+        elif kind not in (KEYWORD, KEPT):
+            tokens.append(tags[kind])
+        elif known[text]:
+            tokens += known[text]
+            tokens[ends[-1]] = ~tokens[ends[-1]]
+        ends.append(len(tokens))
+    return [tokens[ends[start] : ends[end]] for start, end in itertools.pairwise(side.offsets)]
+
+
+def encode_pairs(sources: dataset.Side, targets: dataset.Side, layout: Layout) -> EncodedPairs:
+    in_words, tags = isinstance(layout, ChatLayout), layout.vocabulary.tags
+    texts = list({*targets.texts, *(() if in_words else sources.texts)})
     known = dict(zip(texts, layout.vocabulary.encode_all(texts), strict=True))
-
-    def ids(pieces: Sequence[tuple[str, str]]) -> list[int]:
-        tokens: list[int] = []
-        for kind, text in pieces:
-            if kind in (KEYWORD, KEPT):
-                tokens += [~token for token in known[text][:1]] + known[text][1:]
-            else:
-                tokens += known[text] if kind == TEXT else [layout.vocabulary.tags[kind]]
-        return tokens
-
-    source_ids = functools.cache(layout.ids) if isinstance(layout, ChatLayout) else ids
-    framed = ((layout.frame(source_ids(pair.source)), ids(pair.target)) for pair in pairs)
-    return [Encoded(np.array(prompt, np.int32), np.array([first, *rest], np.int32)) for (prompt, first), rest in framed]
+    prompts = map(functools.cache(layout.ids), sources.sequences()) if in_words else _side_ids(sources, known, tags)
+    framed = zip(map(layout.frame, prompts), _side_ids(targets, known, tags), strict=True)
+    return EncodedPairs.of([side for (prompt, first), rest in framed for side in (prompt, [first, *rest])])
 
 
 def cut_batches(pairs: Sequence[Encoded], layout: Layout, settings: TrainSettings) -> list[Batch]:
@@ -111,11 +138,12 @@ def cut_batches(pairs: Sequence[Encoded], layout: Layout, settings: TrainSetting
     order = np.lexsort((lengths, sides.min(1), bands, targets_are_longer & layout.encoder_decoder))
     batches: list[list[Encoded]] = []
     longest = 0
-    for index in order[lengths[order] <= min(settings.max_pair_tokens, layout.max_positions)]:
-        longest = max(longest, lengths[index])
+    order = order[lengths[order] <= min(settings.max_pair_tokens, layout.max_positions)]
+    for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        longest = max(longest, length)
         if not batches or (len(batches[-1]) + 1) * longest > settings.batch_tokens:
             batches.append([])
-            longest = lengths[index]
+            longest = length
         batches[-1].append(pairs[index])
     return [Batch(batch, layout.encoder_decoder) for batch in batches]
 
@@ -128,8 +156,8 @@ class PairReader:
     def groups(self, split: str) -> list[Group]:
         return self.data.row_groups(split)
 
-    def encode(self, group: Group) -> list[Encoded]:
-        return encode_pairs(dataset.read_pairs(group), self.layout)
+    def encode(self, group: Group) -> EncodedPairs:
+        return encode_pairs(*dataset.read_sides(group), self.layout)
 
     def cut(self, examples: Sequence[Encoded], settings: TrainSettings) -> Sequence[streams.Batch]:
         return cut_batches(examples, self.layout, settings)
@@ -139,4 +167,4 @@ class PairReader:
         pairs = (pair for group in self.groups("train") for pair in self.encode(group))
         sample = itertools.islice(pairs, _COUNTED_GROUPS * dataset.GROUP_PAIRS)
         tokens = np.concatenate([pair.target for pair in sample])
-        return torch.from_numpy(np.bincount(np.where(tokens < 0, ~tokens, tokens)).astype(np.int32))
+        return torch.from_numpy(np.bincount(plain(tokens)).astype(np.int32))

@@ -5,16 +5,19 @@ read once for a batch, and a prompt once for several of its texts. A position se
 its gradient are those of the pairs taken one by one.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from keystitch.config.train import TrainSettings
 from keystitch.errors import UsageError
-from keystitch.training.batches import IGNORED, Encoded, PairReader, Tensors
+from keystitch.training.batches import IGNORED, Encoded, Ids, PairReader, Tensors, plain
 
 #: Those that take a mask and positions as they are given.
 ARCHITECTURES = (
@@ -23,6 +26,7 @@ ARCHITECTURES = (
 )
 #: With more texts to a prompt, a step would learn from too few prompts.
 _TEXTS_PER_PROMPT = 4
+_MASK_STEP = 512
 
 #: From a prompt position's parent and token to that position.
 Tree = dict[tuple[int, int], int]
@@ -36,20 +40,36 @@ def check_packable(config: Any, settings: TrainSettings) -> None:
         raise UsageError(f"train.pack: the model sees only {window} tokens back. Lower train.max_pair_tokens to that.")
 
 
-def _branch(tree: Tree, pair: Encoded) -> list[int]:
+def _branch(tree: Tree, pair: Encoded) -> NDArray[np.int64]:
     """Return the positions of a pair's prompt, and add to `tree` those that it lacks."""
-    path = [-1]
-    for token in pair.prompt.tolist():
-        path.append(tree.setdefault((path[-1], token), len(tree)))
-    return path[1:]
+    position = -1
+    path = [position := tree.setdefault((position, token), len(tree)) for token in pair.prompt.tolist()]
+    return np.array(path, np.int64)
+
+
+@functools.lru_cache(maxsize=2)
+def _triangle(size: int, device: torch.device) -> torch.Tensor:
+    return torch.full((size, size), -torch.inf, device=device).triu_(1)
+
+
+def _causal_mask(size: int, device: torch.device) -> torch.Tensor:
+    """Batches differ a little in size, so each takes a corner of a mask that is made once."""
+    return _triangle(-(-size // _MASK_STEP) * _MASK_STEP, device)[:size, :size]
 
 
 @dataclass(frozen=True)
 class PackedBatch:
     pairs: list[Encoded]
-    positions: int
+    prompts: Ids
+    """The token at each position of the tree of prompts."""
+    branches: list[NDArray[np.int64]]
+    """Each pair's positions in that tree."""
 
-    @property
+    @functools.cached_property
+    def positions(self) -> int:
+        return len(self.prompts) + self.target_tokens
+
+    @functools.cached_property
     def target_tokens(self) -> int:
         return sum(len(pair.target) - 1 for pair in self.pairs)
 
@@ -58,23 +78,23 @@ class PackedBatch:
 
     def tensors(self, device: torch.device) -> Tensors:
         """The tree of prompts comes first, and then each target."""
-        tree: Tree = {}
-        branches = [_branch(tree, pair) for pair in self.pairs]
-        inputs = np.concatenate([[token for _, token in tree], *(pair.target[:-1] for pair in self.pairs)])
-        coded = np.concatenate([np.zeros(len(tree), np.int64), *(pair.target[1:] for pair in self.pairs)])
-        labels = np.where(coded < 0, ~coded, coded)
-        labels[: len(tree)] = IGNORED
-        depths, visible, start = np.zeros_like(coded), np.zeros((len(coded), len(coded)), bool), len(tree)
-        for pair, branch in zip(self.pairs, branches, strict=True):
-            path = [*branch, *range(start, start := start + len(pair.target) - 1)]
-            depths[path], visible[np.ix_(path, path)] = np.arange(len(path)), np.tri(len(path), dtype=bool)
+        start = len(self.prompts)
+        inputs = np.concatenate([self.prompts, *(pair.target[:-1] for pair in self.pairs)])
+        coded = np.concatenate([np.zeros(start, np.int64), *(pair.target[1:] for pair in self.pairs)])
+        labels = plain(coded)
+        labels[:start] = IGNORED
+        depths, owners = np.zeros_like(coded), np.zeros_like(coded)
+        paths = np.full((len(self.pairs), len(coded)), -np.inf, np.float32)
+        for index, (pair, branch) in enumerate(zip(self.pairs, self.branches, strict=True)):
+            path = np.concatenate([branch, np.arange(start, start := start + len(pair.target) - 1)])
+            depths[path], owners[path], paths[index, path] = np.arange(len(path)), index, 0
 
         def row(array: Any) -> torch.Tensor:
             return torch.from_numpy(array)[None].to(device)
 
-        mask = torch.where(row(visible), 0.0, -torch.inf)[None]  # (1, 1, positions, positions)
-        tokens = row(np.where(inputs < 0, ~inputs, inputs)).long()
-        named = {"input_ids": tokens, "position_ids": row(depths), "attention_mask": mask}
+        # A position sees the earlier ones on the path of any pair that has it.
+        mask = row(paths).index_select(1, row(owners)[0]).add_(_causal_mask(len(coded), device))
+        named = {"input_ids": row(plain(inputs)).long(), "position_ids": row(depths), "attention_mask": mask[None]}
         return Tensors(named, row(labels), row(coded < 0))
 
 
@@ -93,17 +113,23 @@ def _by_prompt(pairs: Sequence[Encoded], most_tokens: int) -> list[list[Encoded]
 
 
 def pack(pairs: Sequence[Encoded], most_tokens: int) -> Iterator[PackedBatch]:
-    batch, tree = PackedBatch([], 0), Tree()
+    tree, members, branches, targets = Tree(), list[Encoded](), list[NDArray[np.int64]](), 0
+
+    def batch(size: int) -> PackedBatch:
+        return PackedBatch(members, np.array([token for _, token in itertools.islice(tree, size)], np.int32), branches)
+
     for group in _by_prompt(pairs, most_tokens):
-        known, targets = len(tree), sum(len(pair.target) - 1 for pair in group)
-        _branch(tree, group[0])
-        if batch.pairs and batch.positions + len(tree) - known + targets > most_tokens:
-            yield batch
-            batch, tree, known = PackedBatch([], 0), Tree(), 0
-            _branch(tree, group[0])
-        batch = PackedBatch(batch.pairs + group, batch.positions + len(tree) - known + targets)
-    if batch.pairs:
-        yield batch
+        known, added = len(tree), sum(len(pair.target) - 1 for pair in group)
+        branch = _branch(tree, group[0])
+        if members and len(tree) + targets + added > most_tokens:
+            yield batch(known)
+            tree, members, branches, targets = Tree(), [], [], 0
+            branch = _branch(tree, group[0])
+        members += group
+        branches += [branch] * len(group)
+        targets += added
+    if members:
+        yield batch(len(tree))
 
 
 class PackingReader(PairReader):

@@ -2,13 +2,17 @@
 
 Row groups are shuffled each epoch and taken a window at a time. Each worker tokenises its share of a window and they
 exchange the ids, so all of them cut the same batches and take the same number of steps, whatever their count.
+A row group belongs to one worker, which tokenises it once and keeps the ids on its disk for later epochs.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -44,7 +48,7 @@ class Reader(Protocol):
 
     def groups(self, split: str) -> list[Group]: ...
 
-    def encode(self, group: Group) -> Sequence[Any]: ...
+    def encode(self, group: Group) -> Iterable[Any]: ...
 
     def cut(self, examples: Sequence[Any], settings: TrainSettings) -> Sequence[Batch]:
         """Batch examples of like length, as many as fit the token budget. Overlong ones are left out."""
@@ -65,6 +69,24 @@ class SampledBatch(NamedTuple):
     """Pairs of its window that were left out; given with the window's first batch."""
 
 
+class _EncodedGroups:
+    """Encodes row groups. With `keep`, it stores each in `file`, so that memory does not grow with the corpus."""
+
+    def __init__(self, reader: Reader, file: IO[bytes], *, keep: bool) -> None:
+        self.reader, self.file, self.keep = reader, file, keep
+        self.offsets: dict[Group, int] = {}
+
+    def __call__(self, group: Group) -> Iterable[Any]:
+        if group in self.offsets:
+            self.file.seek(self.offsets[group])
+            return pickle.load(self.file)  # the file has no name, so only this process has written to it
+        examples = self.reader.encode(group)
+        if self.keep:
+            self.offsets[group] = self.file.seek(0, os.SEEK_END)
+            pickle.dump(examples, self.file, pickle.HIGHEST_PROTOCOL)
+        return examples
+
+
 def stream(
     reader: Reader, settings: TrainSettings, seed: int, start: Position, process_group: ProcessGroup
 ) -> Iterator[SampledBatch]:
@@ -72,23 +94,26 @@ def stream(
     groups = reader.groups("train")
     windows = math.ceil(len(groups) / WINDOW_GROUPS)
 
-    def encode_share(count: int) -> list[Sequence[Any]]:
+    def members(count: int) -> list[int]:
         epoch, window = divmod(count, windows)
-        order = np.random.default_rng([seed, epoch]).permutation(len(groups))
-        members = np.array_split(order, windows)[window]
-        return [reader.encode(groups[index]) for index in members[process_group.rank :: process_group.size]]
+        return np.array_split(np.random.default_rng([seed, epoch]).permutation(len(groups)), windows)[window].tolist()
+
+    def encode_share(count: int) -> dict[int, Iterable[Any]]:
+        own = (index for index in members(count) if index % process_group.size == process_group.rank)
+        return {index: encode(groups[index]) for index in own}
 
     first = start.epoch * windows + start.window
-    with ThreadPoolExecutor(1) as background:
+    with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as background:
+        encode = _EncodedGroups(reader, file, keep=settings.epochs > first / windows + 1)
         coming = background.submit(encode_share, first)
         for count in itertools.count(first):
             epoch, window = divmod(count, windows)
             shares = process_group.gather(coming.result())
-            pairs = [pair for turn in itertools.zip_longest(*shares, fillvalue=()) for group in turn for pair in group]
+            pairs = [pair for index in members(count) for pair in shares[index % process_group.size][index]]
             if not pairs:
                 raise UsageError(f"{reader.data.folder}: the training texts have no relations to learn from")
             draws = np.random.default_rng([seed, epoch, window])
-            batches = reader.cut([pairs[index] for index in draws.permutation(len(pairs))], settings)
+            batches = reader.cut([pairs[index] for index in draws.permutation(len(pairs)).tolist()], settings)
             if not batches:
                 raise UsageError(
                     f"{reader.data.folder}: every pair is above train.max_pair_tokens or the model's limit"

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NotRequired
+from typing import Any, Literal, NamedTuple, NotRequired
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -53,14 +53,27 @@ def pairs_to_table(pairs: Sequence[Pair]) -> pa.Table:
     return pa.table([[pair.source for pair in pairs], [pair.target for pair in pairs]], schema=SCHEMA)
 
 
-def table_to_pairs(table: pa.Table) -> list[Pair]:
-    def sequences(name: str) -> list[tuple[Piece, ...]]:
-        column = table[name].combine_chunks()
-        pieces = list(map(Piece, column.values.field("kind").to_pylist(), column.values.field("text").to_pylist()))
-        offsets = column.offsets.to_pylist()
-        return [tuple(pieces[start:end]) for start, end in itertools.pairwise(offsets)]
+class Side(NamedTuple):
+    """The sources or the targets of many pairs, as flat lists of their pieces."""
 
-    return list(map(Pair, sequences("source"), sequences("target")))
+    kinds: list[str]
+    texts: list[str]
+    offsets: list[int]
+    """Where each pair's pieces start, and where the last one's end."""
+
+    @classmethod
+    def of(cls, column: pa.ChunkedArray) -> "Side":
+        rows = column.combine_chunks()
+        kinds, texts = (rows.values.field(name).to_pylist() for name in ("kind", "text"))
+        return cls(kinds, texts, rows.offsets.to_pylist())
+
+    def sequences(self) -> list[tuple[Piece, ...]]:
+        pieces = list(map(Piece, self.kinds, self.texts))
+        return [tuple(pieces[start:end]) for start, end in itertools.pairwise(self.offsets)]
+
+
+def table_to_pairs(table: pa.Table) -> list[Pair]:
+    return list(map(Pair, Side.of(table["source"]).sequences(), Side.of(table["target"]).sequences()))
 
 
 def _read(group: Group) -> pa.Table:
@@ -75,6 +88,12 @@ def _read(group: Group) -> pa.Table:
 
 def read_pairs(group: Group) -> list[Pair]:
     return table_to_pairs(_read(group))
+
+
+def read_sides(group: Group) -> tuple[Side, Side]:
+    """Return the sources and the targets, without the cost of an object for each piece."""
+    table = _read(group)
+    return Side.of(table["source"]), Side.of(table["target"])
 
 
 def read_graphs(group: Group) -> list[Graph]:

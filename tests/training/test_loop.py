@@ -45,6 +45,19 @@ def test_an_epoch_has_each_pair_once_within_the_token_budget(data):
         assert contents(resumed.batch) == contents(after.batch)
 
 
+def test_a_row_group_is_tokenised_once(data, monkeypatch):
+    reader, encoded = train_spec(data).reader, []
+
+    def three_epochs(planned):
+        draws = streams.stream(reader, TrainSettings(epochs=planned), 0, Position(), ALONE)
+        return [contents(draw.batch) for draw in itertools.takewhile(lambda draw: draw.epochs < 3, draws)]
+
+    expected, encode = three_epochs(planned=1), type(reader).encode  # a run of one epoch stores nothing
+    monkeypatch.setattr(type(reader), "encode", lambda self, group: encoded.append(group) or encode(self, group))
+    assert three_epochs(planned=3) == expected
+    assert sorted(encoded) == sorted(data.row_groups("train"))
+
+
 def test_pairs_that_are_too_long_are_told_from_having_nothing_to_learn(data, monkeypatch):
     reader = train_spec(data).reader
     with pytest.raises(UsageError, match="every pair is above"):
@@ -57,7 +70,7 @@ def test_pairs_that_are_too_long_are_told_from_having_nothing_to_learn(data, mon
 def test_a_step_weighs_tokens_alike_however_they_are_batched(data):
     def gradient(cuts):
         model = train_spec(data)
-        pairs = model.reader.encode(data.row_groups("train")[0])
+        pairs = list(model.reader.encode(data.row_groups("train")[0]))
         trainer = loop.Trainer(model, TrainSettings(clip_norm=1e9), 0, ALONE)
         trainer.step(0, [Batch(pairs[start:end], True) for start, end in itertools.pairwise(cuts)], 1e-3)
         return [trainer.optimizer.state[weight]["exp_avg"] for weight in trainer.weights.values()]
@@ -69,7 +82,7 @@ def test_bfloat16_on_a_cpu_follows_the_gradient_of_float32(data):
     def gradient(precision):
         model = train_spec(data)
         trainer = loop.Trainer(model, TrainSettings(precision=precision), 0, ALONE)
-        trainer.step(0, [Batch(model.reader.encode(data.row_groups("train")[0]), True)], 1e-3)
+        trainer.step(0, [Batch(list(model.reader.encode(data.row_groups("train")[0])), True)], 1e-3)
         return torch.cat([trainer.optimizer.state[weight]["exp_avg"].flatten() for weight in trainer.weights.values()])
 
     exact, mixed = gradient("float32"), gradient("bfloat16")

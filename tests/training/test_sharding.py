@@ -99,7 +99,8 @@ def test_a_worker_holds_its_share_of_the_state_in_mixed_precision(data, random_m
         spec = generator.sharded_spec(data, recipe.train, process_group)
         trainer = loop.Trainer(spec, recipe.train, 0, process_group)
         trainer.optimizer.zero_grad = lambda: None
-        trainer.step(0, spec.reader.cut(spec.reader.encode(data.row_groups("train")[0]), recipe.train)[:2], 1e-3)
+        batches = spec.reader.cut(list(spec.reader.encode(data.row_groups("train")[0])), recipe.train)
+        trainer.step(0, batches[:2], 1e-3)
         moments = [state[name] for state in trainer.optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
         held = [*moments, *(tensor for weight in spec.objective.parameters() for tensor in (weight, weight.grad))]
         assert sum(tensor.to_local().nbytes for tensor in held) == pytest.approx(4 * whole / 2, rel=0.01)
