@@ -12,15 +12,11 @@ from typing import NamedTuple
 
 from keystitch.inference.revision import clauses, words
 from keystitch.inference.revision.clauses import Clause
-from keystitch.inference.revision.judges import Judge, Judgement, Question
+from keystitch.inference.revision.judges import Judge, Question
 from keystitch.text import languages, numbers, quantities, sentences
 
 Span = tuple[int, int]
 
-#: A clause with words that the facts lack must be entailed at least this surely.
-_MIN_ENTAILMENT = 0.1
-#: A clause in the facts' own words fails only if it contradicts them. The model often calls a true one neutral.
-_MAX_CONTRADICTION = 0.9
 #: An NLI model reads the few facts that best match a clause. If they do not support it, it reads more, or all.
 _FEW_FACTS, _MORE_FACTS, _SHORT_SHEET_CHARS = 3, 6, 900
 _NEGATION = re.compile(r"(?i)\b(?:no|not|non|never|without|lacks?|cannot)\b|n['’]t\b")
@@ -33,11 +29,6 @@ class _Doubt(NamedTuple):
     span: Span
     questions: tuple[Question, ...]
     """They are asked in turn, until one clears the clause. Without any, it fails for certain."""
-    has_new_words: bool = True
-
-    def is_cleared(self, judgement: Judgement) -> bool:
-        is_entailed = judgement.entailment >= _MIN_ENTAILMENT or not self.has_new_words
-        return is_entailed and judgement.contradiction <= _MAX_CONTRADICTION
 
 
 class _FactSheet:
@@ -70,7 +61,7 @@ class _FactSheet:
             known = stems & self._words.keys()
             is_copied = not known or any(known <= other for other in self._clause_stems)
             if new or not is_copied or self._differs_in_negation(clause, known):
-                yield _Doubt(span, self._questions(clause), bool(new))
+                yield _Doubt(span, self._questions(clause))
 
     def _questions(self, clause: Clause) -> tuple[Question, ...]:
         sentence = clause.as_sentence(self._subject).rstrip(".") + "."
@@ -149,7 +140,7 @@ class ClaimChecker:
             for row, doubt in asked.items():
                 if not doubt.questions:
                     spans[row] = doubt.span
-                elif not doubt.is_cleared(answers[doubt.questions[0]]):
+                elif not answers[doubt.questions[0]]:
                     doubts[row] = doubt._replace(questions=doubt.questions[1:])
                 elif following := next(rest[row], None):
                     doubts[row] = following

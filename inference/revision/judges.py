@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 #: As `decode.claim_checker`, this names the model that writes.
 OWN_MODEL = "server"
+#: It is low, since the model is often unsure of a true clause and seldom of a false one.
+_MIN_ENTAILMENT = 0.1
 _BATCH, _MAX_TOKENS = 16, 320
 _SYSTEM = (
     "You check whether facts support a statement. Rewording and harmless praise are supported. A colour, material, "
@@ -30,19 +32,13 @@ class Question(NamedTuple):
     hypothesis: str
 
 
-class Judgement(NamedTuple):
-    """Two probabilities. What they leave is that the premise does not say."""
-
-    entailment: float
-    contradiction: float
-
-
 class Judge(Protocol):
     @property
     def is_general(self) -> bool:
         """Whether it reads any language and long facts. Otherwise it is asked in English, about a few facts first."""
 
-    def __call__(self, questions: Sequence[Question]) -> list[Judgement]: ...
+    def __call__(self, questions: Sequence[Question]) -> list[bool]:
+        """Return whether each premise supports its hypothesis."""
 
 
 @dataclass(frozen=True)
@@ -64,15 +60,13 @@ class NliJudge:
             advice = "Name another in decode.claim_checker, or give --no-grounded."
             raise UsageError(f"the model that checks claims cannot be used: {error}. {advice}") from None
 
-    def __call__(self, questions: Sequence[Question]) -> list[Judgement]:
-        labels = self._nli.model.config.id2label
-        contradiction = [number for number, name in labels.items() if name.lower() == "contradiction"]
+    def __call__(self, questions: Sequence[Question]) -> list[bool]:
         by_length = sorted(questions, key=lambda one: len(one.premise) + len(one.hypothesis))
-        answers: dict[Question, Judgement] = {}
+        answers: dict[Question, bool] = {}
         for start in range(0, len(questions), _BATCH):
             batch = by_length[start : start + _BATCH]
-            for question, row in zip(batch, self._nli.logits(batch, _MAX_TOKENS).softmax(1), strict=True):
-                answers[question] = Judgement(row[self._nli.label].item(), row[contradiction].sum().item())
+            entailments = self._nli.logits(batch, _MAX_TOKENS).softmax(1)[:, self._nli.label]
+            answers.update(zip(batch, (entailments >= _MIN_ENTAILMENT).tolist(), strict=True))
         return [answers[question] for question in questions]
 
 
@@ -83,10 +77,10 @@ class ChatJudge:
     ask: Callable[[Sequence[Sequence[Message]]], list[str]]
     is_general: bool = True
 
-    def __call__(self, questions: Sequence[Question]) -> list[Judgement]:
+    def __call__(self, questions: Sequence[Question]) -> list[bool]:
         asked = (f"Facts: {facts}\n\nStatement: {claim}\n\nDo the facts support it?" for facts, claim in questions)
         replies = self.ask([[Message("system", _SYSTEM), Message("user", question)] for question in asked])
-        return [Judgement(1.0, 0.0) if _YES.match(reply) else Judgement(0.0, 1.0) for reply in replies]
+        return [bool(_YES.match(reply)) for reply in replies]
 
 
 def judge_of(claim_checker: str, device: str, engine: Engine | None) -> Judge:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from keystitch.constraints.avoid import Avoid
-from keystitch.constraints.base import Constraint, Incremental, Violation
+from keystitch.constraints.base import NOTHING, UNLIMITED, Constraint, Incremental, Violation
+from keystitch.constraints.min_chars import MinChars
 from keystitch.requests.examples import BY_NAME, OPENINGS
 from keystitch.requests.request import Request
 from keystitch.text import phrases
@@ -53,11 +54,16 @@ def opening(request: Request) -> str:
 
 
 def varied(request: Request) -> Request:
-    """Return the request with its opening and its share of the stock words enforced, as a small model needs."""
+    """Return the request with its opening, its share of the stock words and a fair length, which a search enforces."""
     own = _STOCK_WORDS[_turn(request) // len(OPENINGS) % len(_STOCK_WORDS)]
     given = f"{request.instruction} {request.evidence}".casefold()
     barred = tuple(word for words in _STOCK_WORDS for word in words if word not in own and word not in given)
     rules: list[Constraint] = [Avoid(request, phrases.of(barred))] if barred else []
     if opening(request) not in ("", BY_NAME):
         rules.append(_OpensOtherwise(("The ", "This ", "Introducing ", *request.dictated)))
+    is_only_in_chars = request.least == NOTHING and request.most == UNLIMITED._replace(chars=request.most.chars)
+    if not request.attempt and is_only_in_chars and request.most.chars < len(str(request.facts)):
+        rules.append(
+            MinChars(int(request.most.chars / 2), len)
+        )  # a shorter text seldom says anything about its product
     return replace(request, custom=(*request.custom, *rules))

@@ -5,7 +5,7 @@ import transformers
 from keystitch.config.generate import DecodeSettings
 from keystitch.inference.revision import clauses
 from keystitch.inference.revision.claims import ClaimChecker
-from keystitch.inference.revision.judges import ChatJudge, Judgement, NliJudge, Question
+from keystitch.inference.revision.judges import ChatJudge, NliJudge, Question
 from support import models
 
 EARRINGS = "Globe Earrings\nTurquoise globes on 14k gold hooks.\n• Length: 3 cm\n• Sold as a pair"
@@ -38,7 +38,7 @@ class Scripted:
 
     def __call__(self, questions):
         self.rounds.append(questions)
-        return [Judgement(float(self.entails(*question)), 0.0) for question in questions]
+        return [self.entails(*question) for question in questions]
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,9 @@ def test_a_fact_in_other_words_is_found_among_all_the_facts():
 
 def test_a_score_does_not_depend_on_its_batch(untrained):
     questions = [Question("The storm came. " * count, "A storm.") for count in (400, *range(1, 20))]
-    alone = [untrained([question])[0] for question in questions]
-    torch.testing.assert_close(untrained(questions), alone, atol=1e-6, rtol=0)
+    alone = torch.cat([untrained._nli.logits([question], 320) for question in questions])
+    torch.testing.assert_close(untrained._nli.logits(questions, 320), alone, atol=1e-6, rtol=0)
+    assert untrained(questions) == [True] * len(questions)  # it has two labels, and no preference
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from keystitch import Generator, UsageError
-from keystitch.inference.revision.judges import Judgement, NliJudge
+from keystitch.inference.revision.judges import NliJudge
 from support.corpora import read_jsonl
 from support.scripts import ScriptedChat, script
 from support.stand_in import serving
@@ -16,7 +16,7 @@ EARRINGS = {"keywords": ["earrings"], "source": "Turquoise globe earrings that h
 @pytest.fixture(autouse=True)
 def _no_nli_model(monkeypatch):
     """Words alone decide these claims. Whatever they leave in doubt is taken to be entailed."""
-    monkeypatch.setattr(NliJudge, "__call__", lambda self, pairs: [Judgement(1.0, 0.0)] * len(pairs))
+    monkeypatch.setattr(NliJudge, "__call__", lambda self, pairs: [True] * len(pairs))
 
 
 def served(request, *replies, **settings):
