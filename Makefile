@@ -46,5 +46,5 @@ install: .venv/.with-dev .venv/.with-benchmarks
 .venv/.with-%: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "keystitch needs Python 3.11 or later. Name one with PYTHON=.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[$*]'
 	touch $@

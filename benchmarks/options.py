@@ -8,6 +8,8 @@ import typer
 
 from keystitch.errors import KeystitchError
 
+#: The benchmarks that compare searches or speeds take this model, since the default one would need hours on a CPU.
+SMALL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ROWS = typer.Option(min=1, help="How many rows to take of each data set.")
 
 Rows = Annotated[int, _ROWS]

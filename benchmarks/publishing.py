@@ -15,8 +15,9 @@ import torch
 import typer
 
 from benchmarks import data, output
+from benchmarks.chat_peers import ForwardPassPeers
 from benchmarks.options import ChatModel, Rows, Settings, Show, Split
-from benchmarks.quality import dropped_and_added
+from benchmarks.quality import dropped_and_added, is_satisfied
 from benchmarks.timing import cpu_time
 from keystitch import Generator
 from keystitch.constraints.grounded import CLAIM_CHECKER
@@ -136,33 +137,57 @@ def claims(
     output.table("Claims", dict(results))
 
 
-def _shop_request(sku: str, name: str, description: str, *, is_headline: bool) -> dict[str, Any]:
-    """A meta description has the product's name as its keyword, and a headline has the last word of that."""
-    task, keyword = ("an ad headline", name.split(" (")[0].split()[-1]) if is_headline else ("a meta description", name)
-    fields = {"instruction": f"Write {task} for this product.", "source": f"name: {name}\n{description}"}
-    return {"id": sku, **fields, "keywords": [keyword], "order": "free", "max_chars": 30 if is_headline else 155}
+Task = Literal["description", "headline", "german"]
+#: Each task's instruction, its bound and its decode settings.
+_TASKS: dict[Task, tuple[str, int, dict[str, Any]]] = {
+    "description": ("Write a meta description for this product.", 155, {}),
+    "headline": ("Write an ad headline for this product.", 30, {"form": "phrase"}),
+    "german": ("Schreibe eine Meta-Beschreibung für dieses Produkt.", 155, {"language": "de"}),
+}
+_PEER_TOKENS = 96
+
+
+def _shop_request(sku: str, name: str, description: str, task: Task) -> dict[str, Any]:
+    """A description has the product's name as its keyword, and a headline has the last word of that."""
+    instruction, most, _ = _TASKS[task]
+    keyword = name.split(" (")[0].split()[-1] if task == "headline" else name
+    fields = {"instruction": instruction, "source": f"name: {name}\n{description}"}
+    return {"id": sku, **fields, "keywords": [keyword], "order": "free", "max_chars": most}
 
 
 def shop(
-    headlines: Annotated[bool, typer.Option("--headlines", help="Write headlines of 30 characters.")] = False,
+    task: Annotated[Task, typer.Option(help="Descriptions have 155 characters, and headlines 30.")] = "description",
+    peers: Annotated[bool, typer.Option("--peers", help="Also prompt the model, and retry what falls short.")] = False,
     rows: Rows = 50,
     split: Split = "even",
     model: ChatModel = DEFAULT_MODEL,
     settings: Settings = None,
     show: Show = False,
 ) -> None:
-    """Write meta descriptions of 155 characters for a shop's products, on one thread, and count the rows by outcome.
+    """Write copy for a shop's products, on one thread, and count the rows that succeed.
 
+    The peers get the same weights, precision and prompt. Their text succeeds if it has the keyword and keeps the bound.
     Whether a success is usable takes a reader: `--show` prints the texts, and `usable-rubric.md` says how to judge.
     """
     torch.set_num_threads(1)
     products = list(_products().items())[split == "odd" :: 2]
     chosen = [products[index * len(products) // min(rows, len(products))] for index in range(min(rows, len(products)))]
-    requests = [_shop_request(sku, *product, is_headline=headlines) for sku, product in chosen]
-    changes: dict[str, Any] = ({"form": "phrase"} if headlines else {}) | data.decode_changes(settings, verify=True)
-    generator = Generator.load(model, **changes)
-    seconds, written = cpu_time(lambda: generator.generate(requests))
+    given = [_shop_request(sku, *product, task) for sku, product in chosen]
+    changes = _TASKS[task][2] | data.decode_changes(settings, verify=True)
+    generator, requests = Generator.load(model, **changes), data.parse(given, changes)
+    seconds, written = cpu_time(lambda: generator.generate(given))
+    runs = {"keystitch": (seconds, [row["text"] for row in written])}
+    if peers:
+        own = ForwardPassPeers(generator, _PEER_TOKENS)
+        runs["prompt"] = seconds, first = cpu_time(lambda: own.prompt(requests))
+        more, retried = cpu_time(lambda: own.retry(requests, first))
+        runs["prompt and retry"] = seconds + more, retried
     if show:
-        output.texts(data.parse(requests), {name: [row[name] for row in written] for name in ("text", "rejected_text")})
-    outcomes = Counter(row["error_code"] or "success" for row in written)
-    output.figures({**outcomes, "CPU seconds a row": seconds / len(written)})
+        rejected = {"rejected": [row["rejected_text"] for row in written]}
+        output.texts(requests, {name: texts for name, (_, texts) in runs.items()} | rejected)
+    figures = {
+        name: {"successes": sum(map(is_satisfied, requests, texts)), "CPU_seconds_a_row": seconds / len(texts)}
+        for name, (seconds, texts) in runs.items()
+    }
+    output.table(f"{len(given)} rows", figures)
+    output.figures(Counter(row["error_code"] for row in written if row["error_code"]))

@@ -11,7 +11,7 @@ import typer
 from benchmarks import data, output, quality
 from benchmarks.chat_peers import ForwardPassPeers
 from benchmarks.data import Row
-from benchmarks.options import Cache, ChatModel, Corpus, OptionalRows, Rows, Settings, Show, Turns
+from benchmarks.options import SMALL_CHAT_MODEL, Cache, ChatModel, Corpus, OptionalRows, Rows, Settings, Show, Turns
 from benchmarks.quality import Run
 from benchmarks.timing import Timed, cpu_time, race, wall_time
 from keystitch import Generator, storage
@@ -22,7 +22,6 @@ from keystitch.files.recipes import load_recipe
 from keystitch.models import loading
 from keystitch.models.decoding import GenerationConfig
 from keystitch.models.identifiers import folders
-from keystitch.models.loading import DEFAULT_MODEL
 from keystitch.pipelines.job import prepare
 from keystitch.text import relations
 from keystitch.text.relations import RelationQuery, Triple
@@ -106,7 +105,7 @@ def _measures(answers: Sequence[Answer], parsers: dict[str, judges.Parse]) -> di
 
 def placement_chat(
     run: str,
-    model: ChatModel = DEFAULT_MODEL,
+    model: ChatModel = SMALL_CHAT_MODEL,
     systems: Annotated[list[ChatSystem] | None, typer.Option(help="Run only this system; may be repeated.")] = None,
     split: Annotated[Literal["test", "dev"], typer.Option(help="dev is for tuning.")] = "test",
     rows: Rows = 200,
