@@ -17,7 +17,7 @@ import typer
 from benchmarks import data, output
 from benchmarks.chat_peers import ForwardPassPeers
 from benchmarks.options import ChatModel, Rows, Settings, Show, Split
-from benchmarks.quality import dropped_and_added, is_satisfied
+from benchmarks.quality import Texts, dropped_and_added, is_satisfied
 from benchmarks.timing import cpu_time
 from keystitch import Generator
 from keystitch.constraints.grounded import CLAIM_CHECKER
@@ -176,7 +176,7 @@ def shop(
     changes = _TASKS[task][2] | data.decode_changes(settings, verify=True)
     generator, requests = Generator.load(model, **changes), data.parse(given, changes)
     seconds, written = cpu_time(lambda: generator.generate(given))
-    runs = {"keystitch": (seconds, [row["text"] for row in written])}
+    runs: dict[str, tuple[float, Texts]] = {"keystitch": (seconds, [row["text"] for row in written])}
     if peers:
         own = ForwardPassPeers(generator, _PEER_TOKENS)
         runs["prompt"] = seconds, first = cpu_time(lambda: own.prompt(requests))

@@ -7,7 +7,7 @@ import regex
 from keystitch.constraints.base import Violation
 from keystitch.requests import examples
 from keystitch.requests.request import Request
-from keystitch.text import answers, languages
+from keystitch.text import answers, languages, sentences
 
 RULE = "not_an_answer"
 
@@ -20,7 +20,12 @@ _LOOP = regex.compile(
 _ABOUT_THE_TASK = regex.compile(
     r"(?im)\b(?:use these words|careful writer|text alone|the (?:given|following|provided) (?:words?|text|facts)"
     r"|(?:a|the|this) meta description|I(?:['’]m| am) (?:here to|an AI)|(?:please|could you) provide)\b"
+    r"|\b(?:the|this|that) (?:paragraph|sentence) (?:reads|provides|adheres|uses)\b|\bspecified word count\b"
     r"|copy this draft|^(?:facts|length|end with):"
+)
+#: Keywords such as `and` are then strung together, or named, and not used.
+_WORD_SALAD = regex.compile(
+    r"\b(?:[Tt]he (?:the|an?|and|but|or|of|to|it|was|is|that)|an? (?:the|an?)|(and|of|was) \1)\b(?![-'’.]\w)"
 )
 _TASK = regex.compile(r"[^.:!?\n]*")
 #: A text with this many words of a built-in example, none of them from its request, has been taken from it.
@@ -68,6 +73,9 @@ def answer_faults(request: Request, text: str) -> Iterator[Violation]:
             yield Violation(RULE, f"the text talks about its task ({match[0]!r})", match.span())
     if (loop := _LOOP.search(text)) and loop[0].casefold() not in given:
         yield Violation(RULE, f"the text repeats itself ({loop[0][:40]!r})", loop.span())
+    is_english = request.language.startswith("en") and sentences.ENGLISH_WORD.search(text)
+    if is_english and (salad := _WORD_SALAD.search(text)) and salad[0].casefold() not in quotable:
+        yield Violation(RULE, f"the text is not grammatical ({salad[0]!r})", salad.span())
     if _borrows(text, given):
         yield Violation(RULE, "the text is taken from the prompt's example")
     if "language" in request.settings:

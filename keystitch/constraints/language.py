@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from keystitch.constraints.base import Constraint, Violation
 from keystitch.constraints.fields import Field, as_text, invalid
-from keystitch.text.languages import language_name
+from keystitch.text.languages import base_language, language_name
 
 if TYPE_CHECKING:
     from keystitch.requests.request import Request
@@ -25,16 +25,20 @@ def _parse(value: Any, field: str) -> str:
 @dataclass(frozen=True)
 class Language(Constraint):
     code: str
+    from_facts: bool
+    """Whether sentences are to be written from facts, which may be in another language."""
 
     fields = (Field("language", str, _parse, _HELP, "job"),)
 
     @classmethod
     def of(cls, request: "Request") -> Iterator[Self]:
         if code := request.settings.get("language"):
-            yield cls(code)
+            yield cls(code, bool(request.facts) and not request.is_phrase)
 
     def violations(self, text: str) -> Iterable[Violation]:
         return ()
 
     def describe(self) -> str:
-        return f"Write in {language_name(self.code)}."
+        """A small model that translates as it writes makes most of its mistakes in long lists of features."""
+        plainly = self.from_facts and base_language(self.code) != "en"
+        return f"Write in {language_name(self.code)}." + " Use short, complete sentences and everyday words." * plainly

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from keystitch.requests import examples as built_in
 from keystitch.requests import variety
 from keystitch.requests.request import Request
 from keystitch.text import pairs, relations
+from keystitch.text.function_words import FUNCTION_WORDS
 
 SYSTEM = "You are a careful writer. You use the given words exactly, keep to the facts, and reply with the text alone."
 _ONE_SENTENCE = "Write one natural sentence."
@@ -24,6 +26,18 @@ _LONG_FORM = re.compile(
     r"limerick|song|paragraph|page|proposal|report|review|speech|list)s?\b"
 )
 _COPY = re.compile(r"(?i)\b(?:products?|meta description|ads?|advert\w*|listing|shop|SEO|marketing|catalog\w*)\b")
+_BARE_TASK = re.compile(r"(?i)(?:please )?(?:write|compose) \w+ (?:\w+ )?(?:paragraph|sentence|text|line)s?\W*")
+#: For a request that names no subject. A model would otherwise write about the request itself.
+_SUBJECTS = (
+    "a morning at the market",
+    "a journey by train",
+    "cooking dinner for friends",
+    "a walk along the coast",
+    "moving to a new town",
+    "a garden in spring",
+    "learning to swim",
+    "a rainy weekend",
+)
 
 
 class Message(NamedTuple):
@@ -91,6 +105,16 @@ def _phrase(triple: relations.Triple) -> str:
     return pattern.format(head, dependent) if pattern else " | ".join(relations.fact(triple))
 
 
+def _subject(request: Request) -> str:
+    """Return a line that gives a subject to a request that has none, such as one whose keywords are `of` and `the`."""
+    if request.facts or request.draft or request.relations or request.starts_with or request.ends_with:
+        return ""
+    is_bare = not request.instruction or _BARE_TASK.fullmatch(request.instruction)
+    if not is_bare or not FUNCTION_WORDS.issuperset(" ".join(request.dictated).lower().split()):
+        return ""
+    return f"It is about {_SUBJECTS[(zlib.crc32(request.id.encode()) + request.attempt) % len(_SUBJECTS)]}."
+
+
 def describe(request: Request) -> str:
     """Return the user's message for a request."""
     is_one = _is_short(request) and request.least.sentences <= 1 and request.least.words <= _SHORT_WORDS / 2
@@ -103,7 +127,7 @@ def describe(request: Request) -> str:
         if is_one
         else "Write a text."
     )
-    lines = [request.instruction or task]
+    lines = [request.instruction or task, _subject(request)]
     if request.source:
         lines.append(f"Facts: {request.source}")
     if request.draft:

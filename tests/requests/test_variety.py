@@ -48,3 +48,17 @@ def test_only_copy_under_the_built_in_examples_is_varied():
 
 def test_a_row_that_keeps_failing_may_start_with_its_name():
     assert {variety.opening(replace(product(number), attempt=2)) for number in range(20)} == {examples.BY_NAME}
+
+
+@pytest.mark.parametrize(
+    ("row", "gets_one"),
+    [
+        ({"keywords": ["of", "The"]}, True),
+        ({"instruction": "Write a short paragraph.", "avoid": ["the"]}, True),
+        ({"keywords": ["of", "storm"]}, False),
+        ({"instruction": "Write a paragraph about bees."}, False),
+        ({"keywords": ["of"], "source": "Bees dance."}, False),
+    ],
+)
+def test_a_request_without_a_subject_is_given_one(row, gets_one):
+    assert ("It is about" in prompts.describe(parse_request(row, 0))) == gets_one

@@ -78,6 +78,9 @@ def test_a_phrase_ends_where_the_model_would_put_a_full_stop():
     [
         ({"keywords": ["the"]}, "It is the the the end.", "repeats itself"),
         ({"keywords": ["priced"]}, "It is priced at $2, $2, $2 and $2.", "repeats itself"),
+        ({"keywords": ["but", "it"]}, "The but was it, to me.", "not grammatical"),
+        ({"keywords": ["the"]}, "The sun set over the the horizon.", "not grammatical"),
+        ({"keywords": ["topic"]}, "The paragraph provides an account of the topic.", "talks about its task"),
         ({"keywords": ["am"]}, "I am a careful writer.", "talks about its task"),
         ({"keywords": ["and"]}, "Rest and read the map before crossing the bridge.", "prompt's example"),
         ({"keywords": ["hotel", "rating"]}, "The hotel has a rating of 4 out of 5.", "prompt's example"),
@@ -98,6 +101,7 @@ def test_what_is_no_answer_fails(request_, reply, cause):
             {"keywords": ["toaster"], "source": "Brushed steel toaster with wide slots."},
             "The toaster has a steel body.",
         ),
+        ({"keywords": ["list"]}, "Put the a.m. dose of vitamin A and zinc on the to-do list."),
         ({"keywords": ["ho ho ho"]}, "Santa says ho ho ho."),
         ({"keywords": ["vitamin"]}, "It is rich in vitamin C."),
         ({"keywords": ["Inn"], "source": "Inn; rating: 4 out of 5"}, "The Inn has a rating of 4 out of 5."),
