@@ -105,7 +105,7 @@ class _DatasetJob:
         manifests.finish(steps, shards, manifest)
 
 
-def _settings(recipe: Recipe) -> dataset.DataSettings:
+def data_settings(recipe: Recipe) -> dataset.DataSettings:
     if not TASKS[recipe.task].has_relations and keywords.has_stop_words(recipe.prepare.language):
         keywords.ranker(recipe.prepare.keywords.extractor, recipe.prepare.language, 1)
     if recipe.prepare.free_order_share and not pair_format_of(recipe.method).free_order:
@@ -152,7 +152,7 @@ def _resumed(job: _DatasetJob, identity: claims.JobIdentity) -> _DatasetJob:
 
 
 def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, ledger: Ledger | None = None) -> _DatasetJob:
-    settings, paths = _settings(recipe), list(inputs.digests)
+    settings, paths = data_settings(recipe), list(inputs.digests)
     identity = {"stage": "prepare", "rules": _RULES_VERSION, "inputs": inputs.fingerprint, **settings}
     claims.claim(out, identity, overwrite=overwrite, owned=_owned(out, recipe.task))
     sizes = list(map(lakes.data_bytes, paths))

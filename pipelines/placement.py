@@ -25,6 +25,14 @@ def named_runner(options: Sequence[str]) -> list[str] | None:
     return list(options) if "runner" in names and not _DASK.search(" ".join(options)) else None
 
 
+def check(options: Sequence[str], paths: Sequence[str]) -> None:
+    """Check Beam's options, and the service or the Dask cluster that they name. Its workers must see `paths`."""
+    if arguments := named_runner(options):
+        runners.check(arguments, paths)
+    elif options and "runner" not in runners.names(options):
+        runners.check([runners.LOCAL, *options], paths)
+
+
 def _is_for_ray(options: Sequence[str], ray_address: str | None, input_bytes: int, paths: Sequence[str]) -> bool:
     names = runners.names(options)
     if "runner" in names:
@@ -48,6 +56,7 @@ def placed(
         elif _is_for_ray(options, ray_address, input_bytes, paths):
             cluster.connect(ray_address)
             count = cluster.divide(None, "cpu", most=most_workers(input_bytes)).workers
+            console.say(f"prepare: starting {count} Dask workers on the cluster")
             with dask_on_ray.workers(count) as address:
                 yield [*options, runners.DASK, f"--dask_client_address={address}", f"--num_workers={count}"]
         elif "direct_num_workers" in runners.names(options) or most_workers(input_bytes) > 1:

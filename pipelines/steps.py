@@ -5,7 +5,7 @@ import json
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NotRequired, TypeVar
 
@@ -18,6 +18,7 @@ from keystitch.config.methods import Method
 from keystitch.config.prepare import PrepareSettings
 from keystitch.errors import UsageError
 from keystitch.files import dataset, notices
+from keystitch.files.tables import Record
 from keystitch.pipelines import blocks, splits
 from keystitch.pipelines.corpus import Tally
 from keystitch.pipelines.tasks import load_task
@@ -120,6 +121,9 @@ class Steps:
         storage.write_json(self.work("receipts", f"{name}.json"), receipt)
         return receipt
 
+    def records(self, stripe: Stripe) -> Iterator[Record]:
+        return itertools.islice(self.task.records(stripe.path), stripe.offset, None, stripe.stride)
+
     def read(self, stripe: Stripe) -> ReadReceipt | None:
         """Clean and filter a stripe's sentences, and spill them. A file that cannot be read leaves `error.json`."""
         if receipt := self.receipt(stripe.name, ReadReceipt):
@@ -127,8 +131,7 @@ class Steps:
         task, tally, warnings = self.task, Tally(), list[str]()
         try:
             with notices.sent_to(warnings.append):
-                records = itertools.islice(task.records(stripe.path), stripe.offset, None, stripe.stride)
-                sentences = task.sentences(stripe.path, records, tally)
+                sentences = task.sentences(stripe.path, self.records(stripe), tally)
                 paths = blocks.write_blocks(sentences, task.group, self.seed, self.work("blocks", stripe.name))
         except UsageError as error:
             storage.write_json(self.work("error.json"), str(error))

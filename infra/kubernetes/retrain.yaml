@@ -26,7 +26,7 @@ spec:
                   - configMapRef: {name: keystitch-environment}
                   - secretRef: {name: keystitch}
                 resources:
-                  limits: {cpu: 8, memory: 16Gi}
+                  limits: {cpu: 2, memory: 16Gi}
                 volumeMounts:
                   - {name: recipe, mountPath: /etc/keystitch}
             volumes:

@@ -1,4 +1,4 @@
-# Every stage, with training on eight GPUs in two pods.
+# Every stage in two pods: prepare on their 32 cores, and sharded training on their eight GPUs.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -23,7 +23,7 @@ spec:
                 - configMapRef: {name: keystitch-environment}
                 - secretRef: {name: keystitch}
               resources:
-                limits: {cpu: 8, memory: 16Gi}
+                limits: {cpu: 2, memory: 16Gi}
               volumeMounts:
                 - {name: recipe, mountPath: /etc/keystitch}
           volumes:

@@ -1,6 +1,8 @@
 #!/bin/bash
 # Starts Ray on every node of the allocation, runs one keystitch command on it, and ends with that command's status:
-#   sbatch --nodes 2 --gpus-per-node 4 keystitch.sbatch run ads.yaml --out /shared/ads --set train.workers=8
+#   sbatch --nodes 2 --gpus-per-node 4 keystitch.sbatch run ads.yaml --out /shared/ads \
+#       --set train.workers=8 --set train.sharding=fsdp
+# Every stage uses all the nodes, prepare included. With --dry-run, the job only checks the run and estimates its time.
 # Every node must see keystitch's environment (activate it first), the inputs and --out. A requeued job resumes.
 #SBATCH --job-name=keystitch
 #SBATCH --ntasks-per-node=1
@@ -35,7 +37,7 @@ for node in "${nodes[@]:1}"; do
     start_ray "$node" --address="$RAY_ADDRESS"
 done
 
-# keystitch divides among its workers what the cluster has when it starts, so all nodes must be there.
+# keystitch checks and divides among its workers what the cluster has when it starts, so all nodes must be there.
 if ! timeout 600 python - "${#nodes[@]}" <<'PYTHON'; then
 import logging, sys, time
 import ray

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keystitch.commands.options import AsJson, Assignments, MaxCalls, Server, given, logged
+from keystitch.commands.stages import DryRun, show_dry_run
 from keystitch.errors import KeystitchError, UsageError
 
 if TYPE_CHECKING:
+    from keystitch.config.recipe import Recipe
     from keystitch.workflows.submission import Cluster
 
 Address = Annotated[str, typer.Option(envvar="RAY_API_SERVER_ADDRESS", help="The Ray dashboard: http://head:8265.")]
@@ -46,6 +48,17 @@ def _variables(assignments: list[str]) -> dict[str, str]:
     return variables
 
 
+def _check_model(recipe: "Recipe", model: str | None) -> None:
+    """End the dry run of a bulk generation."""
+    from keystitch.models import loading
+    from keystitch.runtime import console, mlflow_client
+
+    if model:
+        with mlflow_client.using(recipe.tracking.uri):
+            loading.resolve(model, weights=False)
+    print("All checks passed. `keystitch generate --sample 20` tries and times the requests.", file=console.stdout())
+
+
 def submit(
     context: typer.Context,
     address: Address,
@@ -68,6 +81,7 @@ def submit(
         bool, typer.Option("--autoscaling", help="Wait for resources that are not there yet.")
     ] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not follow its log.")] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Send a run, a round of retraining or a bulk generation to a Ray cluster.
 
@@ -82,10 +96,12 @@ def submit(
         from keystitch import storage
         from keystitch.files.recipes import load_recipe
         from keystitch.runtime import console
-        from keystitch.workflows import submission
+        from keystitch.workflows import preflight, submission
 
         running = given(requests=requests or None, actors=actors, gpus=gpus)
-        changes = given(generate=running, server=given(url=server, max_calls=max_calls))
+        changes = given(
+            ray_autoscaling=autoscaling or None, generate=running, server=given(url=server, max_calls=max_calls)
+        )
         settings = load_recipe(recipe, assignments or (), changes)
         is_served = bool(settings.server.url) or any(one.partition("=")[0] == "--server" for one in context.obj)
         if stage != "generate":
@@ -108,10 +124,16 @@ def submit(
             arguments = [stage, submission.RECIPE, "--out", out, "--", *context.obj]
         submission.check_no_secret(*submission.settings_text(settings), " ".join(arguments), *variables.values())
         cluster = submission.Cluster.at(address)
-        if not autoscaling:
-            cluster.check_resources(submission.gpus_needed(settings, trains=stage != "generate"))
-        if check:
+        resources = cluster.resources()
+        preflight.check_resources(settings, resources, trains=stage != "generate")
+        if check or dry_run:
             submission.check_services(settings, inputs, out)
+        if dry_run:
+            if stage == "generate":
+                _check_model(settings, None if is_served else model)
+            else:
+                show_dry_run(settings, stage, out, context.obj, resources)
+            return
         job = cluster.submit(settings, arguments, variables, install=install)
         if detach:
             print(job, file=console.stdout())

@@ -1,5 +1,6 @@
 """`run`, `prepare`, `train` and `recipes`."""
 
+import json
 import shlex
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,9 +18,14 @@ from keystitch.commands.options import (
 )
 
 if TYPE_CHECKING:
+    from keystitch.config.recipe import Recipe
+    from keystitch.runtime.cluster import Resources
     from keystitch.workflows.run import Outcome
 
 _SAMPLES = 6
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Check everything, and estimate the size and the time. No data is written.")
+]
 
 
 def _show(outcome: "Outcome", out: str, task: str) -> None:
@@ -57,11 +63,28 @@ def _show(outcome: "Outcome", out: str, task: str) -> None:
         results.print(f"{label + ':':<10}{line}", soft_wrap=True)
 
 
+def show_dry_run(
+    recipe: "Recipe",
+    stage: str,
+    out: str | None,
+    beam_options: list[str],
+    on: "Resources | None" = None,
+    *,
+    as_json: bool = False,
+) -> None:
+    from keystitch.runtime import console
+    from keystitch.workflows import dry_run
+
+    found = dry_run.dry_run(recipe, stage, out, beam_options, on)
+    print(json.dumps(vars(found)) if as_json else dry_run.describe(found), file=console.stdout())
+
+
 def run(
     context: typer.Context,
     recipe: RecipeArgument,
     out: Annotated[str, typer.Option(help="Folder for the data, model, output, metrics and MLflow store.")],
     assignments: Assignments = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Prepare, train, generate and evaluate.
 
@@ -73,6 +96,9 @@ def run(
         from keystitch.files.recipes import load_recipe
 
         settings = load_recipe(recipe, assignments or ())
+        if dry_run:
+            show_dry_run(settings, "run", out, context.obj)
+            return
         outcome = api.run(settings, out, beam_options=context.obj)
         _show(outcome, out, settings.task)
         for summary in outcome.summaries:

@@ -187,6 +187,29 @@ def _thread_limit() -> str:
     return limit
 
 
+class Resources(NamedTuple):
+    """What a cluster or this machine has."""
+
+    cpus: float
+    gpus: float
+    node_cpus: float
+    """Of the largest node."""
+    node_memory_bytes: float
+    is_local: bool = False
+
+    @classmethod
+    def of(cls, nodes: Sequence[Mapping[str, float]]) -> "Resources":
+        """`nodes` has each node's resources, as Ray names them."""
+        cpus, gpus, memory = ([node.get(name, 0) for node in nodes] for name in ("CPU", "GPU", "memory"))
+        return cls(sum(cpus), sum(gpus), max(cpus, default=0), max(memory, default=0))
+
+
+def resources() -> Resources:
+    import ray
+
+    return Resources.of([node["Resources"] for node in ray.nodes() if node["Alive"]])
+
+
 class Share(NamedTuple):
     """How many workers there are, and what each gets."""
 

@@ -9,22 +9,19 @@ from keystitch import storage
 from keystitch.config.methods import Method, trained_as
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
-from keystitch.errors import UsageError
 from keystitch.evaluation import scoring
 from keystitch.evaluation.comparison import Comparison
 from keystitch.evaluation.systems import read_system
 from keystitch.files.dataset import Dataset
-from keystitch.files.requests import find_requests
 from keystitch.files.summaries import Summary
-from keystitch.models import registry
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import GenerationConfig
 from keystitch.pipelines import losses
-from keystitch.runtime import cluster, console, mlflow_client
+from keystitch.runtime import cluster, console
 from keystitch.runtime.tracking import Run, parent_run
 from keystitch.storage import claims
-from keystitch.workflows import before_after
-from keystitch.workflows.stages import check_corpus, generate, log_evaluation, prepare, starting_model, train
+from keystitch.workflows import before_after, preflight
+from keystitch.workflows.stages import generate, log_evaluation, prepare, train
 
 METRICS, REPORT, JUDGE = "metrics.json", "report.html", "judge"
 
@@ -86,39 +83,22 @@ class Outcome:
     before_after: Comparison | None
 
 
-def _check_inputs(recipe: Recipe, out: str) -> None:
-    """What can be found wrong in a moment, before hours are spent."""
-    from keystitch.training.parts import borrowed
-
-    check_corpus(recipe, out)
-    find_requests(recipe.generate.requests)
-    if recipe.tracking.enabled:
-        registry.check_alias(recipe.tracking.alias)
-    if not recipe.generate.requests and not recipe.prepare.test:
-        raise UsageError("prepare.test is 0, so there is nothing to generate. Raise it, or set generate.requests.")
-    if not recipe.generate.requests and recipe.decode.template:
-        raise UsageError("decode.template: the test split has no columns of yours to fill it. Set generate.requests.")
-    with mlflow_client.using(recipe.tracking.uri):
-        borrowed(recipe)
-
-
 def run(recipe: Recipe, out: str, beam_options: Sequence[str] = ()) -> Outcome:
     """Every stage. One whose inputs and settings are unchanged is skipped, and any other is replaced."""
     out = storage.absolute(out)
-    _check_inputs(recipe, out)
-    start = starting_model(recipe)
-    with claims.exclusively(out, console.say):
-        claims.claim(out, {"stage": "run"}, overwrite=False, owned=())
-        return _run(recipe, out, start, beam_options)
+    with cluster.session():
+        start = preflight.check(recipe, "run", out, beam_options).start
+        with claims.exclusively(out, console.say):
+            claims.claim(out, {"stage": "run"}, overwrite=False, owned=())
+            return _run(recipe, out, start, beam_options)
 
 
 def _run(recipe: Recipe, out: str, start: Bundle | None, beam_options: Sequence[str]) -> Outcome:
-    methods = list(dict.fromkeys([recipe.method, *recipe.compare]))
+    methods = preflight.methods_of(recipe)
     compares = len(methods) > 1
     folders, summaries, models, siblings = {}, [], {}, {}
-    with parent_run(recipe.tracking, recipe.name, out) as parent, cluster.session(), contextlib.ExitStack() as runs:
+    with parent_run(recipe.tracking, recipe.name, out) as parent, contextlib.ExitStack() as runs:
         parent.log_settings(recipe.model_dump(mode="json", exclude={"tracking"}))
-        cluster.check_shared(recipe.ray_address, out)
 
         def make_model(branch: Run, own: Recipe, base: str, name: str) -> tuple[Dataset, str]:
             data = prepare(branch, own, storage.join(base, "data"), beam_options=beam_options, overwrite=True)

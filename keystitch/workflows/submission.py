@@ -24,7 +24,9 @@ from keystitch.errors import KeystitchError, UsageError, first_line
 from keystitch.files import summaries
 from keystitch.models.identifiers import spacy_parser
 from keystitch.runtime import console, credentials, machine, tracking
+from keystitch.runtime.cluster import Resources
 from keystitch.storage import threads
+from keystitch.workflows import preflight
 
 RECIPE = "submitted.yaml"
 _STAGES = ("inference", "pipelines", "training")
@@ -117,13 +119,9 @@ def portable(recipe: Recipe) -> Recipe:
 def check_services(recipe: Recipe, inputs: Sequence[str], out: str) -> None:
     """From this machine. The job checks again, on every node."""
     storage.expand(path for path in inputs if not path.startswith("package:"))
-    probe = storage.join(summaries.job_folder(out), f".{uuid.uuid4().hex}.partial")
-    try:
-        storage.write_bytes(probe, b"")
-    except OSError as error:
-        raise UsageError(f"{out}: cannot be written ({error.strerror or first_line(error)})") from error
-    storage.remove(probe)
-    if not tracking.Tracker(recipe.tracking, None).uri and recipe.tracking.enabled:
+    with preflight.probe(summaries.job_folder(out)):
+        preflight.check_tracking(recipe)
+    if recipe.tracking.enabled and not tracking.configured_uri(recipe.tracking):
         console.warn("no tracking.uri is set, so the job needs MLFLOW_TRACKING_URI on the cluster to reach a server")
 
 
@@ -164,14 +162,8 @@ class Cluster:
         nodes = self._ask("_do_request", "GET", "/api/v0/nodes?limit=10000").json()["data"]["result"]["result"]
         return [node for node in nodes if node["state"] == "ALIVE"]
 
-    def check_resources(self, gpus: float) -> None:
-        alive = [node["resources_total"] for node in self.nodes()]
-        for name, needed in (("GPU", gpus), ("CPU", 1)):
-            if (present := sum(node.get(name, 0) for node in alive)) < needed:
-                raise UsageError(
-                    f"{self.address}: the job needs {needed:g} {name}s, and the cluster has {present:g}. "
-                    "If it grows on demand, add --autoscaling."
-                )
+    def resources(self) -> Resources:
+        return Resources.of([node["resources_total"] for node in self.nodes()])
 
     def submit(self, recipe: Recipe, arguments: Sequence[str], variables: Mapping[str, str], *, install: bool) -> str:
         environment: dict[str, Any] = {"env_vars": dict(variables)}
@@ -241,11 +233,6 @@ def _described(job: Any) -> dict[str, Any]:
         "exit_status": job.driver_exit_code,
         "message": first_line(Exception(job.message or "-")),
     }
-
-
-def gpus_needed(recipe: Recipe, *, trains: bool) -> float:
-    training = recipe.train.workers if trains and recipe.train.device == "cuda" else 0
-    return max(training, recipe.generate.gpus or (recipe.generate.device == "cuda"))
 
 
 def settings_text(recipe: Recipe) -> list[str]:

@@ -8,7 +8,7 @@ import pytest
 from keystitch import api, storage
 from keystitch.files.dataset import Dataset
 from keystitch.runtime import mlflow_client
-from support.cluster_jobs import PATIENCE_SECONDS, is_training, logged_runs, receipts, rows, succeed
+from support.cluster_jobs import PATIENCE_SECONDS, dated_sentences, is_training, logged_runs, receipts, rows, succeed
 from support.corpora import sentences
 from support.servers import wait_for
 
@@ -30,7 +30,7 @@ def run(site, log):
 
 def test_prepare(site, tmp_path):
     for part in range(4):
-        lines = (f"{text[:-1]} in {1900 + 12 * part + year}." for text in sentences(1200) for year in range(12))
+        lines = dated_sentences(range(6 * part, 6 * part + 6))
         storage.write_bytes(f"{CORPUS}/{part}.txt", "\n".join(lines).encode())
     command, nodes = run(site, "whole-prepare"), site.hosts[1:]
     until(lambda: any(name.startswith("train-") for name in receipts("whole/data")), command)

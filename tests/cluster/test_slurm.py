@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import corpora
+from support.cluster_jobs import dated_sentences
 from support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -56,13 +57,15 @@ def slurm(hosts, folder, monkeypatch):
 
 
 def test_a_recipe_runs_across_an_allocation_and_leaves_no_ray_behind(slurm, folder, recipe):
-    corpus = corpora.write_lines(folder / "corpus.txt", corpora.sentences(300))
+    corpus = corpora.write_lines(folder / "corpus.txt", dated_sentences(range(4)))
     own = {"HOME": str(slurm[0].home), "KEYSTITCH_CACHE": f"{slurm[0].home}/cache"}
     command = ["sbatch", "--wait", "--nodes=2", "--output=sbatch.log", SCRIPT, "run", recipe, "--out=slurm run"]
     command += [f"--set=corpus={corpus}", "--set=tracking.enabled=false", "--set=train.max_steps=10"]
+    command += ["--set=train.sharding=fsdp"]
     variables = os.environ | own | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     status = subprocess.run(command, cwd=folder, env=variables, timeout=1200).returncode
     assert status == 0, (folder / "sbatch.log").read_text()
+    assert "starting 2 Dask workers" in (folder / "sbatch.log").read_text()
     assert json.loads((folder / "slurm run/model/keystitch.json").read_text())["training"]["nodes"] == 2
     assert (folder / "slurm run/report.html").exists()
     wait_for(lambda: not [line for node in slurm for line in node.commands() if "ray" in line], pause=1)

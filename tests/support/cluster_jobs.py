@@ -4,8 +4,14 @@ import pyarrow.parquet as pq
 
 from keystitch import storage
 from keystitch.runtime import mlflow_client
+from support.corpora import sentences
 
 PATIENCE_SECONDS = 900
+
+
+def dated_sentences(years):
+    """Distinct sentences, 80 kB for each year."""
+    return [f"{text[:-1]} in {1900 + year}." for text in sentences(1200) for year in years]
 
 
 def succeed(command):
