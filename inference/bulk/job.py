@@ -3,35 +3,43 @@
 import itertools
 import math
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import IO
+from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 
 from keystitch import storage
 from keystitch.config.generate import DecodeSettings, GenerateSettings
 from keystitch.errors import KeystitchError, UsageError
-from keystitch.files import delta, outputs, spool, summaries
+from keystitch.files import delta, outputs, reviews, summaries
+from keystitch.files import ledger as ledgers
+from keystitch.files.ledger import Ledger
 from keystitch.files.requests import Columns, find_requests
-from keystitch.inference.bulk import progress, repair, retries, runner
-from keystitch.inference.bulk.scan import RequestScan, scan_requests
+from keystitch.inference.bulk import adoption, duplicates, progress, repair, retries, totals
+from keystitch.inference.bulk.batches import Batches, batches_folder
+from keystitch.inference.bulk.duplicates import Policy
+from keystitch.inference.bulk.plain_catalogue import PlainCatalogue
+from keystitch.inference.bulk.runner import Runner, keeping, shard_size
+from keystitch.inference.bulk.scan import scan_requests
 from keystitch.inference.bulk.shards import WORK, Shards
+from keystitch.inference.bulk.update import BACKUP
 from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import console, credentials
 from keystitch.storage import claims
 
-_OWNED = (summaries.SUMMARY, WORK, summaries.PARTS, progress.FILE)
+OWNED = (summaries.SUMMARY, WORK, summaries.PARTS, progress.FILE, ledgers.FILE, BACKUP)
 
 
 def protect_inputs(out: str, inputs: Iterable[str]) -> None:
     """Refuse an output that would replace a file which the job reads, whatever name that has."""
     folder = summaries.job_folder(out := storage.absolute(out))
-    storage.protect_inputs(inputs, [*claims.owned_paths(folder, _OWNED), *[out] * (folder != out)])
+    storage.protect_inputs(inputs, [*claims.owned_paths(folder, OWNED), *[out] * (folder != out)])
 
 
-def _remove_stored_secrets(folder: str) -> None:
+def remove_stored_secrets(folder: str) -> None:
     """Earlier releases recorded `server.extra_body` whole, with any key in it."""
     for path in claims.owned_paths(folder, (summaries.SUMMARY, claims.FILE)):
         job = (record := storage.read_json(path)).get("job", {})
@@ -41,12 +49,20 @@ def _remove_stored_secrets(folder: str) -> None:
                 storage.write_json(path, record)
 
 
-def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
-    folder = summaries.job_folder(out)
-    if folder != out:
-        summary = summaries.read_summary(out)
-        if storage.is_folder(out) and not delta.is_table(out):
-            raise UsageError(f"{out}: is a folder, but its name asks for one file")
+def check_kind(out: str) -> None:
+    if outputs.is_single_file(out) and storage.is_folder(out) and not delta.is_table(out):
+        raise UsageError(f"{out}: is a folder, but its name asks for one file")
+
+
+def claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
+    """Make the output this job's. Another job's work, or an output that was edited, goes only with `overwrite`."""
+    folder, summary = summaries.job_folder(out), summaries.read_summary(out)
+    check_kind(out)
+    if not (summary and (folder == out or outputs.digest(out))) and is_updated(out):
+        if not overwrite:
+            raise UsageError(f"{out}: is missing, or its update has not finished. {repair.ADVICE}")
+        claims.clear(folder, (*OWNED, claims.FILE))
+    elif folder != out:
         if not (digest := outputs.digest(out)):
             is_stale = summary is not None
         elif summary:
@@ -54,15 +70,15 @@ def _claim(out: str, job: claims.JobIdentity, *, overwrite: bool) -> None:
         else:
             is_stale = bool(claims.differences(folder, job))
         if is_stale and digest and not overwrite:
-            raise UsageError(f"{out}: exists, and is not as this job left it. Add --overwrite to replace it.")
+            raise UsageError(f"{out}: exists, and is not as this job left it. {repair.ADVICE}")
         if is_stale:
-            claims.clear(folder, (*_OWNED, claims.FILE))
+            claims.clear(folder, (*OWNED, claims.FILE))
     defaults = {"decode": DecodeSettings(verify=False).model_dump(mode="json")}
-    claims.claim(folder, job, overwrite=overwrite, owned=_OWNED, shown=out, defaults=defaults)
+    claims.claim(folder, job, overwrite=overwrite, owned=OWNED, shown=out, advice=repair.ADVICE, defaults=defaults)
 
 
-def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, decoding: GenerationConfig) -> int:
-    """Write the requests as shards, and return how many those are.
+def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, decoding: GenerationConfig) -> None:
+    """Write the requests as shards.
 
     A resumed job keeps its shard size. Its requests are written again, as they may be damaged or in an earlier form.
     """
@@ -70,14 +86,13 @@ def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, de
         plan = storage.read_json(shards.plan_path)
     else:
         shard_rows = storage.read_json(shards.size_path) if storage.exists(shards.size_path) else shard_rows
-        size = shard_rows or runner.shard_size(rows)
+        size = shard_rows or shard_size(rows)
         plan = {"shards": math.ceil(rows / size), "size": size, "rows": rows}
         plan |= {"columns": str(shards.passed), "model": decoding.bundle.reference}
     lines.seek(0)
     for shard in range(plan["shards"]) if "size" in plan else ():  # the first release recorded no size
         storage.write_bytes(shards.requests_path(shard), b"".join(itertools.islice(lines, plan["size"])))
     storage.write_json(shards.plan_path, {"rows": rows} | plan)
-    return int(plan["shards"])
 
 
 def pinned_version(model: str | None, out: str) -> str | None:
@@ -99,65 +114,55 @@ def _precision_so_far(shards: Shards, out: str) -> str | None:
     return next((shards.receipt(shard).get("precision") for shard in sorted(shards.finished())), None)
 
 
-def _join(shards: Shards, count: int, out: str, found: RequestScan, decoding: GenerationConfig) -> None:
-    several = ["candidates"] if decoding.settings.outputs > 1 else []
-    written = ["text", "spans", "score", "error", "error_code", "rejected_text", *several, "method", "model"]
-    written += outputs.RELATION_FIELDS if decoding.identifying else ()
-    rows = (row for shard in range(count) for row in spool.read(shards.rows_path(shard)))
-    with outputs.writing(out) as (file, suffix):
-        names = [*found.columns, *written]
-        outputs.write_rows(file, suffix, rows, names, found.passed, byte_order_mark=found.has_byte_order_mark)
-
-
-def _totals(receipts: Sequence[summaries.Receipt]) -> summaries.Totals:
-    errors = sum((Counter(receipt["errors"]) for receipt in receipts), Counter[str]())
-    busy, until = 0.0, 0.0  # time in which any worker was at work: no start-up, and no pause before a resume
-    for start, end in sorted((receipt["started"], receipt["started"] + receipt["seconds"]) for receipt in receipts):
-        busy, until = busy + max(0, end - max(start, until)), max(until, end)
-    return {
-        "failed": errors.total(),
-        "errors": dict(errors),
-        "first_error": next((receipt["first_error"] for receipt in receipts if receipt["first_error"]), None),
-        "words": sum(receipt["words"] for receipt in receipts),
-        "seconds": busy,
-        "cpu_seconds": sum(receipt["cpu_seconds"] for receipt in receipts),
-    }
+def _patch(shards: Shards, ledger: Ledger, changed: Iterable[int]) -> None:
+    """Put the texts that were written again into their shards, and into a folder's also the warnings."""
+    plan, names = storage.read_json(shards.plan_path), reviews.column_names(shards.passed.names)
+    for shard in sorted({index // plan["size"] for index in changed}):
+        rows = shards.rows(shard)
+        for row in rows:
+            entry = ledger[row["row"]]
+            row |= entry.texts[reviews.TEXT].result
+            row |= reviews.cells(entry, reviews.TEXT, names) if shards.as_parquet else {}
+        shards.commit(shard, rows, shards.receipt(shard))
 
 
 def _finish(
-    shards: Shards, count: int, out: str, found: RequestScan, decoding: GenerationConfig, job: claims.JobIdentity
+    shards: Shards, out: str, catalogue: PlainCatalogue, job: claims.JobIdentity, runner: Runner, policy: Policy
 ) -> summaries.Summary:
-    if problem := next(filter(None, map(shards.damage, range(count))), None):
+    plan, [column], found = storage.read_json(shards.plan_path), catalogue.columns, catalogue.found
+    if problem := next(filter(None, map(shards.damage, range(plan["shards"]))), None):
         raise KeystitchError(f"{problem}. The same command makes it again.")
-    is_file, receipts = not shards.as_parquet, list(map(shards.receipt, range(count)))
-    if is_file:
-        _join(shards, count, out, found, decoding)
-    summary: summaries.Summary = {
-        "format_version": outputs.FORMAT_VERSION,
-        "fingerprint": storage.fingerprint(job),
-        "model": credentials.hidden(decoding.bundle.reference),
-        "task": decoding.bundle.task,
-        "data_fingerprint": decoding.bundle.description.get("data_fingerprint"),
-        "job": job,
-        "rows": found.rows,
-        "fields": found.fields,
-        "own_columns": found.passed.names,
-        **_totals(receipts),
-        "digest": outputs.digest(out) if is_file else None,
-    }
-    if usages := [receipt["usage"] for receipt in receipts if "usage" in receipt]:
-        summary["usage"] = {name: sum(usage[name] for usage in usages) for name in usages[0]}
-    if revisions := sum(receipt.get("revisions", 0) for receipt in receipts):
-        summary["revisions"] = revisions
-    if precision := next((receipt["precision"] for receipt in receipts if "precision" in receipt), None):
-        summary["precision"] = precision
-    if not is_file and (size := storage.read_json(shards.plan_path).get("size")):
-        summary["shard_rows"], summary["receipts"] = size, receipts
+    rules = None if "earlier" in job else column.rules  # a retry may have had other rules than the rows before it
+    with (
+        closing(adoption.from_shards(shards, catalogue.header(), rules)) as ledger,
+        closing(Batches(runner)) as batches,
+    ):
+        everything, nothing = np.ones(len(ledger), bool), np.zeros(len(ledger), bool)
+        _patch(shards, ledger, duplicates.resolve(policy, catalogue, column, ledger, batches, everything, nothing))
+        receipts = list(map(shards.receipt, range(plan["shards"])))
+        files: dict[str, Any] = {"rows": found.rows, "fields": found.fields, "own_columns": found.passed.names}
+        ledger.save(shards.folder)
+        if not shards.as_parquet:
+            files |= catalogue.write(ledger, lambda: None)
+        else:
+            files |= {"digest": None} | ({"shard_rows": plan["size"], "receipts": receipts} if "size" in plan else {})
+        summary = totals.summary_of(
+            job, column.decoding, ledger, [column.name], [*receipts, *batches.receipts], batches.unfinished_usage, files
+        )
     storage.write_json(storage.join(shards.folder, summaries.SUMMARY), summary)
     storage.sweep(shards.folder)
     if not summary["failed"]:  # otherwise a retry needs it
         storage.remove(storage.join(shards.folder, WORK))
     return summary
+
+
+def is_updated(out: str) -> bool:
+    """Whether an update has written the output, or has begun to. Such a job has no shards of its own."""
+    folder = summaries.job_folder(storage.absolute(out))
+    if storage.exists(Shards(folder, False, pa.schema([])).plan_path) or not storage.exists(batches_folder(folder)):
+        header = ledgers.read_header(folder)
+        return header is not None and header.is_updated
+    return True
 
 
 def generate(
@@ -170,6 +175,7 @@ def generate(
     ray_address: str | None = None,
     overwrite: bool = False,
     retry_failed: bool = False,
+    near_duplicates: Policy = "ignore",
 ) -> summaries.Summary:
     """Answer every request in `inputs`, going on from the shards that are finished. Returns the job's summary."""
     out, paths = storage.absolute(out), find_requests(inputs)
@@ -183,9 +189,9 @@ def generate(
         found = scan_requests(paths, decoding.columns(columns or Columns()), lines, out, resumed)
         job = {"stage": "generate", "requests": found.fingerprint, **decoding.identity}
         with claims.exclusively(folder, console.say, out):
-            _remove_stored_secrets(folder)
+            remove_stored_secrets(folder)
             if not retry_failed:
-                _claim(out, job, overwrite=overwrite)
+                claim(out, job, overwrite=overwrite)
             shards, open_rows = Shards(folder, not is_file, found.passed, claims.names(folder)), found.rows
             precision = _precision_so_far(shards, out)
             if retry_failed:
@@ -195,15 +201,16 @@ def generate(
             if (finished := summaries.read_summary(out)) and not repair.reopen_damaged(shards, finished):
                 console.skipped("generate")
                 return finished
-            count = _cut(shards, lines, found.rows, settings.shard_rows, decoding)
+            _cut(shards, lines, found.rows, settings.shard_rows, decoding)
             repair.drop_damaged(shards)
             repair.add_new_columns(shards)
             job = claims.recorded(folder) or job  # after a retry, it names the earlier settings too
+            kept, settings = keeping(precision, decoding, settings)
+            runner = Runner(folder, settings, ray_address)
             try:
-                kept, settings = runner.keeping(precision, decoding, settings)
-                runner.Runner(folder, settings, ray_address).run(shards, open_rows, kept)
+                runner.run(shards, open_rows, kept)
             except UsageError:  # the user must change something, and should not need --overwrite for that
                 if not shards.finished() and not shards.begun() and "earlier" not in job:
                     storage.remove(storage.join(shards.folder, WORK))
                 raise
-            return _finish(shards, count, out, found, decoding, job)
+            return _finish(shards, out, PlainCatalogue(found, lines, kept, out), job, runner, near_duplicates)

@@ -1,12 +1,18 @@
 """Checking a bulk job's shards against their receipts. A damaged shard loses its receipt, and so is made again."""
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keystitch import storage
-from keystitch.files import outputs, summaries
+from keystitch.errors import UsageError
+from keystitch.files import decisions, outputs, summaries
+from keystitch.files.ledger import Header
 from keystitch.inference.bulk.shards import WORK, Shards
 from keystitch.runtime import console
 from keystitch.storage import claims
+
+#: For an output that the same command, as it was given, cannot go on with.
+ADVICE = "Add --update to bring it up to date and keep its texts and reviews, or --overwrite to replace it."
 
 
 def drop_damaged(shards: Shards) -> None:
@@ -28,10 +34,32 @@ def add_new_columns(shards: Shards) -> None:
             shards.commit(shard, shards.rows(shard), shards.receipt(shard))
 
 
+def is_readable(path: str) -> bool:
+    try:
+        with storage.reading(path) as file:
+            pq.read_table(file)
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # the store has failed, not the file
+            raise
+        return False
+    return True
+
+
+def _is_reviewed(path: str, summary: summaries.Summary) -> bool:
+    """Whether a shard differs from its receipt because someone has reviewed or edited its rows."""
+    if not storage.exists(path) or not is_readable(path):
+        return False
+    header = Header(own_columns=summary.get("own_columns", []))
+    found = (decisions.decision_in(record, path, header) for record in decisions.read_output(path, None))
+    return any(one.is_reviewed or (one.text_id and one.is_edited) for one in found)
+
+
 def reopen_damaged(shards: Shards, summary: summaries.Summary) -> bool:
     """Make a finished folder an unfinished one if any shard is damaged. Without receipts, all are made again."""
     if not shards.as_parquet or not (damaged := summaries.damaged_shards(shards.folder, summary)):
         return False
+    if "update" in summary or any(_is_reviewed(shards.rows_path(shard), summary) for shard in damaged):
+        raise UsageError(f"{shards.folder}: is not as its job left it. {ADVICE}")
     if "receipts" in summary:
         storage.write_json(shards.size_path, summary["shard_rows"])
         for shard, receipt in enumerate(summary["receipts"]):

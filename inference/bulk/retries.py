@@ -23,10 +23,10 @@ def _check_kept_rows(shards: Shards, shard: int, lines: list[bytes], out: str) -
     try:
         changed = [json.loads(new) for old, new in zip(before, lines, strict=True) if _request(old) != _request(new)]
     except (ValueError, KeyError):
-        raise UsageError(f"{path}: is damaged, and a retry needs it. --overwrite redoes all.") from None
+        raise UsageError(f"{path}: is damaged, and a retry needs it. {repair.ADVICE}") from None
     answered = shards.answered(shard) if changed else {}
     if row := next((row for row in changed if row["position"] in answered), None):
-        raise UsageError(f"{row['place']}: has changed, but its row in {out} had not failed. --overwrite redoes all.")
+        raise UsageError(f"{row['place']}: has changed, but its row in {out} had not failed. {repair.ADVICE}")
 
 
 def reopen(shards: Shards, lines: IO[bytes], found: RequestScan, job: claims.JobIdentity, out: str) -> int:
@@ -36,17 +36,15 @@ def reopen(shards: Shards, lines: IO[bytes], found: RequestScan, job: claims.Job
         raise UsageError(f"{out}: no job has written there, so there are no failed rows to retry")
     if summary and not summary["failed"]:
         if earlier["requests"] != job["requests"]:
-            raise UsageError(f"{out}: has no failed row, and was made from other requests. --overwrite redoes all.")
+            raise UsageError(f"{out}: has no failed row, and was made from other requests. {repair.ADVICE}")
         return 0
     plan = storage.read_json(shards.plan_path) if storage.exists(shards.plan_path) else {}
     if "size" not in plan:
-        raise UsageError(f"{out}: what a retry needs was not kept with it. --overwrite redoes all.")
+        raise UsageError(f"{out}: what a retry needs was not kept with it. {repair.ADVICE}")
     if summary and summary["digest"] and summary["digest"] != outputs.digest(out):
-        raise UsageError(f"{out}: is not as its job left it. --overwrite redoes all.")
+        raise UsageError(f"{out}: is not as its job left it. {repair.ADVICE}")
     if plan["rows"] != found.rows or (shards.as_parquet and plan["columns"] != str(found.passed)):
-        raise UsageError(
-            f"{out}: a retry needs the same rows and columns ({plan['rows']} rows). --overwrite redoes all."
-        )
+        raise UsageError(f"{out}: a retry needs the same rows and columns ({plan['rows']} rows). {repair.ADVICE}")
     repair.drop_damaged(shards)
     lines.seek(0)
     for shard in range(plan["shards"]):

@@ -2,22 +2,23 @@
 
 import hashlib
 import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from keystitch import storage
 from keystitch.errors import UsageError
 from keystitch.files import outputs, spool
+from keystitch.files.column_types import ColumnTypes, declared_types
+from keystitch.files.ledger import Marks, digest
 from keystitch.files.lines import has_byte_order_mark
-from keystitch.files.requests import Columns, read_rows, standard_input_file
-from keystitch.files.tables import Renamed
+from keystitch.files.requests import Columns, Row, read_rows, standard_input_file
+from keystitch.inference.bulk.catalogue import CONTENT, content_and_rules
 from keystitch.requests.request import FIELDS
 
-MAX_PASSED_COLUMNS = 1000
+_COPIED = ("position", "fields", "extra", "place", "problem", "marks")
 
 
 @dataclass(frozen=True)
@@ -31,68 +32,48 @@ class RequestScan:
     columns: list[str]
     """The input's columns in their order, as the output calls them, and then the fields that it lacks."""
     has_byte_order_mark: bool
+    identities: Sequence[int]
+    contents: Sequence[int]
+    """These two are the rows' marks."""
 
 
-def _widen(known: pa.DataType, values: list[Any]) -> pa.DataType:
-    """A column that mixes types becomes text."""
-    try:
-        schemas = [pa.schema({"column": kind}) for kind in (known, pa.array(values).type)]
-        wider = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except outputs.ARROW_ERRORS:
-        return pa.string()
-    return pa.string() if "struct<>" in str(wider) else wider  # Parquet has no empty struct
-
-
-def _declared_types(paths: Sequence[str], columns: Columns) -> dict[str, pa.DataType]:
-    """The types of passed columns, where all inputs are Parquet files that agree on them."""
-    schemas = []
-    for path in paths:
-        if not path.endswith(".parquet"):
-            return {}
-        with storage.reading(path) as file:
-            schemas.append(pq.read_schema(file))
-    if any(schema != schemas[0] for schema in schemas):
-        return {}
-    return columns.row({field.name: field.type for field in schemas[0]}, 0).extra
+def marks_of(row: Row, columns: Columns) -> Marks:
+    """A row without an id is known by its own content, of which the job's instruction is no part."""
+    content, rules = content_and_rules(row)
+    if row.has_id:
+        return Marks(digest(row.fields["id"]), content, rules)
+    own = row.template_facts(columns.template) or row.fields.get("instruction")
+    subject = [row.fields.get(name) for name in CONTENT if name != "instruction"]
+    return Marks(digest(*subject, None if own == columns.defaults.get("instruction") else own), content, rules)
 
 
 def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: IO[bytes], out: str) -> RequestScan:
     copy.seek(0)
     copy.truncate()
-    digest, count, fields = hashlib.sha256(), 0, set[str]()
-    types: dict[str, pa.DataType] = {}
-    formats: dict[str, str] = {}
+    content, fields, types = hashlib.sha256(), set[str](), ColumnTypes()
+    identities, contents = array("Q"), array("Q")
     order: dict[str, None] = {}
     rows = read_rows(paths, columns, stdin_copy)
     while group := list(itertools.islice(rows, 1000)):
         for row in group:
             outputs.check_fits(out, row.position, row.fields | row.extra, row.place)
-            copy.write(
-                spool.line({name: value for name, value in vars(row).items() if name not in ("formats", "names")})
-            )
-            formats |= {name: one if formats.get(name, one) == one else "" for name, one in row.formats.items()}
-            digest.update(spool.line({**row.fields, "extra": row.extra, "problem": row.problem}))
+            row.marks = marks = marks_of(row, columns)
+            identities.append(marks.identity)
+            contents.append(marks.content)
+            copy.write(spool.line({name: getattr(row, name) for name in _COPIED}))
+            if row.formats:
+                types.add_formats(row.formats)
+            content.update(spool.line({**row.fields, "extra": row.extra, "problem": row.problem}))
             fields.update(row.fields)
             order |= dict.fromkeys(row.names)
-        count += len(group)
-        names = dict.fromkeys(name for row in group for name in row.extra)
-        if len(names.keys() | types) > MAX_PASSED_COLUMNS:
-            raise UsageError(
-                f"{group[-1].place}: the rows so far have more than {MAX_PASSED_COLUMNS} different columns"
-            )
-        for name in names:
-            types[name] = _widen(types.get(name, pa.null()), [row.extra.get(name) for row in group])
-    if not count:
+        types.add([row.extra for row in group], group[-1].place)
+    if not identities:
         raise UsageError(f"{', '.join(paths)}: no requests in it")
-    notes = {name: {outputs.NUMBER_FORMAT: one} for name, one in formats.items() if one not in ("", "General")}
-    if out.lower().endswith((".csv", ".tsv", ".xlsx")):
-        notes |= {one: notes.get(one, {}) | {outputs.HEADER: one.header} for one in types if isinstance(one, Renamed)}
-    types |= _declared_types(paths, columns)
-    passed = pa.schema([pa.field(name, kind, metadata=notes.get(name)) for name, kind in types.items()])
+    passed = types.schema(columns.row(declared_types(paths), 0).extra, out)
     used = [name for name in FIELDS if name in fields]
-    shown = [name for name in dict.fromkeys([*order, *used]) if name in fields or name in types]
+    shown = [name for name in dict.fromkeys([*order, *used]) if name in fields or name in passed.names]
     is_marked = has_byte_order_mark(stdin_copy.name if paths[0] == "-" else paths[0])
-    return RequestScan(count, digest.hexdigest()[:16], used, passed, shown, is_marked)
+    return RequestScan(len(identities), content.hexdigest()[:16], used, passed, shown, is_marked, identities, contents)
 
 
 def scan_requests(

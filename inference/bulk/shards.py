@@ -8,7 +8,7 @@ import hashlib
 import io
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,11 @@ import pyarrow.parquet as pq
 
 from keystitch import storage
 from keystitch.errors import UsageError
-from keystitch.files import outputs, spool, summaries
-from keystitch.files.requests import Row
+from keystitch.files import outputs, reviews, spool, summaries
+from keystitch.files.ledger import Entry, Text, digest, encodable
+from keystitch.files.requests import WRITTEN, Row
 from keystitch.files.summaries import Receipt
+from keystitch.inference.bulk.catalogue import content_and_rules
 
 if TYPE_CHECKING:
     from keystitch.inference.rows import RowWriter
@@ -28,6 +30,30 @@ WORK = "_work"
 PROGRESS_VERSION = 1
 #: Between two saves, this many times as long as the last one took: a moment on a disk, seconds on an object store.
 _SAVE_PAUSE = 20
+
+
+def result_of(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns of an output row that are no part of its request, but for those that are null."""
+    return {name: encodable(row[name]) for name in WRITTEN if row.get(name) is not None and name != "row"}
+
+
+def first_entry(request: Row, row: Mapping[str, Any], job_rules: int | None = None) -> Entry:
+    """Return the ledger's entry for a row that has just been written. Without `job_rules`, an update will check it."""
+    identity, content, rules = request.marks or (digest(request.fields["id"]), *content_and_rules(request))
+    text = Text(result_of(row), content, 0 if job_rules is None else rules ^ job_rules)
+    return Entry(encodable(str(request.fields["id"])), identity, content, {reviews.TEXT: text})
+
+
+def receipt_of(rows: Sequence[Mapping[str, Any]], started: float, cpu_started: float) -> Receipt:
+    failed = [row for row in rows if row["error"]]
+    return {
+        "errors": Counter(row["error_code"] for row in failed),
+        "first_error": f"row {failed[0]['row']}: {failed[0]['error']}" if failed else None,
+        "words": sum(len((row["text"] or "").split()) for row in rows),
+        "started": started,
+        "seconds": time.time() - started,
+        "cpu_seconds": time.process_time() - cpu_started,
+    }
 
 
 @dataclass(frozen=True)
@@ -124,6 +150,9 @@ class Shards:
         with storage.reading(self.rows_path(shard)) as file:
             return pq.ParquetFile(file).read().to_pylist() if self.as_parquet else list(map(spool.parse, file))
 
+    def requests(self, shard: int) -> list[Row]:
+        return [Row(**content) for content in spool.read(self.requests_path(shard))]
+
     def commit(self, shard: int, rows: list[dict[str, Any]], receipt: Mapping[str, Any]) -> None:
         content = io.BytesIO()
         if self.as_parquet:
@@ -170,18 +199,13 @@ class Shards:
         if storage.exists(self.receipt_path(shard)):
             return
         started, cpu_started, revisions = time.time(), time.process_time(), writer.loop.revisions
-        requests = [Row(**content) for content in spool.read(self.requests_path(shard))]
+        requests = self.requests(shard)
         usage, rows = self._answer(shard, requests, writer, on_row)
-        failed = [row for row in rows if row["error"]]
-        receipt: Receipt = {
-            "errors": Counter(row["error_code"] for row in failed),
-            "first_error": f"row {failed[0]['row']}: {failed[0]['error']}" if failed else None,
-            "words": sum(len((row["text"] or "").split()) for row in rows),
-            "started": started,
-            "seconds": time.time() - started,
-            "cpu_seconds": time.process_time() - cpu_started,
-            "revisions": writer.loop.revisions - revisions,
-        }
+        names = reviews.column_names(self.passed.names)
+        for request, row in zip(requests, rows, strict=True) if self.as_parquet else ():
+            row |= reviews.cells(first_entry(request, row), reviews.TEXT, names)
+        receipt = receipt_of(rows, started, cpu_started)
+        receipt["revisions"] = writer.loop.revisions - revisions
         if writer.engine.precision:
             receipt["precision"] = writer.engine.precision
         self.commit(shard, rows, receipt | ({"usage": usage} if usage else {}))

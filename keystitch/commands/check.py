@@ -34,7 +34,8 @@ def check(
 ) -> None:
     """Check texts against their keywords and other constraints, whoever wrote them.
 
-    Prints each rule that a text breaks, and a summary. A line of a plain text file is a text.
+    Prints each rule that a text breaks, and a summary. A line of a plain text file is a text. With a recipe that
+    has `fields`, each of their columns is checked against its own rules.
     """
     from keystitch.files import notices, outputs
     from keystitch.files.cells import alternatives

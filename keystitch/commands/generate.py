@@ -70,6 +70,26 @@ def _show_prompt(requests: list[str] | dict[str, Any], decoding: "GenerationConf
         raise UsageError(str(error)) from None
 
 
+def _show_field_prompts(
+    requests: list[str], decoding: "GenerationConfig", recipe: "Recipe", columns: "Columns"
+) -> None:
+    from keystitch.inference.bulk.sample import field_prompts
+    from keystitch.runtime import console
+
+    for name, prompt in field_prompts(requests, decoding, recipe, columns):
+        print(f"=== {name} ===\n{prompt}\n", file=console.stdout())
+
+
+def _outcome(out: str, summary: "Summary") -> str:
+    counts = [f"{summary['rows']:,} rows", *([f"{summary['texts']:,} texts"] if "texts" in summary else [])]
+    doubts = {"near_duplicates": "near-duplicates", "warnings": "kept with a warning"}
+    counts += [
+        f"{summary['failed']:,} failed",
+        *(f"{summary.get(key):,} {said}" for key, said in doubts.items() if summary.get(key)),
+    ]
+    return f"{out}: {', '.join(counts)}" + (f". Review them in {summary['review_sheet']}" if "texts" in summary else "")
+
+
 def _many(run: Callable[[str], "Summary"], out: str | None, max_error_rate: float) -> None:
     """Without an `out`, the job writes to a scratch file, which is then printed."""
     import shutil
@@ -87,12 +107,13 @@ def _many(run: Callable[[str], "Summary"], out: str | None, max_error_rate: floa
                 raise
             raise KeystitchError(f"{stop.cause}. Only a job with --out can be resumed.") from None
         if target == out:
-            print(f"{out}: {summary['rows']:,} rows, {summary['failed']:,} failed", file=console.stdout())
+            print(_outcome(target, summary), file=console.stdout())
         else:
             with open(target, encoding="utf-8") as rows:
                 shutil.copyfileobj(rows, console.stdout())
     if "usage" in summary:
-        console.say(f"{console.usage(summary['usage'])}; {summary['usage']['calls'] / summary['rows']:.2f} calls a row")
+        each = "" if "update" in summary else f"; {summary['usage']['calls'] / summary['rows']:.2f} calls a row"
+        console.say(console.usage(summary["usage"]) + each)
     exit_on_errors(summary, max_error_rate)
 
 
@@ -100,16 +121,20 @@ def _sample(
     requests: list[str], count: int, decoding: "GenerationConfig", recipe: "Recipe", columns: "Columns"
 ) -> None:
     from keystitch.files import outputs
-    from keystitch.inference.bulk.sample import sample
+    from keystitch.inference.bulk.sample import sample, sample_fields
     from keystitch.runtime import console
 
-    sampled, settings = sample(requests, count, decoding, recipe.generate, columns), recipe.generate
+    sampled, settings = (
+        (sample_fields if recipe.fields else sample)(requests, count, decoding, recipe, columns),
+        recipe.generate,
+    )
     for row in sampled.rows:
         print(outputs.as_json(row), file=console.stdout())
     failed = sum(bool(row["error"]) for row in sampled.rows)
-    projection = f"{len(sampled.rows):,} rows tried, {failed:,} failed. All {sampled.total:,} would take about"
-    if sampled.usage:
-        at_once = min(len(sampled.rows), recipe.server.concurrency)
+    tried = f"{len(sampled.rows):,} {'texts' if recipe.fields else 'rows'} tried"
+    projection = f"{tried}, {failed:,} failed. All {sampled.total:,} would take about"
+    if recipe.server.url and sampled.usage:
+        at_once = min(count, len(sampled.rows), recipe.server.concurrency)
         time = f"{console.duration(sampled.seconds)} with {at_once} at once"
         console.say(f"{projection} {console.usage(sampled.usage)}, and {time}.")
         return
@@ -199,6 +224,14 @@ def generate(
         int | None, typer.Option(min=1, metavar="N", help="Only show how rows are read, try N, and project the cost.")
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Redo only the failed rows of --out.")] = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Bring --out up to date with changed rows, rules and reviews.")
+    ] = False,
+    reviews: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="For --update: a reviewed copy of the output, or a report's decisions."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what --update would write, and why.")] = False,
     recipe: RecipeName = None,
     assignments: Assignments = None,
     as_json: AsJson = False,
@@ -207,7 +240,8 @@ def generate(
     """Write text that contains the keywords.
 
     With -k, -r, --instruction or --source, print one text. With request files, write a row per request to --out, or as
-    JSON Lines to standard output. The same command resumes an unfinished output.
+    JSON Lines to standard output. The same command resumes an unfinished output. A recipe's `fields` fill
+    several columns of a table, such as a shop's export.
     """
     if bool(keywords or relations or ((source or instruction) and not requests)) == bool(requests):
         raise UsageError(
@@ -226,11 +260,17 @@ def generate(
         shard_rows,
         sample,
         retry_failed,
+        update,
     )
     if not requests and (any(for_files) or engine == "ray"):
         raise UsageError("-k prints one sentence; the options for files and clusters need request files")
     if retry_failed and (overwrite or sample or out in (None, "-")):
         raise UsageError("--retry-failed needs the --out of an earlier job, and neither --overwrite nor --sample")
+    if (update or reviews or dry_run) and (not update or overwrite or sample or show_prompt or out in (None, "-")):
+        raise UsageError(
+            "--update needs an --out, and takes no --overwrite, --sample or --show-prompt. "
+            "--reviews and --dry-run need --update."
+        )
     from keystitch.files import notices
     from keystitch.runtime import console
 
@@ -261,11 +301,17 @@ def generate(
             encoding=encoding,
             defaults=defaults,
         )
+        if settings.fields and not requests:
+            raise UsageError("a recipe's `fields` fill a table, so name its file")
+        if requests and out and dry_run:
+            how = reviews or (), lambda line: print(console.printable(line), file=console.stdout())
+            generation.preview_update(settings, requests, out, model, method, decode, columns, *how)
+            return
         if requests and not (sample or show_prompt):
-            how = {"overwrite": overwrite, "retry_failed": retry_failed}
+            modes = {"overwrite": overwrite, "retry_failed": retry_failed, "update": update}
             _many(
                 lambda target: generation.generate_files(
-                    settings, requests, target, model, method, decode, columns, **how
+                    settings, requests, target, model, method, decode, columns, **modes, reviews=reviews or ()
                 ),
                 out,
                 settings.generate.max_error_rate,
@@ -279,7 +325,9 @@ def generate(
             )
         triples = list(map(split_triple, relations or ()))
         asked = given(keywords=list(map(alternatives, keywords or ())), relations=triples or None)
-        if show_prompt:
+        if show_prompt and requests and settings.fields:
+            _show_field_prompts(requests, decoding, settings, columns)
+        elif show_prompt:
             _show_prompt(requests or asked, decoding, columns)
         elif requests and sample:
             _sample(requests, sample, decoding, settings, columns)

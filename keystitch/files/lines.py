@@ -60,9 +60,13 @@ def _sample(path: str) -> bytes:
         return b"".join(itertools.islice(telling, _SAMPLED_PARTS))
 
 
+def encoding_of(path: str) -> str:
+    return find_encoding(path, _sample(path))
+
+
 def read_lines(path: str, encoding: str | None = None, max_bytes: int = MAX_LINE_BYTES) -> Iterator[Line]:
     """Every line. One that cannot be read comes with its problem, so that none is lost in silence."""
-    is_guessed, encoding, number = not encoding, encoding or find_encoding(path, _sample(path)), 0
+    is_guessed, encoding, number = not encoding, encoding or encoding_of(path), 0
     may_hide_utf8 = is_guessed and not encoding.lower().startswith("utf")  # in a file that was joined from two
     with decompressed(path) as file:
         try:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from keystitch import storage
 from keystitch.constraints.fields import is_blank
 from keystitch.errors import RowError, UsageError
-from keystitch.files import delta, sheets, spool
+from keystitch.files import delta, reviews, sheets, spool
 from keystitch.files.cells import join_cell, split_bans, split_keywords
 from keystitch.requests.request import FIELDS, read_field
 
@@ -48,6 +48,7 @@ SCHEMA = pa.schema(
         "method": pa.string(),
         "model": pa.string(),
         **RELATION_FIELDS,
+        **dict.fromkeys(reviews.COLUMNS, pa.string()),
     },
     metadata={"keystitch_format_version": str(FORMAT_VERSION)},
 )
@@ -106,16 +107,25 @@ def _regular(row: OutputRow, name: str) -> Any:
         return None
 
 
-def to_table(rows: Sequence[OutputRow], passed: pa.Schema) -> pa.Table:
-    schema = pa.schema([*(field for field in SCHEMA if field.name not in passed.names), *passed], SCHEMA.metadata)
+def with_text_columns(passed: pa.Schema, names: Iterable[str]) -> pa.Schema:
+    return pa.schema([*passed, *(pa.field(name, pa.string()) for name in names)])
+
+
+def to_table(rows: Sequence[OutputRow], passed: pa.Schema, *, is_export: bool = False) -> pa.Table:
+    """An export has only the `passed` columns."""
+    names = reviews.column_names(passed.names)
+    ours = [field.with_name(names.get(field.name, field.name)) for field in SCHEMA if not is_export]
+    schema = pa.schema([*(field for field in ours if field.name not in passed.names), *passed], SCHEMA.metadata)
     columns = []
-    for field in schema:
-        values = [row.get(field.name) if field.name in passed.names else _regular(row, field.name) for row in rows]
+    for field, name in zip(schema, schema.names, strict=True):
+        values = [row.get(name) for row in rows]
+        if name in FIELDS and name not in passed.names:
+            values = [None if value is None else _regular({name: value}, name) for value in values]
         columns.append(pa.array(map(_as_string, values) if field.type == pa.string() else values, field.type))
     return pa.table(columns, schema=schema)
 
 
-def _cell(value: Any) -> str:
+def csv_cell(value: Any) -> str:
     text = _as_string(value) or ""
     is_risky = isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
     return "'" + text if is_risky else text
@@ -150,6 +160,7 @@ def write_rows(
     passed: pa.Schema,
     *,
     byte_order_mark: bool = False,
+    is_export: bool = False,
 ) -> None:
     """`names` are the columns of a table, and `passed` the types and number formats of the user's own.
 
@@ -159,26 +170,29 @@ def write_rows(
     headers = {name: notes.get(name, {}).get(HEADER, name.encode()).decode() for name in names}
     if suffix == ".xlsx":
         formats = {name: note.get(NUMBER_FORMAT, b"").decode() for name, note in notes.items()}
-        headers.pop("spans", None)
+        headers = {name: header for name, header in headers.items() if is_export or name != "spans"}
+        review = None if is_export else reviews.column_names(passed.names)["review"]
         sheets.write_sheet(
-            file, rows, headers, formats, lambda name, value: _sheet_text("" if name in notes else name, value)
+            file, rows, headers, formats, lambda name, value: _sheet_text("" if name in notes else name, value), review
         )
         return
     if suffix == ".parquet":
         remaining = iter(rows)
-        with pq.ParquetWriter(file, to_table([], passed).schema, compression="zstd") as writer:
+        with pq.ParquetWriter(file, to_table([], passed, is_export=is_export).schema, compression="zstd") as writer:
             while group := list(itertools.islice(remaining, 5000)):
-                writer.write_table(to_table(group, passed))
+                writer.write_table(to_table(group, passed, is_export=is_export))
         return
     is_marked = byte_order_mark and suffix in (".csv", ".tsv")
     stream = io.TextIOWrapper(file, "utf-8-sig" if is_marked else "utf-8", newline="")
     if suffix == ".txt":
         stream.writelines(" ".join((row["text"] or "").splitlines()) + "\n" for row in rows)
     elif suffix == ".jsonl":
-        ordered = ({name: row[name] for name in (*names, *row) if name in row and name != "row"} for row in rows)
+        ordered = (
+            {name: row[name] for name in (*names, *row) if name in row and (is_export or name != "row")} for row in rows
+        )
         stream.writelines(as_json(row) + "\n" for row in ordered)
     else:
         table = csv.writer(stream, delimiter="\t" if suffix == ".tsv" else ",")
-        table.writerow(map(_cell, headers.values()))
-        table.writerows([_cell(row.get(name)) for name in names] for row in rows)
+        table.writerow(map(csv_cell, headers.values()))
+        table.writerows([csv_cell(row.get(name)) for name in names] for row in rows)
     stream.detach()

@@ -1,5 +1,6 @@
 """Records from any supported file. Corpora, requests and outputs are all read through here."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from keystitch import storage
 from keystitch.errors import UsageError, first_line
 from keystitch.files import lakes, notices
-from keystitch.files.lines import COMPRESSED_SUFFIXES, decompressed, has_content, read_lines
+from keystitch.files.lines import COMPRESSED_SUFFIXES, decompressed, encoding_of, has_content, read_lines
 from keystitch.files.tables import Header, Record, find_delimiter, is_output, is_table, read_delimited
 from keystitch.files.workbooks import read_workbook
 from keystitch.text.sentences import ends_sentence
@@ -94,6 +95,15 @@ def detect_format(
     if not header or not top or ends_sentence(top[0].text):  # such as `Call, text, or write.`
         return "text"
     return "delimited" if is_table(top, header) or (not prose and find_delimiter(top[:1], header)) else "text"
+
+
+def likely_encoding(path: str, fallback: str | None) -> str | None:
+    """Return the encoding of a file that people may have saved in another, or `fallback` where it cannot be told."""
+    if not fallback or _SUFFIXES.get(_suffix(path)) in ("xlsx", "parquet"):
+        return None
+    with contextlib.suppress(UsageError), notices.sent_to(lambda _: None):
+        return found if (found := encoding_of(path)).lower().startswith("utf") else fallback
+    return fallback
 
 
 def too_deep(value: Any, room: int = MAX_NESTING) -> bool:

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
@@ -83,6 +83,15 @@ class Row:
     """Of the numbers and dates in `extra` that come from a workbook."""
     names: list[str] = field(default_factory=list)
     """What the output calls each of the record's columns, in the record's order."""
+    has_id: bool = True
+    """Without one, `fields` has the row's position as its id."""
+    marks: Sequence[int] = ()
+    """Its `ledger.Marks`, in a bulk job."""
+    facts: str | None = None
+    """The cells in its instruction, where those are not to be found through a template."""
+    unlike: Sequence[str] = ()
+    note: str | None = None
+    """These two go to its request."""
 
     def fail(self, problem: str | None) -> None:
         """Keep the first problem that is found."""
@@ -99,14 +108,17 @@ class Row:
         self.fields[name] = value
 
     def template_facts(self, template: str | None) -> str | None:
+        if self.facts or not template:
+            return self.facts
         renamed = {name.removeprefix("input_"): value for name, value in self.extra.items()}
-        return template and templates.facts(template, {**self.fields, **renamed, **self.extra})
+        return templates.facts(template, {**self.fields, **renamed, **self.extra})
 
     def request(self, *, source_suffices: bool = False) -> Request:
         try:
             if self.problem:
                 raise RowError("invalid_request", self.problem)
-            return parse_request(self.fields, self.position, source_suffices=source_suffices)
+            request = parse_request(self.fields, self.position, source_suffices=source_suffices)
+            return replace(request, unlike=tuple(self.unlike), note=self.note) if self.unlike else request
         except RowError as error:
             raise RowError(error.code, f"{self.place}: {error}" if self.place else str(error)) from None
 
@@ -310,6 +322,7 @@ class Columns:
         has_subject = (
             keywords != [] or "source" in self.defaults or row.fields.keys() & {"relations", "source", "instruction"}
         )
+        row.has_id = "id" in row.fields
         fields = row.fields = {"id": row.position, "keywords": keywords, **self.defaults, **row.fields}
         for name in ("keywords", "avoid", "relations", "reference"):
             if too_deep(fields.get(name)):

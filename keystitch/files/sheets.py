@@ -11,12 +11,13 @@ from decimal import Decimal
 from typing import IO, Any
 
 from keystitch.errors import UsageError
+from keystitch.files.ledger import APPROVED, REJECTED
 from keystitch.files.workbooks import MAX_ROWS
 
 MAX_CELL_CHARS = 32_767
 _MAX_DIGITS = 15
 _FAILED = {"bg_color": "#FFC7CE", "font_color": "#9C0006"}
-_WIDTHS, _USUAL_WIDTH = {"text": 70, "keywords": 32, "error": 32, "id": 10, "score": 8}, 16
+_WIDTHS, _USUAL_WIDTH = {"text": 70, "keywords": 32, "error": 32, "note": 32, "warning": 32, "id": 10, "score": 8}, 16
 #: XlsxWriter escapes these twice in a rich string, so a text that has one goes without bold.
 _ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_x[0-9A-Fa-f]{4}_")
 _DATE_FORMATS = {datetime.datetime: "yyyy-mm-dd hh:mm:ss", datetime.date: "yyyy-mm-dd", datetime.time: "hh:mm:ss"}
@@ -53,8 +54,12 @@ def write_sheet(
     names: Mapping[str, str],
     formats: Mapping[str, str],
     as_text: Callable[[str, Any], str],
+    review: str | None,
 ) -> None:
-    """`names` has each column's header, and `formats` its number format. Text is only ever written as a string."""
+    """`names` has each column's header, and `formats` its number format. Text is only ever written as a string.
+
+    `review` is the column for verdicts. Without one, all columns are the user's own, and none is marked.
+    """
     import xlsxwriter
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -71,14 +76,15 @@ def write_sheet(
             sheet.write_string(0, column, names[name], style("@", bold=True))
         for number, row in enumerate(rows, 1):
             check_rows(number, f"row {number}")
-            failed = bool(row["error"])
+            failed = bool(review and row["error"])
             for column, name in enumerate(names):
                 if _is_kept_exactly(value := row.get(name)):
                     number_format = formats.get(name) or _DATE_FORMATS.get(type(value), "General")
                     sheet.write(number, column, value, style(number_format, failed=failed))
                     continue
                 check_cell(text := as_text(name, value), f"row {number}, {name}")
-                runs = _runs(text, row["spans"] or (), bold) if name == "text" and not _ESCAPED.search(text) else []
+                has_spans = review and name == "text" and not _ESCAPED.search(text)
+                runs = _runs(text, row["spans"] or (), bold) if has_spans else []
                 # In a cell that is formatted as text, `=1+1` is no formula even after it has been edited.
                 look = style("@", failed=failed, wrap=name == "text", bold=runs == [bold, text])
                 if len(runs) > 2:
@@ -87,6 +93,9 @@ def write_sheet(
                     sheet.write_string(number, column, text, look)
                 else:
                     sheet.write_blank(number, column, None, look)
+        if review and review in names and number:
+            at = list(names).index(review)
+            sheet.data_validation(1, at, number, at, {"validate": "list", "source": [APPROVED, REJECTED]})
         sheet.freeze_panes(1, 0)
         sheet.autofilter(0, 0, number, len(names) - 1)
         try:

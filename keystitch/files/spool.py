@@ -35,12 +35,15 @@ def _restored(content: dict[str, Any]) -> Any:
     return _DECODERS[content[_TAG]](content["value"]) if content.keys() == {_TAG, "value"} else content
 
 
+_encode, _decode_tagged = json.JSONEncoder(default=_tagged).encode, json.JSONDecoder(object_hook=_restored).decode
+
+
 def line(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, default=_tagged).encode() + b"\n"
+    return _encode(content).encode() + b"\n"
 
 
 def parse(text: bytes) -> dict[str, Any]:
-    return json.loads(text, object_hook=_restored)
+    return _decode_tagged(decoded) if _TAG in (decoded := text.decode()) else json.loads(decoded)
 
 
 def read(path: str) -> Iterator[dict[str, Any]]:

@@ -68,6 +68,17 @@ class Summary(Totals):
     shard_rows: NotRequired[int]
     receipts: NotRequired[list[Receipt]]
     """Of a folder's shards, so that a damaged one can be told and made again."""
+    update: NotRequired[dict[str, int]]
+    """Counts the texts of the latest update by what it did with them, such as `new`, `changed` and `kept`."""
+    near_duplicates: NotRequired[int]
+    """Texts that are still nearly the same as another row's."""
+    warnings: NotRequired[int]
+    """Texts that people wrote or approved, and that break a rule or whose row has changed."""
+    texts: NotRequired[int]
+    """With a recipe's `fields`, the cells that are the job's concern. `failed` counts rows, and `errors` texts."""
+    review_sheet: NotRequired[str]
+    """With `fields`, the name of the file beside the output that has a row for each text."""
+    review_digest: NotRequired[str]
 
 
 def job_folder(out: str) -> str:
@@ -80,6 +91,12 @@ def read_summary(out: str) -> Summary | None:
     """What a finished job says of itself."""
     path = storage.join(job_folder(out), SUMMARY)
     return storage.read_record(path, Summary, FORMAT_VERSION) if storage.exists(path) else None
+
+
+def digests(summary: Summary) -> set[str]:
+    """Return those of the files that the job has written, by which an edited one is told."""
+    checksums = (receipt.get("checksum") for receipt in summary.get("receipts", ()))
+    return set(filter(None, [summary["digest"], summary.get("review_digest"), *checksums]))
 
 
 def part_path(folder: str, shard: int) -> str:

@@ -27,6 +27,7 @@ class Record:
     problem: str | None = None
     has_header: bool = False
     """Whether it comes from CSV, TSV or a workbook, which cannot tell a word for a missing value from text."""
+    source: "Source | None" = None
 
 
 class Renamed(str):
@@ -54,6 +55,15 @@ class Cells(NamedTuple):
 
     def filled(self) -> int:
         return sum(cell is not None and not is_blank(cell) for cell in self.cells)
+
+
+class Source(NamedTuple):
+    """Where a record's cells stand in a table, for whoever writes into it."""
+
+    row: Cells
+    header: Cells
+    names: list[str]
+    delimiter: str
 
 
 @functools.lru_cache(maxsize=4096)
@@ -112,7 +122,8 @@ def table_records(path: str, rows: Iterator[Cells], header: Header, delimiter: s
         if column_key(name) in map(column_key, needed[:index]):
             raise UsageError(f"{path}, line {first.number}: two columns are called {name!r}. Rename one.")
     names = list(_distinct(headers))
-    for number, cells, problem, text in itertools.chain(top[top.index(first) + 1 :], rows):
+    for row in itertools.chain(top[top.index(first) + 1 :], rows):
+        number, cells, problem, text = row
         if len(names) == 1 and len(cells) > 1 and delimiter:  # one column, typed without quotes
             cells = [delimiter.join(cells) if '""' in text else text]
         cells = [None if is_blank(cell) else cell.strip() if type(cell) is str else cell for cell in cells]
@@ -124,7 +135,8 @@ def table_records(path: str, rows: Iterator[Cells], header: Header, delimiter: s
         named = itertools.zip_longest(columns, cells)
         values = {name: cell for name, cell in named if cell is not None or getattr(name, "header", None) != ""}
         formulas = (problem_with(name, values[name]) for name in needed if isinstance(values[name], Formula))
-        yield Record(f"line {number}", values, problem or next(formulas, None), has_header=True)
+        source = Source(row, first, names, delimiter)
+        yield Record(f"line {number}", values, problem or next(formulas, None), True, source)
 
 
 def _split_lines(path: str, lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:

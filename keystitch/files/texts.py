@@ -32,7 +32,9 @@ class _Header:
             raise UsageError(f"{place}: no column {self.text_column!r} {listed(names)}. {advice}")
 
 
-def _records(path: str, header: _Header, encoding: str | None) -> Iterator[Record]:
+def read_cells(path: str, text_column: str, encoding: str | None) -> Iterator[Record]:
+    """Yield the records of a file of texts, without the apostrophes that keep a spreadsheet from running a cell."""
+    header = _Header(text_column)
     if (kind := detect_format(path, encoding, header)) == "text":
         for number, text, problem in read_lines(path, encoding):
             yield Record(f"line {number}", {header.text_column: text}, problem)
@@ -84,7 +86,7 @@ def read_texts(
     columns = replace(columns, defaults={name: one for name, one in columns.defaults.items() if name != "keywords"})
     for path in paths:
         seen: dict[str, None] = {}
-        for record in _records(path, header, columns.encoding):
+        for record in read_cells(path, text_column, columns.encoding):
             place, values = f"{table_folder(path) or path}, {record.place}", record.values
             if not seen and not record.problem:
                 header.check_header(list(values), place)

@@ -92,6 +92,7 @@ def claim(
     owned: Sequence[str],
     inputs: Iterable[str] = (),
     shown: str = "",
+    advice: str = "Add --overwrite to replace it.",
     defaults: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
     """Make `folder` this job's. Work of the same job stays; another's goes only with `overwrite`.
@@ -116,8 +117,7 @@ def claim(
         raise UsageError(f"{folder}: holds {stale[0]}, which is no part of this job. Choose another folder.")
     if previous is not None and stale and not overwrite:
         raise UsageError(
-            f"{shown or folder}: was made with other inputs or settings ({'; '.join(changes[:3])}). "
-            "Add --overwrite to replace it."
+            f"{shown or folder}: was made with other inputs or settings ({'; '.join(changes[:3])}). {advice}"
         )
     clear(folder, owned)
     record(folder, job)

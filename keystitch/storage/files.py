@@ -279,6 +279,12 @@ def copy(source: str, target: str) -> None:
         shutil.copyfileobj(original, duplicate)
 
 
+def move(source: str, target: str) -> None:
+    """Put a file in the place of another on the same store."""
+    fences.check()
+    filesystem(source).mv(source, target)
+
+
 DIGEST_CHARS = 16
 
 
