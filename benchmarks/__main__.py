@@ -13,6 +13,10 @@ BENCHMARKS = {
         "server": "Quality and calls through a server against prompting and retrying there.",
     },
     "server_job": {"server-job": "Rows a CPU second of a bulk job whose server answers at once."},
+    "updates": {
+        "update": "Time and memory of an update of a million rows, of which 1% have changed.",
+        "update-kills": "What an update loses when it is killed at random moments.",
+    },
     "publishing": {
         "shop": "Rows that succeed, and their cost, for a shop's meta descriptions and headlines.",
         "claims": "Errors that the claims checker finds, and true texts that it passes.",

@@ -104,18 +104,23 @@ def generate(
     encoding: str | None = None,
     overwrite: bool = False,
     retry_failed: bool = False,
+    update: bool = False,
+    reviews: Path | Iterable[Path] = (),
     **changes: Any,
 ) -> Summary:
     """Write a row to `out` for each request in the files, and return the job's summary.
 
     `columns` says which column holds a field, as `--column` does. `defaults` are fields for the rows that leave them
-    blank, and `constraints` are your own, beside those that the recipe names.
+    blank, and `constraints` are your own, beside those that the recipe names. `update` brings an existing `out` up to
+    date, with the decisions in the files `reviews` as well as its own.
     """
     settings = _recipe(recipe, changes)
     assignments = [f"{field}={name}" for field, names in (columns or {}).items() for name in _paths(names)]
     reading = Columns.from_options(assignments, (), encoding=encoding, defaults=dict(defaults or {}))
     flags = {"constraints": (*settings.decode.constraints, *constraints)} if constraints else {}
-    name, how = os.fspath(model) if model else None, {"overwrite": overwrite, "retry_failed": retry_failed}
+    name = os.fspath(model) if model else None
+    how: dict[str, Any] = {"overwrite": overwrite, "retry_failed": retry_failed, "update": update}
+    how["reviews"] = _paths(reviews)
     return generation.generate_files(settings, _paths(requests), os.fspath(out), name, method, flags, reading, **how)
 
 

@@ -49,6 +49,10 @@ COLUMNS = {
     "required_words": "The words that were guaranteed for the relations, each as a list of its forms.",
     "relations_met": "The triples that the identifier finds, with `p_trans` (linked) and `p_type` (by this label).",
     "relations_unmet": "The other triples, each with a `reason`: `not_found`, `unknown_label` or `entity_not_kept`.",
+    "review": "Yours to fill in: `approved` or `rejected`. [`--update`](../catalogues.md#reviewing) acts on it.",
+    "note": "Yours to fill in. A rejected text is written again with this note in its prompt.",
+    "warning": "Why a text that has not failed should be read: it is a near-duplicate, or was kept against a rule.",
+    "text_id": "Ties the row to its text when the file comes back. Leave it as it is.",
 }
 ERROR_CODES = {
     "cut_off": "The text did not come to its end within a bound or the token budget.",
