@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from keystitch.commands.options import AsJson, Assignments, RecipeArgument, logged
+from keystitch.commands.stages import DryRun, show_dry_run
 
 Folder = Annotated[str | None, typer.Option("--out", help="Folder for all rounds. [default: retrain.folder]")]
 
@@ -18,6 +19,7 @@ def retrain(
     assignments: Assignments = None,
     force: Annotated[bool, typer.Option("--force", help="Hold a round even if nothing has changed.")] = False,
     as_json: AsJson = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Train a challenger if the corpus has changed, and make it champion if it passes the gates.
 
@@ -29,6 +31,9 @@ def retrain(
         from keystitch.runtime import console, credentials
 
         settings = load_recipe(recipe, assignments or ())
+        if dry_run:
+            show_dry_run(settings, "retrain", out, context.obj, as_json=as_json)
+            return
         decision = api.retrain(settings, out, beam_options=context.obj, force=force)
         lines = {
             "busy": "busy: {reason}, so this call does nothing",

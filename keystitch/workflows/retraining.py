@@ -15,7 +15,7 @@ from keystitch.pipelines.corpus import file_name
 from keystitch.pipelines.job import Inputs
 from keystitch.runtime import cluster, console
 from keystitch.runtime.tracking import Run
-from keystitch.workflows import gates, stages
+from keystitch.workflows import gates, preflight, stages
 from keystitch.workflows.held_out import held_out_sets, ledger_of
 from keystitch.workflows.promotion import carry_out
 from keystitch.workflows.series import (
@@ -115,7 +115,7 @@ def retrain(series: Series, beam_options: Sequence[str] = (), *, force: bool = F
         number = last["round"] + 1 if last else 1
         with series.tracked(f"{recipe.name} round {number}") as run, cluster.session():
             run.log_settings(recipe.model_dump(mode="json", exclude={"tracking"}))
-            cluster.check_shared(recipe.ray_address, series.folder)
+            preflight.check(recipe, "retrain", series.folder, beam_options, has_champion=last is not None)
             decision = _compete(series, run, number, inputs, beam_options)
             if decision["outcome"] == "postponed":
                 return decision
