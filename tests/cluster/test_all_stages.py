@@ -64,14 +64,13 @@ def write_requests(keywords):
     storage.write_bytes(REQUESTS, "\n".join(["id,keywords", *lines]).encode())
 
 
-def generate_and_lose(site, node, log, *options):
+def generate_and_lose(site, node, log, work, shards, *options):
+    """`work` is the folder in which the job does that many `shards`."""
     options = [f"--requests={REQUESTS}", f"--model={MODEL}", "--", f"--shard-rows={SHARD_ROWS}", *options]
-    until_then = set(receipts("whole-texts"))
     command = site.submit(log, "--out=s3://bucket/whole-texts", *options)
-    until(lambda: len(set(receipts("whole-texts")) - until_then) > 4, command)
-    assert any("_Actor" in line for line in node.commands())
+    until(lambda: len(receipts(work)) > 4 and node.uses_store("ray::"), command)
     node.power_off()
-    assert len(receipts("whole-texts")) < ROWS / SHARD_ROWS
+    assert len(receipts(work)) < shards
     succeed(command)
     return rows("whole-texts")
 
@@ -88,14 +87,18 @@ KEYWORDS = [text.split()[1] for text in sentences(ROWS)]
 
 def test_bulk_generation(site):
     write_requests(KEYWORDS)
-    written = generate_and_lose(site, site.hosts[1], "whole-generate")
+    written = generate_and_lose(site, site.hosts[1], "whole-generate", "whole-texts", ROWS / SHARD_ROWS)
     assert len(written) == ROWS and written == generate_here(site, "whole-unbroken")
 
 
 def test_an_update(site):
-    before, keywords = rows("whole-texts"), [one if row % 5 == 0 else "storm" for row, one in enumerate(KEYWORDS)]
+    """Four rows of five get another keyword."""
+    before = rows("whole-texts")
+    keywords = [text[:-1].split()[-1] if row % 5 else KEYWORDS[row] for row, text in enumerate(sentences(ROWS))]
     write_requests(keywords)
-    after = generate_and_lose(site, site.hosts[2], "whole-update", "--update")
+    batch, changed = "whole-texts/_work/batches/000000", ROWS * 4 // 5
+    after = generate_and_lose(site, site.hosts[2], "whole-update", batch, changed / SHARD_ROWS, "--update")
     assert [row["row"] for row in after] == list(range(ROWS))
     assert all(keyword in row["text"] for keyword, row in zip(keywords, after, strict=True))
     assert after[::5] == before[::5]
+    assert storage.read_json("s3://bucket/whole-texts/_summary.json")["update"]["kept"] == ROWS - changed

@@ -58,6 +58,13 @@ def test_a_bulk_job_answers_every_row_once(site, unbroken_rows):
     assert all(keyword in row["text"] for row in unbroken_rows for [keyword] in row["keywords"])
 
 
+def test_a_dry_run_checks_the_cluster_and_submits_nothing(site):
+    assert "300 read" in succeed(train(site, "dry", "--dry-run"))
+    command = train(site, "dry", "--dry-run", "--set=train.device=cuda")
+    assert command.wait(PATIENCE_SECONDS) == 2 and "needs 2 GPUs, and the cluster has 0" in command.output()
+    assert not storage.children("s3://bucket/dry")
+
+
 def test_a_folder_of_one_host_is_refused(site):
     command = site.submit("alone", f"--out={site.head.home}/run", "--no-check")
     assert command.wait(PATIENCE_SECONDS) == 2 and "Every node needs the same storage" in command.output()
