@@ -2,11 +2,9 @@
 
 import contextlib
 import gzip
-import importlib
 import itertools
 import json
 import random
-import resource
 import shutil
 import subprocess
 import sys
@@ -29,7 +27,7 @@ from keystitch.files.lines import read_lines
 from keystitch.files.recipes import load_recipe
 from keystitch.pipelines import job
 from keystitch.pipelines.corpus import find_files
-from keystitch.runtime import cluster, console, dask_on_ray, machine
+from keystitch.runtime import console, machine
 
 _YAKE_SENTENCES = 3000
 _FILE_SENTENCES = 250_000
@@ -83,7 +81,7 @@ def _with_keywords(text: str) -> str:
     return json.dumps({"text": text, "keywords": [max(half, key=len) for half in (words[:5], words[5:])]})
 
 
-def _write_corpus(corpus: str, folder: Path, count: int, *, with_keywords: bool) -> None:
+def write_corpus(corpus: str, folder: Path, count: int, *, with_keywords: bool) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     sentences = map(_with_keywords if with_keywords else str, itertools.islice(_spliced(corpus), count))
     suffix = "jsonl" if with_keywords else "txt"
@@ -91,63 +89,6 @@ def _write_corpus(corpus: str, folder: Path, count: int, *, with_keywords: bool)
         if not (lines := list(itertools.islice(sentences, _FILE_SENTENCES))):
             return
         storage.write_bytes(str(folder / f"{number:03}.{suffix}.gz"), gzip.compress("\n".join(lines).encode(), 1))
-
-
-def _prepare_on(count: int, corpus: Path) -> dict[str, float]:
-    """Prepare on `count` Dask workers that have started and have imported everything."""
-    import distributed
-
-    def prepare_into(folder: str, paths: Path, address: str) -> int:
-        recipe = load_recipe(None, changes={"corpus": str(paths), "prepare": {"deduplicate": True}})
-        return int(job.prepare(recipe, folder, beam_options=[f"--dask_client_address={address}"]).manifest["read"])
-
-    def warm_up() -> int:
-        importlib.import_module("apache_beam.runners.dask.dask_runner")
-        importlib.import_module("keystitch.pipelines.tasks.plain")
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-    with (
-        tempfile.TemporaryDirectory() as out,
-        dask_on_ray.workers(count) as address,
-        distributed.Client(address, set_as_default=False) as client,
-    ):
-        client.wait_for_workers(count)
-        warm_up()
-        client.run(warm_up)
-        before, driver = client.run(time.process_time), time.process_time()
-        seconds, sentences = wall_time(lambda: prepare_into(out, corpus, address))
-        driver, after = time.process_time() - driver, client.run(time.process_time)
-        busy = [after[name] - before[name] for name in before]
-        return {
-            "sentences": sentences,
-            "seconds": seconds,
-            "driver_cpu_seconds": driver,
-            "busiest_worker_cpu_seconds": max(busy),
-            "busiest_worker_share": max(busy) / sum(busy),
-            "worker_peak_gb": max(client.run(warm_up).values()) / 1e6,
-        }
-
-
-def nodes(
-    sentences: Annotated[int, typer.Option(help="The size of the corpus.")] = 200_000,
-    workers: Annotated[list[int], typer.Option(help="A number of workers; may be repeated.")] = [1, 2],  # noqa: B006
-    given_keywords: Annotated[bool, typer.Option(help="Skip YAKE, which takes most of the time.")] = False,
-    corpus: Corpus = data.ONE_BILLION_WORD,
-) -> None:
-    """Compare prepare on one Dask worker with prepare on two, as they are started on Ray. Start-up is not counted.
-
-    Each worker is a process with one thread, and they talk over TLS. `speed-up` goes by the clock, so it needs an idle
-    core for each. `speed-up by CPU seconds` does not: it takes all of the driver's work to be serial, and adds the
-    busiest worker's.
-    """
-    with logged(), tempfile.TemporaryDirectory() as folder, cluster.session():
-        _write_corpus(corpus, Path(folder), sentences, with_keywords=given_keywords)
-        cluster.connect(None)
-        table = {f"{count} workers": _prepare_on(count, Path(folder)) for count in workers}
-    output.table("Preparing", table)
-    first, *_, last = [*table.values()] * 2
-    one, two = (row["driver_cpu_seconds"] + row["busiest_worker_cpu_seconds"] for row in (first, last))
-    output.figures({"speed-up": first["seconds"] / last["seconds"], "speed-up by CPU seconds": one / two})
 
 
 def estimate(
@@ -196,7 +137,7 @@ class _Stages:
 
     def prepare(self, count: int, *, with_keywords: bool = False) -> dict[str, float]:
         corpus, out = self.folder / f"corpus-{count}", self.folder / f"data-{count}"
-        _write_corpus(self.corpus, corpus, count, with_keywords=with_keywords)
+        write_corpus(self.corpus, corpus, count, with_keywords=with_keywords)
         shutil.rmtree(out, ignore_errors=True)
         row = _measure(
             "prepare", corpus, "--out", out, "--set=prepare={deduplicate: true, test: 1000, validation: 1000}"

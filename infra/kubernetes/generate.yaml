@@ -1,4 +1,4 @@
-# Bulk generation with the champion, on four GPUs.
+# Bulk generation with the champion, on four GPUs. When it is run again, it keeps the texts that are up to date.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -6,7 +6,7 @@ metadata:
 spec:
   entrypoint: >-  # quoted, so that the head expands $STORE, and not the pod that submits
     sh -c 'keystitch generate $STORE/requests --out $STORE/texts --model models:/texts@champion
-    --actors 4 --gpus 4 --precision bfloat16'
+    --actors 4 --gpus 4 --precision bfloat16 --update'
   backoffLimit: 2  # a new try resumes the work of the last
   shutdownAfterJobFinishes: true
   rayClusterSpec:

@@ -97,7 +97,7 @@ def workers(count: int) -> Iterator[str]:
             if failures:
                 raise KeystitchError(
                     f"no Dask worker could run on the cluster ({first_line(failures[0])}). Each node needs the package "
-                    f"`distributed`, and must reach {host}. To prepare on this machine, add `-- --runner=FnApiRunner`."
+                    f"`distributed`, and must reach {host}. To prepare here, add `-- --direct_num_workers=8`."
                 ) from error
             raise
         finally:
