@@ -25,7 +25,8 @@ _ABOUT_THE_TASK = regex.compile(
 )
 #: Keywords such as `and` are then strung together, or named, and not used.
 _WORD_SALAD = regex.compile(
-    r"\b(?:[Tt]he (?:the|an?|and|but|or|of|to|it|was|is|that)|an? (?:the|an?)|(and|of|was) \1)\b(?![-'’.]\w)"
+    r"\b(?:(?:[Tt]he|an) (?:the|an?|and|as|at|but|by|for|if|is|it|of|or|that|to|was|with)|a (?:the|an?)"
+    r"|(?i:(and|as|at|but|by|for|from|if|of|or|was|with) \1))\b(?![-'’.]\w)"
 )
 _TASK = regex.compile(r"[^.:!?\n]*")
 #: A text with this many words of a built-in example, none of them from its request, has been taken from it.

@@ -3,26 +3,31 @@
 A row's facts choose its opening and its stock words, so that its text does not depend on the other rows.
 """
 
-import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import regex
+
 from keystitch.constraints.avoid import Avoid
+from keystitch.constraints.ban import Ban
 from keystitch.constraints.base import NOTHING, UNLIMITED, Constraint, Incremental, Violation
 from keystitch.constraints.min_chars import MinChars
 from keystitch.requests.examples import BY_NAME, OPENINGS
 from keystitch.requests.request import Request
 from keystitch.text import phrases
+from keystitch.text.function_words import FUNCTION_WORDS
+from keystitch.text.mentions import Span
 
 #: A row may use the words of one of these, and any that its own request has.
 _STOCK_WORDS = (
-    ("perfect", "sleek"),
-    ("stylish", "ideal"),
+    ("perfect", "sleek", "discover"),
+    ("stylish", "ideal", "experience"),
     ("versatile", "ultimate"),
     ("designed", "cozy"),
 )
-_SAYS_HOW_TO_START = re.compile(r"(?i)\b(?:start|begin|open|lead)\w* (?:\w+ ){0,2}(?:with|by)\b")
+_SAYS_HOW_TO_START = regex.compile(r"(?i)\b(?:start|begin|open|lead)\w* (?:\w+ ){0,2}(?:with|by)\b")
+_ECHO = regex.compile(r"(?i)\b([a-z]{4})\w*(?:[ ,-]+\w+){0,2}?[ ,-]+\1")
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,23 @@ class _OpensOtherwise(Incremental):
         first = text.lstrip()
         leads_there = first and not text[:start].strip() and any(one.startswith(first) for one in self.stale)
         return None if leads_there or text.startswith(self.stale) else state
+
+
+@dataclass(frozen=True)
+class _NoEcho(Ban):
+    """Bars a word right after another of its family, as in `comfy and comfortable`."""
+
+    rule, complaint = "variety", "echoes a word before it"
+
+    def matches(self, text: str, start: int = 0) -> Iterator[Span]:
+        return (
+            echo.span()
+            for echo in _ECHO.finditer(text, start, overlapped=True)
+            if echo[1].lower() not in FUNCTION_WORDS
+        )
+
+    def lookback(self, text: str, position: int) -> int:
+        return 0
 
 
 def _turn(request: Request) -> int:
@@ -58,7 +80,7 @@ def varied(request: Request) -> Request:
     own = _STOCK_WORDS[_turn(request) // len(OPENINGS) % len(_STOCK_WORDS)]
     given = f"{request.instruction} {request.evidence}".casefold()
     barred = tuple(word for words in _STOCK_WORDS for word in words if word not in own and word not in given)
-    rules: list[Constraint] = [Avoid(request, phrases.of(barred))] if barred else []
+    rules: list[Constraint] = [_NoEcho(request), *([Avoid(request, phrases.of(barred))] if barred else [])]
     if opening(request) not in ("", BY_NAME):
         rules.append(_OpensOtherwise(("The ", "This ", "Introducing ", *request.dictated)))
     is_only_in_chars = request.least == NOTHING and request.most == UNLIMITED._replace(chars=request.most.chars)

@@ -62,3 +62,9 @@ def test_a_row_that_keeps_failing_may_start_with_its_name():
 )
 def test_a_request_without_a_subject_is_given_one(row, gets_one):
     assert ("It is about" in prompts.describe(parse_request(row, 0))) == gets_one
+
+
+def test_a_word_does_not_follow_another_of_its_family():
+    row = product(starts_with="A", keywords=["Duran Duran Hat"])
+    assert not allows(row, "A Duran Duran Hat is comfy, and comfortable.")
+    assert allows(row, "A Duran Duran Hat goes with or without a coat.")
