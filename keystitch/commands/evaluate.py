@@ -1,6 +1,7 @@
-"""`evaluate`, and the two `ballot` commands."""
+"""`evaluate`, `review`, and the two `ballot` commands."""
 
 import json
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -34,6 +35,25 @@ def evaluate(
             print(json.dumps(evaluation), file=console.stdout())
         else:
             scoring.show(evaluation)
+
+
+def review(
+    output: Annotated[str, typer.Argument(help="An output of generate.")],
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE.html", help="The page. [default: NAME.review.html, beside the output]")
+    ] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Most rows on the page. [default: 20000]")] = None,
+) -> None:
+    """Write one HTML page on which people approve, reject and edit texts, starting with failed and doubtful ones."""
+    with logged():
+        from keystitch.runtime import console
+        from keystitch.workflows.review import MOST_ROWS, write_review
+
+        page, found = write_review(output, report, rows or MOST_ROWS)
+        counts = Counter(item["status"] for item in found.items)
+        statuses = f"{counts['failed']:,} failed, {counts['doubtful']:,} doubtful and {counts['passed']:,} passed"
+        share = f", out of {found.rows:,} rows" if found.rows > len(found.items) else ""
+        print(f"{page}: {statuses}{share}. Open it in a browser.", file=console.stdout())
 
 
 def export(
