@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -23,11 +23,12 @@ from benchmarks.timing import cpu_time
 from keystitch import Generator
 from keystitch.inference.engines.local import LocalEngine
 from keystitch.inference.engines.repair.writer import SamplingParams
+from keystitch.inference.matching.columns import Ints, Objects, stack, take
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.runner.prefixes import common_length
 from keystitch.inference.runner.scores import Scores
-from keystitch.inference.search.scheduler import Job, Search
-from keystitch.inference.search.selection import Hypothesis, Options
+from keystitch.inference.search.cohorts import Ending, Hypotheses, Needs, Search
+from keystitch.inference.search.scheduler import Job
 from keystitch.requests import prompts
 from keystitch.requests.request import Request
 
@@ -44,18 +45,16 @@ def prompter_of(generator: Generator) -> Prompter:
     return prompter
 
 
+class _Written(NamedTuple):
+    tokens: Objects = ()
+
+
 class _NoRules:
-    def free_token_penalty(self, state: Any) -> float:
-        return 0.0
+    def admit(self, searches: Ints, tasks: Sequence[Any]) -> _Written:
+        return stack([_Written()] * len(tasks))
 
-    def free_token_bonus(self, state: Any, extra_logprobs: Any) -> float:
-        return 0.0
-
-    def extra_token_ids(self, state: Any) -> Sequence[int]:
-        return ()
-
-    def moves(self, state: Any, extra_logprobs: Any) -> Sequence[Any]:
-        return ()
+    def needs(self, states: _Written) -> Needs:
+        return Needs(np.full((len(states.tokens), 1), -1), np.ones(len(states.tokens), bool))
 
 
 @dataclass
@@ -67,12 +66,23 @@ class _OneToken:
     limit: int
     width: int = 1
 
-    def select(self, rules: Any, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
-        written = options[0].hypothesis.state
-        token = self.choose(scores, options[0].row, written) if len(written) < self.limit else None
-        if token is None or token in self.end_tokens:
-            return [Hypothesis(0.0, len(written) + 1, written, 0, 0, True)]
-        return [Hypothesis(0.0, len(written) + 1, (*written, token), token)]
+    def selection(self, rules: Any) -> "_OneTokenEach":
+        return _OneTokenEach()
+
+
+class _OneTokenEach(dict[int, _OneToken]):
+    def admit(self, searches: Ints, selectors: Sequence[_OneToken]) -> None:
+        self.update(zip(searches.tolist(), selectors, strict=True))
+
+    def select(self, beam: Hypotheses, scores: Scores) -> tuple[Hypotheses, list[Ending]]:
+        children, endings = [], []
+        for row, (search, written) in enumerate(zip(beam.search.tolist(), beam.state.tokens, strict=True)):
+            token = self[search].choose(scores, row, written) if len(written) < self[search].limit else None
+            if token is None or token in self[search].end_tokens:
+                endings.append(Ending(search, 0.0, len(written) + 1, written, written))
+            else:
+                children.append(Hypotheses(search, 0.0, len(written) + 1, token, row, _Written((*written, token))))
+        return stack(children) if children else take(beam, beam.search[:0]), endings
 
 
 def _grammar(request: Request, most_chars: int | None) -> str:
@@ -109,9 +119,8 @@ class ForwardPassPeers:
 
     def _write(self, request: Request, choose: Callable[[Scores, int, tuple[int, ...]], int | None]) -> Job[str]:
         *prompt, last = self.prompter.encode(request)
-        rules: Any = _NoRules()
         [[finished]] = yield [
-            Search(prompt, last, (), rules, _OneToken(choose, self.prompter.end_tokens, self.limit), 0)
+            Search(prompt, last, _NoRules, None, _OneToken(choose, self.prompter.end_tokens, self.limit), 0)
         ]
         return self._text(finished.state)
 

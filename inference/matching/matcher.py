@@ -54,11 +54,13 @@ class Matcher:
         """`keywords` are what a search has to place. By default they are the request's, and then `ends_with`."""
         self.request, self._constraints = request, request.incremental
         self.keywords = edges.with_ending(request) if keywords is None else keywords
+        #: The keywords that stand for `starts_with` and `ends_with`. Only `ForcedMatcher` has the first.
+        self.opening: int | None = None
         self.ending = len(self.keywords) - 1 if self.keywords[-1:] == ((request.ends_with,),) else None
         #: How many keywords, from the first, keep their order. The words of relations never do.
         self.ordered = len(self.keywords) - request.relation_words if request.ordered else 0
-        self._forms = tuple({form for forms in self.keywords for form in forms})
-        self._reach = max(map(len, self._forms), default=0) + mentions.EDGE_REACH
+        self.forms = tuple({form for forms in self.keywords for form in forms})
+        self._reach = max(map(len, self.forms), default=0) + mentions.EDGE_REACH
         self._lower = [(at, one) for at, one in enumerate(self._constraints) if one.needs(0, "") != NOTHING]
         self._upper = [(at, one) for at, one in enumerate(self._constraints) if one.room(0, "") != UNLIMITED]
         self.length = char_counter(request).finished
@@ -86,15 +88,17 @@ class Matcher:
             spans.append((len(text) - len(ending), len(text)) if all(spans) and text.endswith(ending) else None)
         return tuple(spans)
 
+    def has_new_form(self, text: str, old: int) -> bool:
+        """Return whether a keyword's form ends in `text[old:]`, as a whole word or not."""
+        return any(text.find(form, max(old + 1 - len(form), 0)) >= 0 for form in self.forms)
+
     def _spans(self, state: PartialText, text: str) -> Spans | None:
         """Return the spans in `text`, which goes on from `state`. They are looked for only if they may have changed."""
         old = len(state.text)
         tail = text[max(0, old - self._reach) :]
         is_near = old - state.keyword_end < mentions.EDGE_REACH
         return (
-            self.locate(text)
-            if is_near or (state.missing and any(map(tail.__contains__, self._forms)))
-            else state.spans
+            self.locate(text) if is_near or (state.missing and any(map(tail.__contains__, self.forms))) else state.spans
         )
 
     @staticmethod

@@ -1,23 +1,36 @@
 """Planning for a model that writes freely: the tokens that lead to each missing keyword, and the room that is left.
 
-`mask` judges any number of tokens at once, as arrays. It is a filter in front of the matcher, which has the last word
-on the few tokens that a search takes.
+`mask` judges every candidate of a batch at once. It is a filter in front of the matcher, which has the last word on the
+few tokens that a search takes.
 """
 
-import itertools
 import unicodedata
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
-from numpy.typing import NDArray
 
-from keystitch.constraints.base import NOTHING
-from keystitch.inference.matching.matcher import Matcher, PartialText, Spans
-from keystitch.inference.matching.paths import STEP, Path, paths_to
-from keystitch.inference.matching.style import Style
-from keystitch.inference.matching.tokens import Tokens, TokenTable
+from keystitch.inference.matching import paths, pieces
+from keystitch.inference.matching.batch import LocatingMatcher, Texts, Written, empty_text, indices_of
+from keystitch.inference.matching.columns import (
+    BoolRows,
+    Bools,
+    Floats,
+    IntRows,
+    Ints,
+    Objects,
+    fitted,
+    put,
+    stack,
+    take,
+    where,
+)
+from keystitch.inference.matching.matcher import Matcher
+from keystitch.inference.matching.paths import Steps
+from keystitch.inference.matching.style import BatchStyle, Style
+from keystitch.inference.matching.tokens import TokenTable
 from keystitch.text import mentions, scripts, sentences
 
 #: Past its budget, a text may take this many more tokens to come to its end.
@@ -36,250 +49,74 @@ def _doubles(text: str, phrase: str) -> bool:
     return bool(space) and text[-len(first) - 1 :].lower().split()[-1:] == [first]
 
 
-class Progress(NamedTuple):
-    """How far a text is along one path."""
-
-    path: Path
-    position: int
-    start: int
+def _may_glue(last: int) -> bool:
+    return chr(last) in mentions.OPENERS or chr(last) in "’*" or scripts.needs_no_space(chr(last))
 
 
-class GuidedState(NamedTuple):
-    match: PartialText
-    tokens: int = 0
-    under_way: tuple[Progress, ...] = ()
-    is_forced: bool = False
-    """Whether the keyword under way must be finished, since the model would not have begun it."""
-    met: int = 0
-    """In RESEAL, a bit for each relation that holds."""
-    is_cut_off: bool = False
-    """Whether the text would be cut off if it ended here, since the model did not choose its last token freely."""
-    stops: tuple[int, ...] = ()
-    """The places so far at which the model could well have ended the text."""
-
-    @property
-    def text(self) -> str:
-        return self.match.text
-
-    @property
-    def spans(self) -> Spans:
-        return self.match.spans
-
-    @property
-    def missing(self) -> tuple[int, ...]:
-        return self.match.missing
+def _is_solid(last: int) -> bool:
+    return scripts.forbids_space(chr(last), chr(last))
 
 
-class Mask(NamedTuple):
-    """Each array has the free tokens, and then the steps towards keywords."""
-
-    is_open: NDArray[np.bool_]
-    has_room: NDArray[np.bool_]
-    """Whether the text could still be finished within its bounds."""
-    undoes: NDArray[np.bool_]
-    """Whether the token would make a longer word of the keyword that the text ends in."""
-    traits: NDArray[np.void]
+def _is_word_character(last: int) -> bool:
+    return mentions.WORD_CHARACTER.match(chr(last)) is not None
 
 
-class Planner:
-    def __init__(self, matcher: Matcher, table: TokenTable, style: Style, budget: int) -> None:
-        """`budget` is the most tokens that the text should take."""
-        self.matcher, self.request, self.table, self.style, self.budget = matcher, matcher.request, table, style, budget
-        self.paths = [paths_to(table, index, forms, matcher.length) for index, forms in enumerate(matcher.keywords)]
-        #: (keywords, 3): the characters, words and tokens that each takes
-        self._sizes = np.array(
-            [
-                (*size[:2], max(len(path.tokens) for path in paths))
-                for size, paths in zip(matcher.sizes, self.paths, strict=True)
-            ],
-            np.int64,
-        ).reshape(-1, 3)
-        self._starts: dict[tuple[object, ...], tuple[NDArray[np.void], dict[int, list[Path]]]] = {}
+def _starts_another(text: str) -> bool:
+    return sentences.starts_another(f"{text} The", len(text))
 
-    def start(self) -> GuidedState | None:
-        """Return the state after `starts_with`, whose end may already have begun a keyword."""
-        text = self.request.starts_with or ""
-        under_way = []
-        for path in itertools.chain.from_iterable(self.paths if text else ()):
-            for position in range(1, len(path.tokens)):
-                spelt = b"".join(map(self.table.spellings.__getitem__, path.tokens[:position]))
-                start = len(text) - len(part := spelt.decode(errors="ignore").lstrip())
-                if part and text.endswith(part) and not mentions.runs_on_before(text, start):
-                    under_way.append(Progress(path, position, start))
-        match = self.matcher.write(self.matcher.start, text)
-        return match and GuidedState(match, 0, tuple(under_way))
 
-    def _due(self, match: PartialText) -> list[int]:
-        """The ending is due only once the text would be long enough with it."""
-        due = [] if match.partial else list(self.matcher.due(match))
-        if due == [self.matcher.ending]:
-            ended = self.matcher.write(match, f" {self.request.ends_with}")
-            return [] if ended and any(self.matcher.lacking(ended)) else due
-        return due
+def _is_ill_formed(text: str, old: int) -> bool:
+    is_normal = unicodedata.is_normalized("NFC", text[max(0, old - 1) :])
+    return bool(_BAD_SPACE.match(text)) or text[:1].isspace() or not is_normal
 
-    def _first_steps(self, match: PartialText) -> tuple[NDArray[np.void], dict[int, list[Path]]]:
-        """Return the first steps of the paths that may start here, and those paths by their first token."""
-        due, last = self._due(match), match.text[-1:]
-        may_gap = not last.isspace()
-        may_glue = (
-            not last or last.isspace() or last in mentions.OPENERS or last in "’*" or scripts.needs_no_space(last)
-        )
-        at_start = bool(self.request.capitalised) and sentences.is_at_start(match.text, len(match.text))
-        is_solid = scripts.forbids_space(last, last) and not self.matcher.lacking(match).words
-        if (key := (*due, None, may_gap, may_glue, at_start, is_solid)) not in self._starts:
-            paths = [
-                path
-                for index in due
-                for path in self.paths[index]
-                if (may_gap if path.has_gap else may_glue or scripts.needs_no_space(path.form))
-                and not (is_solid and path.has_gap and scripts.forbids_space(last, path.form))
-                and (at_start or path.form not in self.request.capitalised)
-            ]
-            by_token: dict[int, list[Path]] = {}
-            for path in paths:
-                by_token.setdefault(path.tokens[0], []).append(path)
-            self._starts[key] = np.array([path.steps[0] for path in paths], STEP), by_token
-        return self._starts[key]
 
-    def steps(self, state: GuidedState) -> NDArray[np.void]:
-        """Return the next token of each way to a missing keyword."""
-        firsts = self._first_steps(state.match)[0]
-        if not state.under_way:
-            return firsts
-        going_on = np.concatenate([path.steps[at : at + 1] for path, at, _ in state.under_way])
-        if state.is_forced:
-            return going_on
-        return np.concatenate((going_on, firsts[(firsts["keyword"][:, None] != going_on["keyword"]).all(1)]))
+@dataclass(frozen=True)
+class Plan:
+    """What the planner knows of one request."""
 
-    def completions(self, state: GuidedState) -> Iterator[tuple[int, str, int]]:
-        """For each step that would finish a keyword, yield the keyword, the text after the step, and its start."""
-        for path, at, start in state.under_way:
-            if at + 1 == len(path.tokens):
-                yield path.keyword, state.text[:start] + path.form, start
-        for path in itertools.chain.from_iterable(self._first_steps(state.match)[1].values()):
-            if len(path.tokens) == 1:
-                before = state.text + " " * (path.has_gap and bool(state.text))
-                yield path.keyword, before + path.form, len(before)
+    matcher: Matcher
+    style: Style
+    budget: int
+    """The most tokens that the text should take."""
+    steps: Steps
+    detail: Any = None
+    """What a method that builds on `guided` needs beside these."""
 
-    def last_keyword(self, state: GuidedState) -> int | None:
-        """Return the keyword that the text ends in, if more letters would undo it."""
-        if state.match.keyword_end != len(state.text) or not mentions.WORD_CHARACTER.match(state.text[-1:]):
-            return None
-        return next(index for index, span in enumerate(state.spans) if span and span[1] == len(state.text))
-
-    def is_out_of_tokens(self, state: GuidedState) -> bool:
-        return state.tokens >= self.budget - 1
-
-    def is_complete(self, state: GuidedState) -> bool:
-        return not state.missing and self.matcher.lacking(state.match) == NOTHING
-
-    def _opens_sentence(self, match: PartialText, word: str) -> bool:
-        """Return whether `word` would start a further sentence here."""
-        text, language = match.text.rstrip(" "), self.request.language
-        return sentences.count_sentences(f"{text} {word}", language) > sentences.count_sentences(text, language)
-
-    def _within_sentences(self, state: GuidedState, traits: NDArray[np.void]) -> NDArray[np.bool_] | bool:
-        """Return which tokens start no sentence too many. After `p.m.`, only a capital would start one."""
-        match = state.match
-        if self.style.one_sentence and sentences.starts_another(f"{match.text} The", len(match.text)):
-            return ~traits["has_word"] & ~traits["has_gap"]
-        if self.matcher.room(match).sentences > 0 or not self._opens_sentence(match, "The"):
-            return True
-        is_lower = traits["has_word"] & ~traits["opens_sentence"] & (not self._opens_sentence(match, "the"))
-        return is_lower | (~traits["has_word"] & ~traits["has_gap"])
-
-    def mask(self, state: GuidedState, free: Tokens, steps: NDArray[np.void]) -> Mask:
-        match, matcher = state.match, self.matcher
-        room, lacking = matcher.room(match), matcher.lacking(match)
-        traits = self.table[np.concatenate((free, steps["token"]))]
-        is_step = np.arange(len(traits)) >= len(free)
-        is_open = is_step | (
-            traits["is_plain"] & (traits["is_continuation"] == bool(match.partial)) & (not state.is_forced)
-        )
-        last = self.last_keyword(state)
-        undoes = traits["joins"] & (last is not None)
-
-        # (tokens, 3): the characters, words and tokens that each would add, and those that the text would still need
-        is_in_word = bool(match.text) and not match.text[-1].isspace()
-        words = np.maximum(traits["words"] - (is_in_word & ~traits["has_gap"]), 0)
-        chars = np.concatenate((traits["chars"][: len(free)] + bool(match.partial), steps["chars"]))
-        added = np.stack((chars - (traits["has_gap"] & (not match.text)), words, np.ones_like(words)), 1)
-        needed_now = self._sizes[list(match.missing)].sum(0)
-        needed = np.tile(needed_now, (len(traits), 1))
-        if last is not None:
-            needed[undoes] += self._sizes[last]
-        needed[len(free) :] += steps["left"] - self._sizes[steps["keyword"]]
-        np.maximum(needed, 0, out=needed)
-        needed += np.maximum(int(lacking.words) - words - needed[:, 1], 0)[:, None] * (2, 1, 1)
-        begun = (
-            self._sizes[path.keyword, 2] - len(path.tokens) + at
-            for path, at, _ in state.under_way
-            if path.keyword in match.missing
-        )
-        tokens_needed_now = needed_now[2] + matcher.filler_words(match) - max(begun, default=0)
-        keeps_reserve: NDArray[np.bool_] | bool = True
-        if lacking.sentences:  # each takes an end mark, and then a word
-            is_between = self._opens_sentence(match, "The")
-            advances = traits["opens_sentence"] if is_between else traits["ends_sentence"]
-            to_go = 2 * int(lacking.sentences) - is_between
-            needed[:, 2] += to_go - advances
-            tokens_needed_now += to_go
-            has_chars = added[:, 0] + needed[:, 0] + _SENTENCE_CHARS * to_go <= room.chars
-            keeps_reserve = advances | is_step | (has_chars & (words + lacking.sentences <= room.words))
-        is_last_sentence = room.sentences <= 0 or self.style.one_sentence
-        if is_last_sentence and not self.is_complete(state) and not match.text[-1:].isdigit():
-            is_open &= is_step | ~traits["ends_sentence"]
-        if self.style.whole_sentences and matcher.ending is None:
-            needed[:, 0] += (needed[:, 0] > 0) | ~traits["ends_sentence"]
-        fits = added + needed <= (room.chars, room.words, self.budget - state.tokens)
-        is_nearer = (needed[:, 2] < tokens_needed_now) & (state.tokens < self.budget + OVERRUN_TOKENS)
-        has_room = (
-            (is_step | self._within_sentences(state, traits)) & fits[:, 0] & fits[:, 1] & (fits[:, 2] | is_nearer)
-        )
-        return Mask(is_open, has_room & keeps_reserve, undoes, traits)
-
-    def advance(self, state: GuidedState, token: int) -> tuple[GuidedState, float] | None:
-        """Return the state after `token` and the nats that the style charges for it, or None if it may not follow."""
-        if (match := self.matcher.accept(state.match, self.table.spellings.get(token, b""))) is None:
-            return None
-        old, text = len(state.text), match.text
-        taken = [
-            one._replace(position=one.position + 1) for one in state.under_way if one.path.tokens[one.position] == token
+    def begun(self) -> list[bool]:
+        """Return the steps that may follow `starts_with`, whose end may already have begun a keyword."""
+        if not (text := self.matcher.request.starts_with):
+            return [False] * len(self.steps.form)
+        return [
+            bool(written) and text.endswith(form[:written]) and not mentions.runs_on_before(text, len(text) - written)
+            for form, written in zip(self.steps.form, self.steps.written, strict=True)
         ]
-        starting = self._first_steps(state.match)[1].get(token, ())
-        taken += [Progress(path, 1, old + (path.has_gap and old > 0)) for path in starting]
-        if not self.style.opens_well(text, old) or not (taken or self._is_in_style(text, old)):
-            return None
-        if self.style.is_strict and any(at == 1 and _doubles(state.text, path.form) for path, at, _ in taken):
-            return None
-        after = GuidedState(match, state.tokens + 1, tuple(one for one in taken if one.position < len(one.path.tokens)))
-        if len(text) == old:
-            return after, 0.0
-        penalty = self.style.sameness(text) if taken else self.style.penalty(text, old)
-        return after, penalty + _OUT_OF_TURN * self._is_out_of_turn(after)
 
-    def _is_out_of_turn(self, state: GuidedState) -> bool:
+    def keyword_tokens(self) -> list[int]:
+        """Return the most tokens that each keyword takes."""
+        longest = [0] * len(self.matcher.keywords)
+        for keyword, left in zip(self.steps.keyword, self.steps.tokens_left, strict=True):
+            if left >= longest[keyword]:
+                longest[keyword] = left + 1
+        return longest
+
+    def count_sentences(self, text: str) -> int:
+        return sentences.count_sentences(text, self.matcher.request.language)
+
+    def opens_sentence(self, text: str, word: str = "The") -> bool:
+        """Return whether `word` would start a further sentence here."""
+        text = text.rstrip(" ")
+        return self.count_sentences(f"{text} {word}") > self.count_sentences(text)
+
+    def is_out_of_turn(self, text: str, missing: Sequence[bool]) -> bool:
         """Return whether the text ends in a keyword that is due only later, and so would have to be written twice."""
         matcher = self.matcher
-        if not matcher.ordered or state.under_way or state.match.keyword_end == len(state.text):
-            return False
-        later = (index for index in state.missing[1:] if index < matcher.ordered and index != matcher.ending)
-        return any(state.text.endswith(f" {form}") for index in later for form in matcher.keywords[index])
+        later = (index for index in indices_of(missing)[1:] if index < matcher.ordered and index != matcher.ending)
+        return any(text.endswith(f" {form}") for index in later for form in matcher.keywords[index])
 
-    def _is_in_style(self, text: str, old: int) -> bool:
-        if (
-            _BAD_SPACE.match(text)
-            or text[:1].isspace()
-            or not unicodedata.is_normalized("NFC", text[max(0, old - 1) :])
-        ):
-            return False
-        style = self.style
-        return not style.is_strict or not (style.overpunctuates(text) or style.repeats(text) or style.stutters(text))
-
-    def closing(self, state: GuidedState) -> str | None:
-        """Return what would end the text here: nothing, a full stop, or `ends_with`. None means it cannot end."""
-        text, ending, is_strict = state.text.rstrip(), self.request.ends_with, self.style.is_strict
-        if not text or state.match.partial or any(index != self.matcher.ending for index in state.missing):
+    def closing(self, text: str) -> str | None:
+        """Return what ends a text that has its keywords: nothing, a full stop, or `ends_with`. None if none can."""
+        text, ending, is_strict = text.rstrip(), self.matcher.request.ends_with, self.style.is_strict
+        if not text:
             return None
         if ending and text.endswith(ending):
             return ""
@@ -293,9 +130,233 @@ class Planner:
             return None
         return stop + ("\n\n" if "\n" in text else "" if scripts.needs_no_space(ending) else " ") + ending
 
-    def finish(self, state: GuidedState, closing: str) -> GuidedState | None:
-        """Return the state with `closing` in the place of any white space at its end, if the text may end so."""
-        text = state.text.rstrip()
-        match = state.match if text == state.text else self.matcher.write(self.matcher.start, text)
-        match = match and self.matcher.write(match, closing)
-        return state._replace(match=match) if match and self.matcher.can_end(match) else None
+    def finish(self, text: str, closing: str) -> str | None:
+        """Return the text with `closing` in the place of any white space at its end, if it passes the final check."""
+        text = text.rstrip() + closing
+        return None if self.matcher.violations(text) else text
+
+
+class GuidedState(NamedTuple):
+    match: Texts
+    under_way: BoolRows
+    """The steps that would go on with a keyword that the text has begun."""
+    tokens: Ints = 0
+    is_forced: Bools = False
+    """Whether the keyword under way must be finished, since the model would not have begun it."""
+    met: Ints = 0
+    """In RESEAL, a bit for each relation that holds."""
+    is_cut_off: Bools = False
+    """Whether the text would be cut off if it ended here, since the model did not choose its last token freely."""
+    stops: Objects = ()
+    """The places so far at which the model could well have ended the text."""
+
+
+class Mask(NamedTuple):
+    """Each matrix has a row for each hypothesis: its free tokens, and then its steps towards keywords."""
+
+    is_open: BoolRows
+    has_room: BoolRows
+    """Whether the text could still be finished within its bounds."""
+    undoes: BoolRows
+    """Whether the token would make a longer word of the keyword that the text ends in."""
+    traits: Any
+
+
+class _Plans(NamedTuple):
+    plan: Objects
+    budget: Ints
+    keyword_tokens: IntRows
+    has_capitalised: Bools
+    is_phrase: Bools
+    ending: Objects
+    """With a space in front."""
+
+
+class Planner:
+    def __init__(self, table: TokenTable, style: BatchStyle) -> None:
+        self.table, self.style, self.matcher = table, style, LocatingMatcher()
+        self.plans: Any = None
+        self.steps: Any = None
+
+    def admit(self, searches: Ints, plans: Sequence[Plan]) -> GuidedState:
+        """Take up these requests, and return the states after their `starts_with`."""
+        requests = [plan.matcher.request for plan in plans]
+        entries = [
+            _Plans(
+                plan,
+                plan.budget,
+                plan.keyword_tokens(),
+                bool(request.capitalised),
+                request.is_phrase,
+                f" {request.ends_with}",
+            )
+            for plan, request in zip(plans, requests, strict=True)
+        ]
+        self.plans = put(self.plans, searches, stack(entries))
+        self.steps = put(self.steps, searches, stack([plan.steps for plan in plans]))
+        self.style.admit(searches, [plan.style for plan in plans])
+        states = stack([GuidedState(empty_text(plan.matcher), plan.begun()) for plan in plans])
+        match = self.matcher.admit(searches, [plan.matcher for plan in plans], states.match)
+        if (openings := np.array([request.starts_with or "" for request in requests], object)).any():
+            match = self.matcher.write(match, openings, match.partial, searches >= 0).texts
+        return states._replace(match=match, under_way=fitted(states.under_way, self.steps.token.shape[1]))
+
+    def lacks_only_ending(self, match: Texts) -> Bools:
+        ending = self.matcher.requests.ending[match.search]
+        return (match.missing_count == 1) & (ending >= 0) & match.missing[np.arange(len(ending)), ending]
+
+    def _due(self, match: Texts) -> BoolRows:
+        """The ending is due only once the text would be long enough with it."""
+        due = self.matcher.due(match) & ~match.is_partial[:, None]
+        if len(rows := (self.lacks_only_ending(match) & match.lacking.is_any & ~match.is_partial).nonzero()[0]):
+            own = take(match, rows)
+            ended = self.matcher.write(own, self.plans.ending[own.search], own.partial, rows >= 0)
+            due[rows[ended.allowed & ended.texts.lacking.is_any]] = False
+        return due
+
+    def first_steps(self, match: Texts) -> BoolRows:
+        """Return the first steps of the paths that may start here."""
+        search, is_foreign = match.search, match.last >= 128
+        may_glue = (match.last_kind <= pieces.SPACE) | where(~match.in_word | is_foreign, _may_glue, match.last)
+        is_solid = where(is_foreign & (match.lacking.words == 0), _is_solid, match.last)
+        may_start = self.plans.has_capitalised[search] & ~match.in_word
+        obstacles = paths.NO_GAP * match.after_space + paths.NO_GLUE * ~may_glue + paths.IS_SOLID * is_solid
+        obstacles += paths.IN_SENTENCE * ~where(may_start, sentences.is_at_start, match.text, match.chars)
+        is_due = np.take_along_axis(self._due(match), self.steps.keyword[search], 1)
+        return is_due & self.steps.is_first[search] & (self.steps.obstacles[search] & obstacles[:, None] == 0)
+
+    def keywords_of(self, match: Texts, steps: BoolRows) -> BoolRows:
+        """Return the keywords to which these steps lead."""
+        keywords, (rows, columns) = np.zeros_like(match.missing), steps.nonzero()
+        keywords[rows, self.steps.keyword[match.search[rows], columns]] = True
+        return keywords
+
+    def next_steps(self, states: GuidedState, firsts: BoolRows) -> Steps:
+        """Return the next step of each way to a missing keyword, with a row for each state."""
+        search, is_begun = states.match.search, self.keywords_of(states.match, states.under_way)
+        may_start = ~np.take_along_axis(is_begun | states.is_forced[:, None], self.steps.keyword[search], 1)
+        rows, columns = (states.under_way | (firsts & may_start)).nonzero()
+        counts = np.bincount(rows, minlength=len(search))
+        is_step = np.arange(counts.max(initial=1)) < counts[:, None]
+        cells = np.zeros(is_step.shape, np.int64)
+        cells[is_step] = search[rows] * self.steps.token.shape[1] + columns
+        steps = Steps._make([column.take(cells) for column in self.steps])
+        return steps._replace(
+            is_step=is_step, is_first=steps.is_first & is_step, token=np.where(is_step, steps.token, -1)
+        )
+
+    def is_out_of_tokens(self, states: GuidedState) -> Bools:
+        return states.tokens >= self.plans.budget[states.match.search] - 1
+
+    def is_complete(self, match: Texts) -> Bools:
+        return (match.missing_count == 0) & ~match.lacking.is_any
+
+    def closings(self, match: Texts, flags: Bools) -> Objects:
+        """Return what would end each flagged text here, or None where it cannot end."""
+        flags = flags & ~match.is_partial & ((match.missing_count == 0) | self.lacks_only_ending(match))
+        return where(flags, Plan.closing, self.plans.plan[match.search], match.text, otherwise=None)
+
+    def _opens_sentence(self, match: Texts, flags: Bools, word: str) -> Bools:
+        flags = flags & (match.last_kind != pieces.LETTER)
+        return where(flags, Plan.opens_sentence, self.plans.plan[match.search], match.text, np.full(len(flags), word))
+
+    def _within_sentences(self, match: Texts, traits: Any) -> BoolRows:
+        """Return which tokens start no sentence too many. After `p.m.`, only a capital would start one."""
+        is_over = where(self.style.styles.one_sentence[match.search] & ~match.in_word, _starts_another, match.text)
+        is_between = self._opens_sentence(match, ~is_over & (match.room.sentences <= 0), "The")
+        may_be_lower = is_between & ~self._opens_sentence(match, is_between, "the")
+        is_lower = traits["has_word"] & ~traits["opens_sentence"] & may_be_lower[:, None]
+        return ~(is_over | is_between)[:, None] | is_lower | (~traits["has_word"] & ~traits["has_gap"])
+
+    def _needed(self, match: Texts, steps: Steps, undoes: BoolRows, words: IntRows) -> list[Any]:
+        """Return the characters, words and tokens that the text would still need after each candidate."""
+        requests, search, needed = self.matcher.requests, match.search, []
+        for sizes, left in (
+            (requests.keyword_chars, steps.chars_left),
+            (requests.keyword_words, steps.words_left),
+            (self.plans.keyword_tokens, steps.tokens_left),
+        ):
+            own = (sizes[search] * match.missing).sum(1)[:, None] + undoes * sizes[search, match.last_keyword, None]
+            own[:, -left.shape[1] :] += left - sizes[search[:, None], steps.keyword]
+            needed.append(np.maximum(own, 0))
+        filler = np.maximum(match.lacking.words[:, None] - words - needed[1], 0)
+        return [needed[0] + 2 * filler, needed[1] + filler, needed[2] + filler]
+
+    def _tokens_to_go(self, match: Texts, steps: Steps) -> Floats:
+        """Return the tokens that the missing keywords and the shortest filler take, less those already written."""
+        sizes, rows = self.plans.keyword_tokens[match.search], np.arange(len(match.search))[:, None]
+        is_begun = steps.is_step & ~steps.is_first & match.missing[rows, steps.keyword]
+        begun = ((sizes[rows, steps.keyword] - steps.tokens_left - 1) * is_begun).max(1)
+        return (sizes * match.missing).sum(1) + match.filler_words - begun
+
+    def mask(self, states: GuidedState, free: IntRows, steps: Steps) -> Mask:
+        match, search, styles = states.match, states.match.search, self.style.styles
+        room, lacking = match.room, match.lacking
+        traits = self.table[np.concatenate((free, steps.token), 1)]
+        is_step = np.arange(traits.shape[1]) >= free.shape[1]
+        has_gap, ends_sentence = traits["has_gap"], traits["ends_sentence"]
+        is_open = (
+            traits["is_plain"] & (traits["is_continuation"] == match.is_partial[:, None]) & ~states.is_forced[:, None]
+        )
+        is_open[:, free.shape[1] :] = steps.is_step
+        is_last_sentence = (room.sentences <= 0) | styles.one_sentence[search]
+        must_go_on = is_last_sentence & ~self.is_complete(match) & (match.last_kind != pieces.DIGIT)
+        is_open &= is_step | ~(ends_sentence & must_go_on[:, None])
+        undoes = traits["joins"] & where(match.keyword_end == match.chars, _is_word_character, match.last)[:, None]
+
+        words = np.maximum(traits["words"] - ((match.last_kind > pieces.SPACE)[:, None] & ~has_gap), 0)
+        chars = np.concatenate((traits["chars"][:, : free.shape[1]] + match.is_partial[:, None], steps.chars), 1)
+        chars -= has_gap & (match.chars == 0)[:, None]
+        chars_needed, words_needed, tokens_needed = self._needed(match, steps, undoes, words)
+        has_room, tokens_to_go = is_step | self._within_sentences(match, traits), self._tokens_to_go(match, steps)
+        if (lacks := lacking.sentences > 0).any():  # each sentence takes an end mark, and then a word
+            is_between = self._opens_sentence(match, lacks, "The")
+            advances = np.where(is_between[:, None], traits["opens_sentence"], ends_sentence) & lacks[:, None]
+            to_go = 2 * lacking.sentences - is_between
+            tokens_needed, tokens_to_go = tokens_needed + to_go[:, None] - advances, tokens_to_go + to_go
+            has_chars = chars + chars_needed <= (room.chars - _SENTENCE_CHARS * to_go)[:, None]
+            has_words = words <= (room.words - lacking.sentences)[:, None]
+            has_room &= ~lacks[:, None] | advances | is_step | (has_chars & has_words)
+        must_close = styles.whole_sentences[search] & (self.matcher.requests.ending[search] < 0)
+        chars_needed += must_close[:, None] & ((chars_needed > 0) | ~ends_sentence)
+        tokens_left = (self.plans.budget[search] - states.tokens)[:, None]
+        is_nearer = (tokens_needed < tokens_to_go[:, None]) & (tokens_left > -OVERRUN_TOKENS)
+        has_room &= (chars + chars_needed <= room.chars[:, None]) & (words + words_needed <= room.words[:, None])
+        return Mask(is_open, has_room & ((tokens_needed < tokens_left) | is_nearer), undoes, traits)
+
+    def _is_out_of_style(self, before: Texts, written: Written, flags: Bools) -> Bools:
+        after, style = written.texts, self.style
+        may_be_ill = after.after_space | (after.last >= 128) | ~written.traits["is_ascii"] | (before.chars == 0)
+        is_bad = where(flags & may_be_ill, _is_ill_formed, after.text, before.chars)
+        flags = flags & ~is_bad & style.styles.is_strict[after.search]
+        return is_bad | style.overpunctuates(after, flags) | style.repeats(after, flags) | style.stutters(after, flags)
+
+    def advance(self, before: GuidedState, firsts: BoolRows, tokens: Ints) -> tuple[GuidedState, Bools, Floats]:
+        """Return the states after these tokens, where they may follow, and the nats that the style charges for them.
+
+        `firsts` are the states' `first_steps`.
+        """
+        old, search, style, steps = before.match, before.match.search, self.style, self.steps
+        added, partial = self.table.pieces(self.table.exact_piece, old.partial, tokens, tokens >= 0)
+        match, allowed, traits = written = self.matcher.write(
+            old, added, partial, added.astype(bool) | partial.astype(bool)
+        )
+        rows, columns = (before.under_way | firsts).nonzero()
+        is_taken = steps.token[search[rows], columns] == tokens[rows]
+        rows, columns = rows[is_taken], columns[is_taken]
+        cells, under_way, is_on_path = (search[rows], columns), np.zeros_like(firsts), np.zeros(len(tokens), bool)
+        goes_on, is_on_path[rows] = steps.tokens_left[cells] > 0, True
+        under_way[rows[goes_on], columns[goes_on] + 1] = True
+        may_double = steps.is_first[cells] & (steps.words_left[cells] > 0) & style.styles.is_strict[cells[0]]
+        allowed[rows[where(may_double, _doubles, old.text[rows], steps.form[cells])]] = False
+        allowed &= ~style.opens_badly(old, match, allowed)
+        allowed &= ~self._is_out_of_style(old, written, allowed & ~is_on_path)
+
+        grows = allowed & (traits["chars"] > 0)
+        may_be_early = grows & (self.matcher.requests.ordered[search] > 0) & (match.missing_count > 1)
+        may_be_early = self.matcher.ends_in_keyword(match, may_be_early & (match.keyword_end != match.chars))
+        may_be_early &= ~under_way.any(1)
+        is_early = where(may_be_early, Plan.is_out_of_turn, self.plans.plan[search], match.text, match.missing)
+        penalty = style.penalty(old, written, grows & ~is_on_path) + style.sameness(match, grows & is_on_path)
+        after = before._replace(match=match, under_way=under_way, tokens=before.tokens + 1)
+        return after, allowed, penalty + _OUT_OF_TURN * is_early

@@ -14,8 +14,9 @@ from keystitch.inference.matching.relations import RelationConstraints
 from keystitch.inference.methods import mbr
 from keystitch.inference.methods.builder import LoadedModel, SearchBuilder, row_seed
 from keystitch.inference.methods.candidates import best_candidates, valid_texts
+from keystitch.inference.search.cohorts import Selector
 from keystitch.inference.search.scheduler import Finished, Job, together
-from keystitch.inference.search.selection import Banks, Beam, Sampler, Selector
+from keystitch.inference.search.selection import Banks, Beam, Sampler
 from keystitch.requests.request import Request
 from keystitch.text import pairs
 
@@ -58,7 +59,7 @@ def answer(model: LoadedModel, request: Request) -> Job[list[Candidate]]:
     temperature = settings.temperature or (RETRY_TEMPERATURE if may_draw else 0.0)
 
     def attempt(selector: Selector, *, rescue: bool = False, earlier: Sequence[str] = ()) -> Job[list[Finished]]:
-        return method(SearchBuilder(model, derived, selector, rescue, earlier))
+        return method(SearchBuilder(model, derived, selector, rescue, (*request.unlike, *earlier)))
 
     def beam(width: int, margin: float | None) -> Selector:
         # With fewer places than banks, the highest banks would take them all, and the keywords would come in one run.

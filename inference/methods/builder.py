@@ -20,9 +20,9 @@ from keystitch.inference.matching.tokens import TokenTable
 from keystitch.inference.methods.entailment import Entailment
 from keystitch.inference.methods.prompting import Prompter
 from keystitch.inference.methods.relation_models import RelationModels
-from keystitch.inference.methods.rules import DecodeState, DecodingRules
-from keystitch.inference.search.scheduler import Search
-from keystitch.inference.search.selection import Banks, Sampler, Selector
+from keystitch.inference.methods.rules import DecodeState, DecodingRules, Task, first_state
+from keystitch.inference.search.cohorts import Search, Selector
+from keystitch.inference.search.selection import Banks, Beam, Sampler
 from keystitch.models.bundle import TrainedWith
 from keystitch.models.datastore import Datastore
 from keystitch.models.networks import Layout
@@ -65,6 +65,11 @@ class LoadedModel:
     @functools.cached_property
     def token_table(self) -> TokenTable:
         return TokenTable(self.layout.vocabulary)
+
+    @functools.cached_property
+    def rules(self) -> Callable[..., Callable[[], Any]]:
+        """Gives the maker of a class of rules. It is the same one every time, so that searches form a cohort."""
+        return functools.cache(lambda kind, *more: functools.partial(kind, self.token_table, self.settings, *more))
 
     @functools.cached_property
     def spec(self) -> MethodSpec:
@@ -126,46 +131,39 @@ class SearchBuilder:
             return 0.0
         return self.selector.credit if isinstance(self.selector, Sampler) else self.model.settings.keyword_credit
 
-    def build(
-        self, kind: type[DecodingRules], source: Sequence[Piece], state: DecodeState | None = None, **details: Any
-    ) -> Search:
+    def framed(self, source: Sequence[Piece]) -> tuple[list[int], int]:
+        """Return the prompt for `source`, and the token that the decoder reads first."""
         layout = self.model.layout
         preamble = pairs.preamble(self.request.source, self._length_hint, self.request.instruction)
-        prompt, first = layout.frame(layout.ids((*preamble, *source)))
-        return self.build_from(kind, prompt, first, state or DecodeState(self.matcher.start), **details)
+        return layout.frame(layout.ids((*preamble, *source)))
+
+    def build(
+        self, kind: type[DecodingRules], source: Sequence[Piece], state: DecodeState | None = None, detail: Any = None
+    ) -> Search:
+        prompt, first = self.framed(source)
+        return self.build_from(kind, prompt, first, state or first_state(self.matcher), detail)
 
     def build_from(
-        self, kind: type[DecodingRules], prompt: list[int], first: int, state: DecodeState, **details: Any
+        self, kind: type[DecodingRules], prompt: list[int], first: int, state: DecodeState, detail: Any = None
     ) -> Search:
         model, matcher = self.model, self.matcher
         layout, settings = model.layout, model.settings
         keywords = sum(max(len(word.encode()) for word in choices) + 2 for choices in matcher.keywords)
         room = layout.max_positions - (0 if layout.encoder_decoder else len(prompt)) - OVERRUN_TOKENS - 3
         if room - keywords < settings.max_tokens:  # bytes overstate tokens, but are quicker to count
-            encode = layout.vocabulary.encode
+            encode = model.token_table.encode
             keywords = sum(max(len(encode(" " + word)) for word in choices) + 2 for choices in matcher.keywords)
         budget = min(self.request.token_budget(settings.max_tokens), room - keywords)
         if len(prompt) > layout.max_positions or budget < max(1, self.request.least.words):
             raise RowError("unsupported", f"the request is too long for the model's {layout.max_positions} positions")
         wanted = (self._length_hint or 0) if settings.words_per_keyword else 0
-        can_backtrack, line_breaks = (
-            self.selector.width > 1 and not self.rescue,
-            bool(model.trained_with.get("line_breaks")),
-        )
-        rules = kind(
-            matcher,
-            self.style,
-            model.token_table,
-            budget,
-            can_backtrack,
-            line_breaks,
-            wanted,
-            self._credit(),
-            **details,
-        )
+        can_backtrack, credit = self.selector.width > 1 and not self.rescue, self._credit()
+        line_breaks = bool(model.trained_with.get("line_breaks"))
+        task = Task(matcher, self.style, state, budget, can_backtrack, line_breaks, wanted, credit, detail)
         margin = _DBA_MARGIN if isinstance(self.selector, Banks) else math.inf
         margin = margin if self.rescue else settings.beam_margin or margin
-        return Search(prompt, first, state, rules, self.selector, settings.length_penalty, margin, rules.total_credit)
+        total_credit, rules = credit * len(matcher.keywords), model.rules(kind)
+        return Search(prompt, first, rules, task, self.selector, settings.length_penalty, margin, total_credit)
 
     def listed(self) -> tuple[Piece, ...]:
         """Only the first of alternatives is shown. No model is trained on lists of them, and it would copy the list."""
@@ -175,3 +173,10 @@ class SearchBuilder:
         is_free = self.request.relation_words or not self.request.ordered
         ordered = not (is_free and self.model.trained_with.get("free_order"))
         return pairs.listed_source(keywords, ordered=ordered)
+
+
+def listed_prompt(model: LoadedModel, request: Request) -> list[int]:
+    """Return all that a trained decoder-only model reads before it writes a request's text."""
+    builder = SearchBuilder(model, RelationConstraints(request), Beam(1))
+    prompt, first = builder.framed(builder.listed())
+    return [*prompt, first]

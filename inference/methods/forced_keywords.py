@@ -1,52 +1,45 @@
 """Rules for the methods whose decoder reads the keywords as part of the sentence."""
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 
-from keystitch.inference.matching.matcher import PartialText
-from keystitch.inference.methods.rules import DecodeState, DecodingRules, Placement
-from keystitch.inference.search.selection import Outcome
+from keystitch.inference.matching.batch import Texts
+from keystitch.inference.matching.columns import Bools, Ints
+from keystitch.inference.methods.rules import DecodeState, DecodingRules, Placement, Task
 
 
 class ForcedKeywordRules(DecodingRules):
     """A keyword's tokens are fed to the decoder once it is placed. The model may also spell one out by itself."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._words = tuple(word for choices in self.matcher.keywords for word in choices)
-        self._tokens: dict[str, tuple[int, ...]] = {}
-        self._choices: dict[Hashable, tuple[list[int], list[tuple[int, Placement]]]] = {}
-
     def tokens(self, text: str) -> tuple[int, ...]:
-        if text not in self._tokens:  # a tokenizer may drop a character altogether, and something must be fed
-            self._tokens[text] = tuple(self.vocabulary.encode(text) or self.vocabulary.encode(" x"))
-        return self._tokens[text]
+        """A tokenizer may drop a character altogether, and something must be fed."""
+        return self.table.encode(text) or self.table.encode(" x")
 
-    def _placements(self, match: PartialText) -> tuple[list[int], list[tuple[int, Placement]]]:
-        """The distinct first tokens of what could be placed now, and each placement with its place among them."""
-        glues = self.matcher.may_glue(match)
-        if (key := (match.missing, glues)) not in self._choices:
-            placements = [
-                Placement(index, word, glued, self.tokens(word if glued else " " + word))
-                for index in self.matcher.due(match)
-                for word in self.matcher.keywords[index]
-                for glued in ((False, True) if glues else (False,))
-            ]
-            firsts = list(dict.fromkeys(placement.tokens[0] for placement in placements))
-            self._choices[key] = firsts, [(firsts.index(placement.tokens[0]), placement) for placement in placements]
-        return self._choices[key]
+    def _scores_keyword(self, forms: Sequence[str]) -> bool:
+        """Return whether the tokens after a keyword's first are scored."""
+        return True
 
-    def _claim(self, match: PartialText) -> PartialText | None:
-        if not match.text.endswith(self._words):
-            return None
-        for index in self.matcher.due(match):
-            for word in self.matcher.keywords[index]:
-                if match.text.endswith(word) and (claimed := self.matcher.claim(match, index, word)):
-                    return claimed
-        return None
+    def placements(self, task: Task) -> Sequence[Placement]:
+        return [
+            Placement(index, form, glued, tokens, self._scores_keyword(forms))
+            for index, forms in enumerate(task.matcher.keywords)
+            for form in forms
+            for glued in (False, True)
+            if (tokens := self.tokens(form if glued else " " + form))
+        ]
 
-    def _write(self, state: DecodeState, token: int) -> Outcome | None:
-        if state.match.missing and not state.match.partial and not state.match.text.endswith(" "):
-            firsts, placements = self._placements(state.match)
-            if token in firsts and any(placement.tokens == (token,) for _, placement in placements):
-                return None  # that is the placement itself
-        return super()._write(state, token)
+    def _claim_spelt(self, texts: Texts, flags: Bools) -> Bools:
+        return self.matcher.claim_spelt(texts, flags)
+
+    def _is_first(self, rows: Ints, tokens: Ints) -> Bools:
+        """Return where a token starts one of its hypothesis's placements."""
+        return (self.offers.firsts[rows] == tokens[:, None]).any(1)
+
+    def _is_barred(self, before: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Bools:
+        """A token that is a whole keyword is the placement itself."""
+        tasks, is_barred = self.tasks, self._is_first(rows, tokens) & (before.match.last != ord(" "))
+        if len(own := is_barred.nonzero()[0]):
+            search = before.match.search[own]
+            is_whole = self.offers.placements[rows[own]] & (tasks.queued[search] == 0)
+            firsts = tasks.firsts[search[:, None], tasks.first[search]]
+            is_barred[own] = (is_whole & (firsts == tokens[own, None])).any(1)
+        return is_barred

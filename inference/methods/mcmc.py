@@ -5,22 +5,27 @@ A classifier picks the place and the edit. The generator proposes a word from bo
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from keystitch.config.generate import DecodeSettings
+from keystitch.inference.matching.columns import FloatRows, Ints, Objects, hashes, stack, take, unstack
+from keystitch.inference.matching.tokens import TokenTable
 from keystitch.inference.methods.builder import SearchBuilder, row_seed
-from keystitch.inference.methods.rules import DecodeState, DecodingRules
+from keystitch.inference.methods.rules import DecodeState, DecodingRules, Placement, Task
+from keystitch.inference.search.cohorts import Needs
 from keystitch.inference.search.scheduler import Finished, Job, Search
-from keystitch.inference.search.selection import Beam, Move, Outcome, Sampler
+from keystitch.inference.search.selection import FREE, Beam, Moves, Outcomes, Sampler
 from keystitch.models.bundle import Bundle
 from keystitch.text import pairs
 from keystitch.text.edits import Edit, split_words
 
 _WORD_TOKENS = 8
+#: An edit leaves the words before it as they were, so the states after this many beginnings are kept.
+_KEPT_PREFIXES = 200
 #: Added to the classifier's probabilities. An edit is accepted only as far as it could be undone.
 _LEAST_CHANCE = 0.05
 #: Nats for a draft that cannot be the answer: one that breaks a rule, and for each word or ending that one lacks.
@@ -85,35 +90,62 @@ def step(model: Model, point: Point, draws: np.random.Generator) -> Job[tuple[Po
     return proposed, proposed if is_accepted else point
 
 
-@dataclass(frozen=True)
+class _Read(NamedTuple):
+    """The tokens so far, and those that are to be read. Without any of those, one word is drawn."""
+
+    search: Ints
+    forced: Objects
+    tokens: Objects = ()
+
+
 class _Tokens:
-    """Rules that read `forced`, or else leave one word to be drawn. A state is the tokens so far."""
+    """Rules that know only tokens."""
 
-    end: int
-    forced: Sequence[int] = ()
+    def __init__(self, table: TokenTable, settings: DecodeSettings) -> None:
+        self.end = table.vocabulary.tags[pairs.EOS.kind]
 
-    def free_token_penalty(self, state: tuple[int, ...]) -> float:
-        return math.inf if self.forced else 0.0
+    def admit(self, searches: Ints, tasks: Sequence[Sequence[int]]) -> _Read:
+        return stack(list(map(_Read, searches, tasks)))
 
-    def extra_token_ids(self, state: tuple[int, ...]) -> Sequence[int]:
-        return self.forced[len(state) : len(state) + 1]
+    def needs(self, states: _Read) -> Needs:
+        entries = zip(states.forced, states.tokens, strict=True)
+        self._next = np.array([[forced[len(tokens)] if forced else -1] for forced, tokens in entries])
+        return Needs(self._next, np.ones(len(self._next), bool))
 
-    def free_token_bonus(self, state: tuple[int, ...], extra_logprobs: Sequence[float]) -> float:
-        return 0.0
+    def moves(self, states: _Read, extra_logprobs: FloatRows) -> Moves:
+        is_forced = self._next >= 0
+        gains = np.where(is_forced, extra_logprobs[:, :1], -math.inf)
+        return Moves(gains, self._next, self._next, np.where(is_forced[:, 0], -math.inf, 0.0))
 
-    def moves(self, state: tuple[int, ...], extra_logprobs: Sequence[float]) -> Sequence[Move]:
-        return [Move(extra_logprobs[0], token, None) for token in self.extra_token_ids(state)]
+    def apply(self, states: _Read, rows: Ints, tokens: Ints, actions: Ints) -> Outcomes:
+        states = take(states, rows)
+        longer = [(*before, token) for before, token in zip(states.tokens, tokens.tolist(), strict=True)]
+        is_full = [len(own) > (len(forced) or _WORD_TOKENS) for own, forced in zip(longer, states.forced, strict=True)]
+        states = states._replace(tokens=np.fromiter(longer, object))
+        return Outcomes(
+            states, np.ones(len(rows), bool), np.zeros(len(rows)), (tokens == self.end) | np.array(is_full, bool)
+        )
 
-    def apply(self, state: tuple[int, ...], token: int, action: Any) -> Outcome:
-        return Outcome((*state, token), done=token == self.end or len(state) == (len(self.forced) or _WORD_TOKENS))
+    def identity(self, states: _Read) -> Ints:
+        return hashes(states.search, states.tokens)
 
-    def identity(self, state: tuple[int, ...]) -> tuple[int, ...]:
-        return state
 
-    def bank(self, state: tuple[int, ...]) -> int:
-        return 0
+class _Editing(DecodingRules):
+    """Rules for one request, which are given its texts word by word."""
 
-    sub_bank = bank
+    def placements(self, task: Task) -> Sequence[Placement]:
+        keywords = enumerate(task.matcher.keywords)
+        return [Placement(index, forms[0], glued, (self.eos,)) for index, forms in keywords for glued in (False, True)]
+
+    def after(self, state: DecodeState, word: Word) -> tuple[DecodeState, float] | None:
+        """Return the state after `word` and the nats that the style charges for it, or None if it may not follow."""
+        before = take(state, np.zeros(2, np.int64))  # a keyword is tried with a space, and then without
+        is_own = np.array([word.keyword is None, False]) & ~self.matcher.is_full(before.match)
+        actions = np.full(2, FREE) if word.keyword is None else 2 * word.keyword + np.arange(2)
+        pieces = np.where(is_own, np.array(word.text, object), "")
+        after, written = self.extend(before, is_own, pieces, before.match.partial, actions)
+        penalty = self.style.penalty(before.match, written, written.allowed & is_own)[0]
+        return (take(after, written.allowed.nonzero()[0][:1]), float(penalty)) if written.allowed.any() else None
 
 
 def _text(words: Words) -> str:
@@ -129,23 +161,25 @@ class _Networks:
         self.end = self.vocabulary.tags[pairs.EOS.kind]
         self.start = tuple(Word(f" {choices[0]}", index) for index, choices in enumerate(self.matcher.keywords))
         self._whole = builder.build(DecodingRules, (pairs.BLANK,))
-        assert isinstance(self._whole.rules, DecodingRules)
-        self._rules = self._whole.rules
-        self._most_tokens = self._rules.budget + len(self.vocabulary.encode(_text(self.start)))
+        self._rules = _Editing(builder.model.token_table, builder.model.settings)
+        first = self._rules.admit(np.zeros(1, np.int64), [self._whole.task])
+        self._prefixes: dict[Words, tuple[DecodeState, float] | None] = {(): (first, 0.0)}
+        self._token_rules = builder.model.rules(_Tokens)
+        self._most_tokens = self._whole.task.budget + len(self.vocabulary.encode(_text(self.start)))
         self._points: dict[Words, Point] = {}
 
     def _read(self, search: Search, tokens: Sequence[int]) -> Job[float]:
-        rules = _Tokens(self.end, [*tokens, self.end])
-        [found] = yield [search._replace(state=(), rules=rules, selector=Beam(1), margin=math.inf)]
+        task = (*tokens, self.end)
+        [found] = yield [search._replace(rules=self._token_rules, task=task, selector=Beam(1), margin=math.inf)]
         return found[0].log_probability if found else -math.inf
 
     def _gap(self, left: Words, right: Words) -> Search:
         return self.builder.build(DecodingRules, pairs.gap_source(_text(left), _text(right)))
 
     def propose(self, left: Words, right: Words, seed: int) -> Job[tuple[Word, float] | None]:
-        drawing = self._gap(left, right)._replace(state=(), rules=_Tokens(self.end), selector=Sampler(1, 1, (seed,)))
+        drawing = self._gap(left, right)._replace(rules=self._token_rules, task=(), selector=Sampler(1, 1, (seed,)))
         [found] = yield [drawing]
-        *tokens, last = found[0].state if found else [-1]
+        *tokens, last = found[0].state.tokens if found else [-1]
         text = b"".join(self.vocabulary.spellings.get(token, b"") for token in tokens).decode(errors="replace")
         # Any other spelling of a word is turned down, so that `chance` has just one to read.
         is_word = last == self.end and split_words(text) == [text] and self.vocabulary.encode(text) == tokens
@@ -155,19 +189,18 @@ class _Networks:
         return self._read(self._gap(left, right), self.vocabulary.encode(word.text))
 
     def _written(self, words: Words) -> tuple[DecodeState, float] | None:
-        """Return the state after `words`, and the nats that the rules of style and of length charge for them."""
-        rules, state, penalty = self._rules, DecodeState(self.matcher.start), 0.0
-        for text, keyword in words:
-            if keyword is not None:
-                placings = (rules.place(state, keyword, text[1:], glued=glued) for glued in (False, True))
-                longer = next(filter(None, placings), None)
-            else:
-                longer = None if self.matcher.is_full(state.match) else rules.write(state, text)
-                penalty += rules.style.penalty(longer.text, len(state.text)) if longer else 0.0
-            if longer is None:
-                return None
-            state = longer
-        return state, penalty + rules.shortfall(state)
+        """Return the state after `words`, and the nats that the rules of style charge for them."""
+        if len(self._prefixes) > _KEPT_PREFIXES:
+            self._prefixes = {(): self._prefixes[()]}
+        known = len(words)
+        while words[:known] not in self._prefixes:
+            known -= 1
+        found = self._prefixes[words[:known]]
+        while found and known < len(words):
+            longer, known = self._rules.after(found[0], words[known]), known + 1
+            found = longer and (longer[0], found[1] + longer[1])
+            self._prefixes[words[:known]] = found
+        return found
 
     def weigh(self, words: Words) -> Job[Point]:
         if words not in self._points:
@@ -178,16 +211,17 @@ class _Networks:
         model = self.builder.model
         chances = model.classifier.chances([word.text for word in words]) if words else np.ones((1, len(Edit)))
         edits, (state, penalty) = edit_distribution(words, chances), self._written(words) or (None, _BROKEN)
-        tokens = self.vocabulary.encode(f" {state.text}" if state else _text(words))
+        penalty += float(self._rules.shortfall(state)[0]) if state else 0.0
+        tokens = self.vocabulary.encode(f" {state.text[0]}" if state else _text(words))
         if len(tokens) > self._most_tokens:
             return Point(words, -math.inf, edits)
         value, length = (yield from self._read(self._whole, tokens)) - penalty, len(tokens) + 1
         if state is None:
             return Point(words, value, edits)
-        if not self._rules.can_end(state):
-            return Point(words, value - _LACKING * (1 + self.matcher.filler_words(state.match)), edits)
+        if not self._rules.can_end(state, np.ones(1, bool))[0]:
+            return Point(words, value - _LACKING * (1 + float(state.match.filler_words[0])), edits)
         score = value / length**model.settings.length_penalty
-        return Point(words, value, edits, Finished(score, value, length, state))
+        return Point(words, value, edits, Finished(score, value, length, unstack(state)[0]))
 
 
 def load_classifier(bundle: Bundle, device: torch.device) -> Any:

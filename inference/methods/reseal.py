@@ -1,93 +1,77 @@
 """RESEAL (Chen, Yang and Wan, 2022): DBA's rules, with probability surgery and banks by the relations met."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from keystitch.inference.matching.matcher import PartialText
+import numpy as np
+
+from keystitch.inference.matching.batch import indices_of
+from keystitch.inference.matching.columns import FloatRows, Floats, Ints
 from keystitch.inference.methods import dba
 from keystitch.inference.methods.builder import SearchBuilder
 from keystitch.inference.methods.dba import Allocation, Continuation, banked_search
-from keystitch.inference.methods.relation_gate import Placing, RelationGate, Verdict
-from keystitch.inference.methods.rules import DecodeState, Placement
+from keystitch.inference.methods.relation_gate import Placing, RelationGate
+from keystitch.inference.methods.rules import DecodeState
+from keystitch.inference.search.cohorts import Needs
 from keystitch.inference.search.scheduler import Finished, Job
-from keystitch.inference.search.selection import Move, Outcome
+from keystitch.inference.search.selection import FREE, Moves, Outcomes
 
 
-def log_mass(log_probabilities: Iterable[float], log_gates: Iterable[float]) -> float:
-    """What is left of the distribution when these tokens are gated. Dividing by it renormalises."""
-    pairs = [(math.exp(value), math.exp(gate)) for value, gate in zip(log_probabilities, log_gates, strict=True)]
-    others = max(1 - sum(probability for probability, _ in pairs), 1e-6)  # below that, it is rounding
-    return math.log(others + sum(probability * gate for probability, gate in pairs))
+def log_mass(log_probabilities: FloatRows, log_gates: FloatRows) -> Floats:
+    """What is left of each distribution when these tokens are gated. Dividing by it renormalises."""
+    probabilities = np.exp(log_probabilities)
+    others = np.maximum(1 - probabilities.sum(1), 1e-6)  # below that, it is rounding
+    return np.log(others + (probabilities * np.exp(log_gates)).sum(1))
 
 
-@dataclass
 class Reseal(Allocation):
-    gate: RelationGate = field(kw_only=True)
-    _gates: dict[Hashable, dict[int, float]] = field(default_factory=dict)
+    """A task's detail is its `RelationGate`."""
 
-    def identity(self, state: DecodeState) -> Hashable:
-        return super().identity(state), state.met
-
-    def bank(self, state: DecodeState) -> int:
-        return state.met.bit_count()
-
-    def sub_bank(self, state: DecodeState) -> int:
+    def banks(self, states: DecodeState) -> tuple[Ints, Ints]:
         """By relations alone, a text that puts a word off outbids every one that has paid for it, and rambles on."""
-        return super().bank(state) if self.settings.bank_words else 0
+        return np.bitwise_count(states.met).astype(np.int64), super().banks(states)[0] * self.settings.bank_words
 
-    @staticmethod
-    def _placing(match: PartialText, placement: Placement) -> Placing:
-        gap = " " if match.text and not placement.glued else ""
-        return Placing(match.text + gap + placement.word, placement.keyword, match.missing)
+    def needs(self, states: DecodeState) -> Needs:
+        """Ask the identifier about every placement that could complete a triple."""
+        needs, match, tasks = super().needs(states), states.match, self.tasks
+        may_meet = (match.last_keyword >= 0) & (match.last != ord(" "))
+        self._cells = rows, columns = (self.offers.placements & may_meet[:, None]).nonzero()
+        search, missing = match.search[rows], list(map(indices_of, match.missing.tolist()))
+        gaps = np.where(tasks.is_spaced[search, columns], " ", "").astype(object)
+        forms, keywords = tasks.form[search, columns], tasks.keyword[search, columns].tolist()
+        placings = map(Placing, match.text[rows] + gaps + forms, keywords, [missing[row] for row in rows])
+        self._asked: list[tuple[Any, Placing]] = list(zip(tasks.detail[search], placings, strict=True))
+        for (gate, placing), form in zip(self._asked, forms, strict=True):
+            gate.ask(placing, len(placing.text) - len(form), len(placing.text))
+        return needs
 
-    def _keyword_token_ids(self, state: DecodeState) -> Sequence[int]:
-        match = state.match
-        firsts, placements = self._placements(match)
-        if len(match.missing) < len(match.spans) and not match.text.endswith(" "):
-            for _, placement in placements:
-                placing = self._placing(match, placement)
-                self.gate.ask(placing, len(placing.text) - len(placement.word), len(placing.text))
-        self._gates.clear()
-        return firsts
-
-    def _verdict(self, match: PartialText, placement: Placement) -> Verdict:
-        return self.gate[self._placing(match, placement)]
-
-    def _token_gates(self, match: PartialText) -> dict[int, float]:
+    def moves(self, states: DecodeState, extra_logprobs: FloatRows) -> Moves:
         """Surgery acts on a word's first token. One that several words start with gets their mildest gate."""
-        if (key := (match.text, match.missing)) not in self._gates:
-            firsts, placements = self._placements(match)
-            gates = self._gates[key] = dict.fromkeys(firsts, -math.inf)
-            for first, placement in placements:
-                gates[firsts[first]] = max(gates[firsts[first]], self._verdict(match, placement).log_gate)
-        return self._gates[key]
+        moves, offers = super().moves(states, extra_logprobs), self.offers
+        gates, is_first = np.zeros(offers.placements.shape), offers.firsts >= 0
+        gates[self._cells] = [gate[placing].log_gate for gate, placing in self._asked]
+        rows, columns = offers.placements.nonzero()
+        self._token_gates = np.where(is_first, -math.inf, 0.0)
+        np.maximum.at(
+            self._token_gates, (rows, self.tasks.first[states.match.search[rows], columns]), gates[rows, columns]
+        )
+        firsts = np.where(is_first, self._placing_gains(states, extra_logprobs), -math.inf)
+        bonus = np.where(self._token_gates.any(1), -log_mass(firsts, self._token_gates), 0.0)
+        moves.gains[:, 1:] += gates + bonus[:, None]
+        return moves._replace(free_gain=moves.free_gain + bonus)
 
-    def free_token_bonus(self, state: DecodeState, extra_logprobs: Sequence[float]) -> float:
-        if state.queue or state.match.partial or not state.match.missing:
-            return super().free_token_bonus(state, extra_logprobs)
-        gates = self._token_gates(state.match).values()
-        return -log_mass(extra_logprobs[: len(gates)], gates) if any(gates) else 0.0
-
-    def _keyword_moves(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
-        free_token_bonus = self.free_token_bonus(state, extra_logprobs)
-        return [
-            Move(gain + self._verdict(state.match, placement).log_gate + free_token_bonus, token, placement)
-            for gain, token, placement in super()._keyword_moves(state, extra_logprobs)
-        ]
-
-    def apply(self, state: DecodeState, token: int, action: Any) -> Outcome | None:
-        if (outcome := super().apply(state, token, action)) is None:
-            return None
-        after, penalty, done = outcome
-        before, met = state.match.missing, state.met
-        if action is None and before and not state.match.partial:
-            penalty -= self._token_gates(state.match).get(token, 0.0)
-        if len(after.match.missing) < len(before):  # placed, or spelt out by the model itself
-            word = next(index for index in before if index not in after.match.missing)
-            met |= self.gate[Placing(after.match.text, word, before)].met
-        return Outcome(after._replace(met=met) if met != after.met else after, penalty, done)
+    def apply(self, states: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Outcomes:
+        after, allowed, penalty, _ = outcomes = super().apply(states, rows, tokens, actions)
+        is_gated = (self.offers.firsts[rows] == tokens[:, None]) & (actions == FREE)[:, None]
+        penalty -= (self._token_gates[rows] * is_gated).sum(1)
+        match = after.match
+        for row in (allowed & (match.missing_count < states.match.missing_count[rows])).nonzero()[0].tolist():
+            # The word was placed, or spelt out by the model itself.
+            placing = Placing(
+                match.text[row], int(match.last_keyword[row]), indices_of(states.match.missing[rows[row]])
+            )
+            after.met[row] |= self.tasks.detail[match.search[row]][placing].met
+        return outcomes
 
 
 class ResealContinuation(Reseal, Continuation):
@@ -100,4 +84,4 @@ def search(builder: SearchBuilder) -> Job[list[Finished]]:
     if not relation_models or not links or builder.rescue:
         return dba.search(builder)
     gate = RelationGate(links, builder.matcher.keywords, relation_models.guide, builder.model.settings)
-    return banked_search(builder, Reseal, ResealContinuation, gate=gate)
+    return banked_search(builder, Reseal, ResealContinuation, gate)

@@ -1,46 +1,57 @@
 """RESEAL on a chat model: guided search, in which placing a word is charged RESEAL's gate."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
+from keystitch.inference.matching.batch import indices_of
+from keystitch.inference.matching.columns import Bools, Floats, Ints
 from keystitch.inference.matching.planner import GuidedState
 from keystitch.inference.methods import guided, relation_checks
 from keystitch.inference.methods.builder import SearchBuilder
+from keystitch.inference.methods.guided_rules import GuidedRules
 from keystitch.inference.methods.relation_gate import Placing, RelationGate
-from keystitch.inference.methods.steering import GuidedRules
-from keystitch.inference.search.scheduler import Finished, Job
-from keystitch.inference.search.selection import Outcome
+from keystitch.inference.methods.steering import Steering
+from keystitch.inference.search.cohorts import Needs
+from keystitch.inference.search.scheduler import Finished, Job, Search
 
 
 class GatedRules(GuidedRules):
-    def __init__(self, rules: GuidedRules, gate: RelationGate) -> None:
-        super().__init__(rules.planner, rules.end_tokens)
-        self.gate = gate
-        for head, _, dependent in gate.links:
-            self.charges[[head, dependent]] += 2 * gate.settings.gate_strength  # a gate each for link and label
+    """A plan's detail is its `RelationGate`."""
 
-    def extra_token_ids(self, state: GuidedState) -> Sequence[int]:
-        for keyword, text, start in self.planner.completions(state):
-            self.gate.ask(Placing(text, keyword, state.missing), start, len(text))
-        return super().extra_token_ids(state)
+    def needs(self, states: GuidedState) -> Needs:
+        """Ask the identifier about every step that would finish a keyword."""
+        needs, match, steps = super().needs(states), states.match, self.planner.steps
+        rows, columns = ((states.under_way | self.firsts) & (steps.tokens_left[match.search] == 0)).nonzero()
+        cells = match.search[rows], columns
+        has_gap = steps.is_first[cells] & steps.has_gap[cells] & (match.chars[rows] > 0)
+        starts = (match.chars[rows] - steps.written[cells] + has_gap).tolist()
+        for row, start, form, keyword in zip(
+            rows, starts, steps.form[cells], steps.keyword[cells].tolist(), strict=True
+        ):
+            placing = Placing(f"{match.text[row]} "[:start] + form, keyword, indices_of(match.missing[row]))
+            self.planner.plans.plan[match.search[row]].detail.ask(placing, start, len(placing.text))
+        return needs
 
-    def apply(self, state: GuidedState, token: int, action: Any) -> Outcome | None:
-        if (outcome := super().apply(state, token, action)) is None:
-            return None
-        after, penalty, _ = outcome
-        met = state.met
-        for keyword in set(state.missing).difference(after.missing):
-            placing = Placing(after.text, keyword, state.missing)
-            self.gate.ask(placing, *after.spans[keyword])  # new only if the model spelt the word its own way
-            verdict = self.gate[placing]
-            met, penalty = met | verdict.met, penalty - verdict.log_gate
-        for number, (head, _, dependent) in enumerate(self.gate.links):
-            if head in after.missing or dependent in after.missing:  # the word has grown into another
-                met &= ~(1 << number)
-        return Outcome(after._replace(met=met), penalty)
-
-    def kind(self, state: GuidedState) -> Hashable:
-        return super().kind(state), state.met
+    def apply(self, before: GuidedState, rows: Ints, tokens: Ints) -> tuple[GuidedState, Bools, Floats]:
+        after, allowed, penalty = super().apply(before, rows, tokens)
+        old, match, met, asked = before.match, after.match, before.met.copy(), []
+        plans, changed = (
+            self.planner.plans.plan[match.search],
+            (allowed & (old.missing != match.missing).any(1)).nonzero()[0],
+        )
+        for row in changed:
+            spans = plans[row].matcher.locate(match.text[row])
+            for keyword in indices_of(old.missing[row] & ~match.missing[row]):
+                asked.append((row, placing := Placing(match.text[row], keyword, indices_of(old.missing[row]))))
+                plans[row].detail.ask(placing, *spans[keyword])  # new only if the model spelt the word its own way
+        for row, placing in asked:
+            verdict = plans[row].detail[placing]
+            met[row], penalty[row] = met[row] | verdict.met, penalty[row] - verdict.log_gate
+        for row in changed:
+            for number, (head, _, dependent) in enumerate(plans[row].detail.links):
+                if match.missing[row, head] or match.missing[row, dependent]:  # the word has grown into another
+                    met[row] &= ~(1 << number)
+        return after._replace(met=met), allowed, penalty
 
 
 def search(builder: SearchBuilder) -> Job[list[Finished]]:
@@ -53,5 +64,13 @@ def search(builder: SearchBuilder) -> Job[list[Finished]]:
         [answers] = relation_checks.find(identifier, derived, [text])
         return all(relation_checks.is_met(answer, model.settings.gate_threshold) for answer in answers)
 
-    gate = RelationGate(derived.links, derived.request.keywords, guide, model.settings)
-    return guided.search(builder, meets_all, lambda rules: GatedRules(rules, gate))
+    def gated(search: Search) -> Search:
+        gate = RelationGate(derived.links, derived.request.keywords, guide, model.settings)
+        for head, _, dependent in derived.links:
+            for keyword in (head, dependent):  # a gate each for link and label
+                cast(Steering, search.selector).charges[keyword] += 2 * model.settings.gate_strength
+        assert model.prompter
+        rules = model.rules(GatedRules, model.prompter.end_tokens)
+        return search._replace(rules=rules, task=replace(search.task, detail=gate))
+
+    return guided.search(builder, meets_all, gated)

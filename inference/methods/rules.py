@@ -1,18 +1,41 @@
 """The rules that the trained methods share: which tokens may be written, and how a keyword gets its place."""
 
 import math
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from keystitch.config.generate import DecodeSettings
 from keystitch.constraints.base import CHARS_PER_WORD
 from keystitch.inference.engines.base import LIKELY_END
-from keystitch.inference.matching.forced import ForcedMatcher
-from keystitch.inference.matching.matcher import PartialText
+from keystitch.inference.matching.batch import Texts, Written, empty_text
+from keystitch.inference.matching.columns import (
+    BoolRows,
+    Bools,
+    FloatRows,
+    Floats,
+    IntRows,
+    Ints,
+    ObjectRows,
+    Objects,
+    hashes,
+    is_given,
+    put,
+    stack,
+    take,
+    where,
+)
+from keystitch.inference.matching.forced import ForcedMatcher, PlacingMatcher
+from keystitch.inference.matching.pieces import LETTER
 from keystitch.inference.matching.planner import OVERRUN_TOKENS
-from keystitch.inference.matching.style import Style
+from keystitch.inference.matching.style import BatchStyle, Style
 from keystitch.inference.matching.tokens import TokenTable
-from keystitch.inference.search.selection import Move, Outcome
+from keystitch.inference.runner.scores import BARRED, WordPenalty
+from keystitch.inference.search.cohorts import Needs
+from keystitch.inference.search.selection import FREE, Moves, Outcomes
 from keystitch.text import pairs, sentences
 
 #: Nats for each token past the budget, so that any other move wins.
@@ -21,45 +44,47 @@ _OVERRUN_PENALTY = 30.0
 _MAX_WORD_PENALTY = 3.0
 _EASY_WORDS = 4.0
 _WORDS_PER_TOKEN = 0.7
-_LEAST_REST = 1e-6
+LEAST_REST = 1e-6
 
-
-_FINISH, _CUT_OFF, _FORCED, _WRITE = "finish", "cut off", "forced", "write"
+#: The actions beside `FREE`. `WRITE` is a token of the model's own that is offered as a move, and `FORCED` is the next
+#: token of the queue. An action from 0 on is the place of a `Placement` in its search's list.
+WRITE, FORCED, FINISH, CUT_OFF = -2, -3, -4, -5
 
 
 class DecodeState(NamedTuple):
-    match: PartialText
-    open_brackets: str = ""
+    match: Texts
+    open_brackets: Objects = ""
     """The closing quotes and brackets that must still come."""
-    written: int = 0
+    written: Ints = 0
     """Tokens that the model has chosen freely."""
-    queue: tuple[int, ...] = ()
-    """Tokens that must be fed before anything is chosen again."""
-    scores_queue: bool = False
-    met: int = 0
+    queue: Objects = ()
+    queued: Ints = 0
+    """This many tokens at the end of `queue` must be fed before anything is chosen again."""
+    scores_queue: Bools = False
+    met: Ints = 0
     """In RESEAL, a bit for each relation that holds."""
-    is_cut_off: bool = False
-    stops: tuple[int, ...] = ()
+    is_cut_off: Bools = False
 
     @property
-    def text(self) -> str:
+    def text(self) -> Any:
         return self.match.text
 
-
-class Placement(NamedTuple):
-    keyword: int
-    word: str
-    glued: bool
-    tokens: tuple[int, ...] = ()
+    @property
+    def stops(self) -> tuple[int, ...]:
+        return ()
 
 
-@dataclass
-class DecodingRules:
-    """Writes freely and ends on the end token, which is all that `k2s` does. The other methods add keywords."""
+def first_state(matcher: ForcedMatcher, queue: tuple[int, ...] = ()) -> DecodeState:
+    return DecodeState(empty_text(matcher), queue=queue, queued=len(queue))
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the rules know of one search."""
 
     matcher: ForcedMatcher
     style: Style
-    table: TokenTable
+    start: DecodeState
     budget: int
     can_backtrack: bool
     """Whether a beam can drop a text that turns out to have begun an avoided word."""
@@ -68,165 +93,276 @@ class DecodingRules:
     wanted_words: int = 0
     credit: float = 0.0
     """For placing a keyword. It stands for what the keywords to come will cost, which a beam cannot see."""
+    detail: Any = None
+    """What one method needs beside these."""
 
-    def __post_init__(self) -> None:
-        self.vocabulary, self.settings = self.table.vocabulary, self.style.settings
-        self.eos = self.vocabulary.tags[pairs.EOS.kind]
 
-    @property
-    def total_credit(self) -> float:
-        return self.credit * len(self.matcher.keywords)
+class Placement(NamedTuple):
+    keyword: int
+    form: str
+    glued: bool
+    tokens: tuple[int, ...]
+    """The model scores the first, and is then fed the others."""
+    scores_queue: bool = False
+    """Whether it scores those too."""
 
-    def _credited(self, moves: Sequence[Move]) -> Sequence[Move]:
-        """A move is credited before it is ranked. A keyword that the model spells out is credited in `_write`."""
-        if not (credit := self.credit):
-            return moves
-        return [Move(gain + credit * isinstance(action, Placement), token, action) for gain, token, action in moves]
 
-    def identity(self, state: DecodeState) -> Hashable:
-        return state.match.text, state.match.missing, state.match.partial, state.queue
+class _Tasks(NamedTuple):
+    budget: Ints
+    can_backtrack: Bools
+    line_breaks: Bools
+    wanted_words: Ints
+    credit: Floats
+    detail: Objects
+    # A column for each placement:
+    keyword: IntRows
+    form: ObjectRows
+    is_spaced: BoolRows
+    is_glued: BoolRows
+    tokens: ObjectRows
+    queued: IntRows
+    scores_queue: BoolRows
+    first: IntRows
+    """The column of `firsts` that has its first token."""
+    firsts: IntRows
+    """The placements' distinct first tokens."""
 
-    def bank(self, state: DecodeState) -> int:
-        return -len(state.match.missing)
 
-    def sub_bank(self, state: DecodeState) -> int:
-        return 0
+class Offers(NamedTuple):
+    """What each of a step's hypotheses may do."""
 
-    def free_token_penalty(self, state: DecodeState) -> float:
-        if state.queue or state.written >= self.budget + OVERRUN_TOKENS or self.matcher.is_full(state.match):
-            return math.inf
-        return _OVERRUN_PENALTY if state.written >= self.budget else 0.0
+    is_queued: Bools
+    may_place: Bools
+    may_finish: Bools
+    free_gain: Floats
+    word_penalty: Floats
+    placements: BoolRows
+    firsts: IntRows
+    """The first tokens of those placements, each in its column, and otherwise -1."""
+    next_token: Ints
+    """The queue's next token, or else the end token."""
 
-    def free_token_bonus(self, state: DecodeState, extra_logprobs: Sequence[float]) -> float:
-        """Where a sentence is over and more are asked for, the end token's probability goes to the other tokens."""
-        lacking = self.matcher.lacking(state.match)
-        if not (lacking.sentences or lacking.chars) or state.queue or state.match.partial or state.match.missing:
-            return 0.0
-        goes_on = sentences.ends_sentence(state.text)
-        return -math.log(max(-math.expm1(extra_logprobs[0]), _LEAST_REST)) if goes_on else 0.0
 
-    def extra_token_ids(self, state: DecodeState) -> Sequence[int]:
-        if state.queue:
-            return state.queue[:1] if state.scores_queue else ()
-        if state.match.partial:
-            return ()
-        return self._keyword_token_ids(state) if state.match.missing else (self.eos,)
+def _next_in(queue: Sequence[int], queued: int) -> int:
+    return queue[-queued]
 
-    def moves(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
-        if state.queue:
-            return [Move(self._forced_gain(extra_logprobs[0]) if state.scores_queue else 0.0, state.queue[0], _FORCED)]
-        if state.match.partial:
-            return ()
-        if state.match.missing:
-            return self._credited(self._keyword_moves(state, extra_logprobs))
-        gain = self._finishing_gain(state, extra_logprobs[0])
-        is_natural = gain >= 2 * LIKELY_END or sentences.ends_sentence(state.text) or self.matcher.ending is not None
-        return [Move(gain, self.eos, _FINISH if is_natural and state.written < self.budget else _CUT_OFF)]
 
-    def apply(self, state: DecodeState, token: int, action: Any) -> Outcome | None:
-        if action is None:
-            return self._write(state, token)
-        if action is _FORCED:
-            return Outcome(state._replace(queue=state.queue[1:]))
-        if action in (_FINISH, _CUT_OFF):
-            state = state._replace(is_cut_off=action is _CUT_OFF)
-            return Outcome(state, self.shortfall(state), True) if self.can_end(state) else None
-        if (placed := self.place(state, action.keyword, action.word, glued=action.glued)) is None:
-            return None
-        placed = placed._replace(queue=action.tokens[1:], scores_queue=self._scores_keyword(action))
-        return Outcome(placed, done=self._ends_at_keyword())
+def _has_bad_break(text: str, piece: str) -> bool:
+    return not text or "\n\n\n" in text[-2:] + piece
 
-    def _leaves_room(self, state: DecodeState) -> bool:
-        """Return whether the keywords, the shortest filler and the end of the sentence would still fit."""
-        match, matcher = state.match, self.matcher
-        spare = matcher.spare(match)
-        if spare.chars == spare.words == math.inf:
-            return True
-        chars, words = spare.chars, spare.words
-        if match.text.endswith(" "):  # a word must follow, and may be one of the filler's
-            chars, words = (chars + 1, words) if matcher.filler_words(match) else (chars - 1, words - 1)
-        if self.style.whole_sentences and matcher.ending is None and chars <= len(state.open_brackets):
-            chars -= len(state.open_brackets) + bool(match.missing or not sentences.may_end(match.text))
-        return chars >= 0 and words >= 0
 
-    def _preferred(self, before: DecodeState, after: DecodeState, *, may_repeat: bool = False) -> DecodeState | None:
-        """Return `after` unless the search would rather not go there."""
-        text = after.text
-        if after.match.is_provisional and not self.can_backtrack and text[-1].isalpha():
-            return None
-        if not self._leaves_room(after) or (not may_repeat and self.style.repeats(text)):
-            return None
-        return after if self.style.opens_well(text, len(before.text)) else None
+def _may_end(text: str, open_brackets: str) -> bool:
+    """The last line of a list needs no full stop."""
+    return not open_brackets and (sentences.may_end(text) or "\n" in text)
 
-    def write(self, state: DecodeState, piece: str, partial: bytes = b"") -> DecodeState | None:
-        """Return the state after text of the model's own, in which spaces are single and plain."""
-        if state.text[-1:].isspace() and piece.startswith(" "):
-            return None
-        if "\n" in piece and (not self.line_breaks or not state.text or "\n\n\n" in state.text[-2:] + piece):
-            return None
-        brackets = sentences.unclosed(piece, state.open_brackets) if self.style.whole_sentences else ""
-        if brackets is None or (match := self.matcher.write(state.match, piece, partial)) is None:
-            return None
-        after = DecodeState(match, brackets, state.written + 1)
-        if not piece:
-            return after
-        return None if self.style.overpunctuates(match.text) else self._preferred(state, after)
 
-    def place(self, state: DecodeState, index: int, form: str, *, glued: bool) -> DecodeState | None:
-        match = self.matcher.place(state.match, index, form, glued=glued)
-        after = match and DecodeState(match, state.open_brackets, state.written)
-        return after and self._preferred(state, after, may_repeat=not self.style.is_strict)
+class DecodingRules:
+    """Writes freely and ends on the end token, which is all that `k2s` does. The other methods add placements."""
 
-    def can_end(self, state: DecodeState) -> bool:
-        """The last line of a list needs no full stop."""
-        is_whole = not state.open_brackets and (sentences.may_end(state.text) or "\n" in state.text)
-        wants_whole = self.style.whole_sentences and self.matcher.ending is None
-        return not state.match.missing and (is_whole or not wants_whole) and self.matcher.can_end(state.match)
+    def __init__(self, table: TokenTable, settings: DecodeSettings) -> None:
+        self.table, self.settings, self.tags = table, settings, table.vocabulary.tags
+        self.eos = self.tags[pairs.EOS.kind]
+        self.matcher, self.style = PlacingMatcher(), BatchStyle(settings)
+        self.tasks: Any = None
+        self.offers: Any = None
 
-    def shortfall(self, state: DecodeState) -> float:
-        """Return the nats charged for a text that is shorter than was aimed at."""
-        return self.settings.shortfall_penalty * max(0, self.wanted_words - state.match.words)
+    def placements(self, task: Task) -> Sequence[Placement]:
+        return ()
 
-    def _word_penalty(self, state: DecodeState) -> float:
-        """Return the cost of one more word, so that a text comes to its end before a limit cuts it off."""
-        match, spare = state.match, self.matcher.spare(state.match)
-        words = min(spare.words, (spare.chars - 1) / CHARS_PER_WORD, (self.budget - state.written) * _WORDS_PER_TOKEN)
-        tightness = 1 - words / (_EASY_WORDS + len(match.missing))
-        is_short = tightness <= 0 or self.matcher.filler_words(match) or self.matcher.lacking(match).chars
-        return 0.0 if is_short else _MAX_WORD_PENALTY * min(tightness, 1)
+    def _entry(self, task: Task) -> _Tasks:
+        placements = self.placements(task)
+        keywords, forms, glued, tokens, scores_queue = zip(*placements, strict=True) if placements else [()] * 5
+        firsts = {token: column for column, token in enumerate(dict.fromkeys([own[0] for own in tokens]))}
+        return _Tasks(
+            *(task.budget, task.can_backtrack, task.line_breaks, task.wanted_words, task.credit, task.detail),
+            *(keywords, forms, list(map(operator.not_, glued)), glued, tokens, [len(own) - 1 for own in tokens]),
+            *(scores_queue, [firsts[own[0]] for own in tokens], list(firsts)),
+        )
 
-    def _write(self, state: DecodeState, token: int) -> Outcome | None:
-        piece = self.table.piece(state.match.partial, token)
-        # A last try takes no token that needs another after it, so that no hypothesis is left without a way on.
-        if piece is None or (not self.style.is_strict and (piece[1] or piece[0][-1:].isspace())):
-            return None
-        if (after := self.write(state, *piece)) is None:
-            return None
-        adds_word = after.match.words > state.match.words
-        if not adds_word and self.matcher.filler_words(after.match) > max(self.budget - after.written, 0):
-            return None
-        if claimed := None if piece[1] else self._claim(after.match):
-            return Outcome(after._replace(match=claimed), -self.credit)
-        penalty = self._word_penalty(state) if adds_word else 0.0
-        return Outcome(after, penalty + self.style.penalty(after.text, len(state.text)))
+    def admit(self, searches: Ints, tasks: Sequence[Task]) -> DecodeState:
+        self.tasks = put(self.tasks, searches, stack(list(map(self._entry, tasks))))
+        self.style.admit(searches, [task.style for task in tasks])
+        states = stack([task.start for task in tasks])
+        return states._replace(match=self.matcher.admit(searches, [task.matcher for task in tasks], states.match))
 
-    def _finishing_gain(self, state: DecodeState, of_end_token: float) -> float:
+    def identity(self, states: DecodeState) -> Ints:
+        match = states.match
+        return hashes(match.search, match.text, match.missing, match.partial, states.queued, states.met)
+
+    def banks(self, states: DecodeState) -> tuple[Ints, Ints]:
+        return -states.match.missing_count, np.zeros_like(states.written)
+
+    def _offers(self, states: DecodeState) -> Offers:
+        match, tasks, search, is_queued = states.match, self.tasks, states.match.search, states.queued > 0
+        may_move, over = ~is_queued & ~match.is_partial, states.written - tasks.budget[search]
+        is_barred = is_queued | (over >= OVERRUN_TOKENS) | self.matcher.is_full(match)
+        due = self.matcher.due(match) & may_move[:, None]
+        is_shown = tasks.is_spaced[search] | (tasks.is_glued[search] & self.matcher.may_glue(match, due)[:, None])
+        placements = is_shown & np.take_along_axis(due, tasks.keyword[search], 1)
+        rows, columns = placements.nonzero()
+        firsts, columns = np.full((len(search), tasks.firsts.shape[1]), -1), tasks.first[search[rows], columns]
+        firsts[rows, columns] = tasks.firsts[search[rows], columns]
+        return Offers(
+            is_queued,
+            may_move & (match.missing_count > 0),
+            may_move & (match.missing_count == 0),
+            np.where(is_barred, -math.inf, -_OVERRUN_PENALTY * (over >= 0)),
+            self._word_penalty(states),
+            placements,
+            firsts,
+            where(is_queued, _next_in, states.queue, states.queued, otherwise=self.eos),
+        )
+
+    def needs(self, states: DecodeState) -> Needs:
+        """The first extra token is the queue's next, or the end token. The placements' first tokens follow."""
+        offers = self.offers = self._offers(states)
+        is_own = offers.may_finish | (offers.is_queued & states.scores_queue)
+        extra = np.concatenate((np.where(is_own, offers.next_token, -1)[:, None], offers.firsts), 1)
+        # The output layer charges for a word, or bars one, so that the likeliest tokens are mostly those that go on.
+        penalty = WordPenalty(offers.word_penalty, self.table.starts_word)
+        return Needs(extra, ~offers.is_queued | states.scores_queue, penalty)
+
+    def _forced_gains(self, log_probabilities: Floats) -> Floats:
+        return log_probabilities
+
+    def _finishing_gains(self, states: DecodeState, of_end_token: Floats) -> Floats:
         return of_end_token
 
-    def _forced_gain(self, log_probability: float) -> float:
-        return log_probability
+    def _placing_gains(self, states: DecodeState, extra_logprobs: FloatRows) -> FloatRows:
+        """Return the gain of each first token, were it to start a placement."""
+        return extra_logprobs[:, 1 : 1 + self.offers.firsts.shape[1]]
 
-    def _scores_keyword(self, placement: Placement) -> bool:
-        return False
+    def moves(self, states: DecodeState, extra_logprobs: FloatRows) -> Moves:
+        """The first move feeds the queue or finishes. The placements follow, credited before they are ranked."""
+        match, tasks, search, offers = states.match, self.tasks, states.match.search, self.offers
+        own, first = extra_logprobs[:, 0], tasks.first[search]
+        is_at_end = where(offers.may_finish & ~match.in_word, sentences.ends_sentence, match.text)
+        gain = np.where(offers.may_finish, self._finishing_gains(states, own), -math.inf)
+        is_natural = (gain >= 2 * LIKELY_END) | is_at_end | (self.matcher.requests.ending[search] >= 0)
+        action = np.where(is_natural & (states.written < tasks.budget[search]), FINISH, CUT_OFF)
+        gain = np.where(offers.is_queued, np.where(states.scores_queue, self._forced_gains(own), 0.0), gain)
+        placing = np.take_along_axis(self._placing_gains(states, extra_logprobs), first, 1) + tasks.credit[search, None]
+        actions = np.tile(np.arange(-1, first.shape[1]), (len(search), 1))
+        actions[:, 0] = np.where(offers.is_queued, FORCED, action)
+        # Where a sentence is over and more are asked for, the end token's probability goes to the other tokens.
+        goes_on, free_gain = is_at_end & (match.lacking.sentences + match.lacking.chars > 0), offers.free_gain.copy()
+        free_gain[goes_on] -= np.log(np.maximum(-np.expm1(own[goes_on]), LEAST_REST))
+        return Moves(
+            np.concatenate((gain[:, None], np.where(offers.placements, placing, -math.inf)), 1),
+            np.concatenate((offers.next_token[:, None], np.take_along_axis(offers.firsts, first, 1)), 1),
+            actions,
+            free_gain,
+        )
 
-    def _ends_at_keyword(self) -> bool:
-        return False
+    def _leaves_room(self, states: DecodeState, flags: Bools) -> Bools:
+        """Return where the keywords, the shortest filler and the end of the sentence would still fit."""
+        match, search = states.match, states.match.search
+        if np.minimum(match.room.chars, match.room.words).min(initial=math.inf) == math.inf:
+            return flags
+        (chars, words), has_filler, needs_word = match.spare, match.filler_words > 0, match.last == ord(" ")
+        # After a space, a word must follow, and may be one of the filler's.
+        chars, words = chars + needs_word * (2 * has_filler - 1), words - (needs_word & ~has_filler)
+        must_close = flags & self.style.styles.whole_sentences[search] & (self.matcher.requests.ending[search] < 0)
+        brackets = where(must_close, len, states.open_brackets, otherwise=0)
+        is_tight = must_close & (chars <= brackets)
+        has_end = where(is_tight & (match.missing_count == 0), sentences.may_end, match.text)
+        return flags & (chars - is_tight * (brackets + ~has_end) >= 0) & (words >= 0)
 
-    def _claim(self, match: PartialText) -> PartialText | None:
-        return None
+    def _preferred(self, before: Texts, after: DecodeState, flags: Bools, may_repeat: Bools) -> Bools:
+        """Return the flagged states, less those to which the search would rather not go."""
+        match, style = after.match, self.style
+        is_begun = match.is_provisional & (match.last_kind == LETTER) & ~self.tasks.can_backtrack[match.search]
+        flags = self._leaves_room(after, flags & ~is_begun)
+        flags = flags & ~style.opens_badly(before, match, flags)
+        return flags & ~style.repeats(match, flags & ~may_repeat)
 
-    def _keyword_token_ids(self, state: DecodeState) -> Sequence[int]:
-        raise NotImplementedError
+    def _may_write(self, before: DecodeState, pieces: Objects, written: Written, flags: Bools) -> tuple[Bools, Objects]:
+        """Return where a piece of the model's own is in order, with single spaces, and the brackets after it."""
+        match, traits, search = before.match, written.traits, before.match.search
+        flags = flags & ~(match.after_space & traits["has_space"])
+        flags &= ~traits["has_newline"] | self.tasks.line_breaks[search]
+        flags &= ~where(flags & traits["has_newline"], _has_bad_break, match.text, pieces)
+        brackets = before.open_brackets.copy()
+        if len(marked := (flags & self.style.styles.whole_sentences[search] & ~traits["is_letters"]).nonzero()[0]):
+            brackets[marked] = list(map(sentences.unclosed, pieces[marked], brackets[marked]))
+            flags[marked] = is_given(brackets[marked])
+        return flags & ~self.style.overpunctuates(written.texts, flags & pieces.astype(bool)), brackets
 
-    def _keyword_moves(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
-        raise NotImplementedError
+    def extend(
+        self, before: DecodeState, is_own: Bools, pieces: Objects, partial: Objects, actions: Ints
+    ) -> tuple[DecodeState, Written]:
+        """Write the flagged `pieces` as the model's own, and make the placements that `actions` has from 0 on."""
+        match, tasks, search = before.match, self.tasks, before.match.search
+        is_placing, cells = actions >= 0, (search, np.maximum(actions, 0))
+        keywords, forms, glued = tasks.keyword[cells], tasks.form[cells], tasks.is_glued[cells]
+        is_placing = self.matcher.may_place(match, is_placing, keywords, forms, glued)
+        pieces = np.where(is_placing, forms, pieces)
+        pieces[is_placing & ~glued] = " " + forms[is_placing & ~glued]
+        written = self.matcher.write(match, pieces, partial, is_own | is_placing)
+        is_placed = self.matcher.claim_placed(written.texts, written.allowed & is_placing, keywords, forms)
+        is_written, brackets = self._may_write(before, pieces, written, written.allowed & is_own)
+        after = DecodeState(
+            written.texts,
+            brackets,
+            before.written + is_own,
+            np.where(is_placed, tasks.tokens[cells], before.queue),
+            np.where(is_placed, tasks.queued[cells], before.queued),
+            np.where(is_placed, tasks.scores_queue[cells], before.scores_queue),
+            before.met.copy(),
+            actions == CUT_OFF,
+        )
+        is_unchanged = is_written & ~pieces.astype(bool)
+        may_repeat = is_placed & ~self.style.styles.is_strict[search]
+        allowed = is_unchanged | self._preferred(match, after, is_placed | (is_written & ~is_unchanged), may_repeat)
+        return after, written._replace(allowed=allowed)
+
+    def can_end(self, states: DecodeState, flags: Bools) -> Bools:
+        match = states.match
+        wants_whole = self.style.styles.whole_sentences[match.search] & (self.matcher.requests.ending[match.search] < 0)
+        flags = flags & where(flags & wants_whole, _may_end, match.text, states.open_brackets, otherwise=True)
+        return self.matcher.can_end(match, flags)
+
+    def shortfall(self, states: DecodeState) -> Floats:
+        """Return the nats charged for a text that is shorter than was aimed at."""
+        lacking = self.tasks.wanted_words[states.match.search] - states.match.words
+        return self.settings.shortfall_penalty * np.maximum(lacking, 0)
+
+    def _word_penalty(self, states: DecodeState) -> Floats:
+        """Return the cost of one more word, so that a text comes to its end before a limit cuts it off."""
+        match, (chars, words) = states.match, states.match.spare
+        tokens = self.tasks.budget[match.search] - states.written
+        words = np.minimum(np.minimum(words, (chars - 1) / CHARS_PER_WORD), tokens * _WORDS_PER_TOKEN)
+        tightness = np.minimum(np.maximum(1 - words / (_EASY_WORDS + match.missing_count), 0), 1)
+        penalty = _MAX_WORD_PENALTY * tightness * (match.filler_words + match.lacking.chars == 0)
+        return np.where((match.filler_words == 0) & (match.room.words - match.missing_words < 1), BARRED, penalty)
+
+    def _is_barred(self, before: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Bools:
+        """Return where a token may not be written as the model's own, since a move stands for it."""
+        return np.zeros(len(rows), bool)
+
+    def _claim_spelt(self, texts: Texts, flags: Bools) -> Bools:
+        return np.zeros(len(flags), bool)
+
+    def apply(self, states: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Outcomes:
+        before = take(states, rows)
+        tasks, search, is_token = self.tasks, before.match.search, (actions == FREE) | (actions == WRITE)
+        is_token &= ~self._is_barred(before, rows, tokens, actions)
+        pieces, partial = self.table.pieces(self.table.piece, before.match.partial, tokens, is_token)
+        is_own = pieces.astype(bool) | partial.astype(bool)
+        after, written = self.extend(before, is_own, pieces, partial, actions)
+        match, allowed = after.match, written.allowed
+        adds_word = match.words > before.match.words
+        # A last try takes no token that needs another after it, so that no hypothesis is left without a way on.
+        is_open_ended = match.is_partial | match.after_space | (match.chars == 0)
+        is_late = ~adds_word & (match.filler_words > np.maximum(tasks.budget[search] - after.written, 0))
+        allowed &= ~(is_own & (is_late | (is_open_ended & ~self.style.styles.is_strict[search])))
+        is_spelt = self._claim_spelt(match, allowed & is_own & ~match.is_partial)
+        is_plain = allowed & is_own & ~is_spelt
+        penalty = self.style.penalty(before.match, written, is_plain) - tasks.credit[search] * is_spelt
+        is_charged = (actions == FREE) & self.table.starts_word.take(tokens, mode="clip")
+        penalty += self.offers.word_penalty[rows] * (1.0 * (is_plain & adds_word) - is_charged)
+        is_forced, done = actions == FORCED, actions <= FINISH
+        if done.any():
+            allowed |= self.can_end(before, done)
+            penalty += self.shortfall(before) * done
+        return Outcomes(after._replace(queued=after.queued - is_forced), allowed | is_forced, penalty, done)

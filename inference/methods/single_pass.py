@@ -1,18 +1,20 @@
 """Single-pass IPS: one left-to-right search, which is fed each keyword when its segment ends."""
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from keystitch.config.generate import DecodeSettings
+from keystitch.inference.matching.batch import indices_of
+from keystitch.inference.matching.columns import Bools, FloatRows, Floats, IntRows, Ints, padded
+from keystitch.inference.matching.tokens import TokenTable
 from keystitch.inference.methods.builder import SearchBuilder
 from keystitch.inference.methods.forced_keywords import ForcedKeywordRules
-from keystitch.inference.methods.rules import _LEAST_REST, _WRITE, DecodeState, Placement
+from keystitch.inference.methods.rules import LEAST_REST, WRITE, DecodeState
+from keystitch.inference.search.cohorts import Needs
 from keystitch.inference.search.scheduler import Finished, Job
-from keystitch.inference.search.selection import Banks, Move, Outcome
-from keystitch.models.datastore import Neighbours
+from keystitch.inference.search.selection import FREE, Banks, Moves
 from keystitch.text import pairs
 
 #: The most that a keyword's own tokens may count against placing it. A strange one must not be put off for ever.
@@ -21,113 +23,121 @@ _MAX_SURPRISE = 5.0
 _LEAST_SHARE = 0.02
 
 
-def _log_sigmoid(odds: float) -> float:
-    return min(odds, 0) - math.log1p(math.exp(-abs(odds)))
+def _log_sigmoid(odds: Floats) -> Floats:
+    return -np.logaddexp(0, -odds)
 
 
-@dataclass
+def _with_writes(moves: Moves, gains: FloatRows, tokens: IntRows) -> Moves:
+    """Add moves that write these tokens as the model's own. A token of -1 is none."""
+    return moves._replace(
+        gains=np.concatenate((moves.gains, np.where(tokens >= 0, gains, -math.inf)), 1),
+        tokens=np.concatenate((moves.tokens, tokens), 1),
+        actions=np.concatenate((moves.actions, np.full(tokens.shape, WRITE)), 1),
+    )
+
+
 class SinglePass(ForcedKeywordRules):
     """The end mark says when a segment is over. The keyword's first token says how well it fits, and which one."""
 
-    max_surprise: float = _MAX_SURPRISE
-    """The most that a keyword's first token counts against placing it."""
+    def __init__(self, table: TokenTable, settings: DecodeSettings, max_surprise: float) -> None:
+        """`max_surprise` is the most that a keyword's first token counts against placing it."""
+        super().__init__(table, settings)
+        self.max_surprise = max_surprise
 
-    def _keyword_token_ids(self, state: DecodeState) -> Sequence[int]:
-        return [self.vocabulary.tags[pairs.END.kind], *self._placements(state.match)[0]]
+    def _scores_keyword(self, forms: Sequence[str]) -> bool:
+        """The rest of a keyword is certain, unless alternatives may part ways there."""
+        return len(forms) > 1
 
-    def _keyword_moves(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
-        firsts, placements = self._placements(state.match)
-        mark, fits = _log_sigmoid(extra_logprobs[0]), extra_logprobs[1 : len(firsts) + 1]
-        best = max(fits)
-        fit = best + math.log(sum(math.exp(value - best) for value in fits))
-        gain = mark + self.settings.keyword_weight * max(fit - mark, -self.max_surprise)
-        moves = [Move(gain + fits[first] - fit, firsts[first], placement) for first, placement in placements]
+    def _forced_gains(self, log_probabilities: Floats) -> Floats:
+        return np.maximum(log_probabilities, -_MAX_SURPRISE)
+
+    def needs(self, states: DecodeState) -> Needs:
+        needs = super().needs(states)
+        needs.extra_token_ids[self.offers.may_place, 0] = self.tags[pairs.END.kind]
+        return needs
+
+    def _fits(self, extra_logprobs: FloatRows) -> tuple[Floats, FloatRows, Floats]:
+        """Return the log-probabilities of the end mark, of each first token, and of any of those tokens."""
+        firsts = self.offers.firsts
+        fits = extra_logprobs[:, 1 : 1 + firsts.shape[1]]
+        offered = np.where(firsts >= 0, fits, -1e30)
+        best = offered.max(1)
+        return _log_sigmoid(extra_logprobs[:, 0]), fits, best + np.log(np.exp(offered - best[:, None]).sum(1))
+
+    def _placing_gains(self, states: DecodeState, extra_logprobs: FloatRows) -> FloatRows:
+        mark, fits, fit = self._fits(extra_logprobs)
+        surprise = np.maximum(fit - mark, -self.max_surprise)
+        return (mark + self.settings.keyword_weight * surprise - fit)[:, None] + fits
+
+    def moves(self, states: DecodeState, extra_logprobs: FloatRows) -> Moves:
         # A first token's probability is mostly that of placing the keyword. Only the rest is for writing another word
         # that starts alike, or else the search would begin keywords and wander off in the middle of them.
-        if (free_token_penalty := self.free_token_penalty(state)) < math.inf:
-            rest = math.log(max(1 - math.exp(min(mark - fit, 0)), _LEAST_SHARE)) - free_token_penalty
-            moves += [Move(value + rest, token, _WRITE) for token, value in zip(firsts, fits, strict=True)]
-        return moves
+        mark, fits, fit = self._fits(extra_logprobs)
+        rest = np.log(np.maximum(1 - np.exp(np.minimum(mark - fit, 0)), _LEAST_SHARE)) + self.offers.free_gain
+        return _with_writes(super().moves(states, extra_logprobs), fits + rest[:, None], self.offers.firsts)
 
-    def apply(self, state: DecodeState, token: int, action: Any) -> Outcome | None:
-        if (
-            action is None
-            and state.match.missing
-            and not state.match.partial
-            and token in self._placements(state.match)[0]
-        ):
-            return None
-        return super().apply(state, token, None if action is _WRITE else action)
-
-    def _scores_keyword(self, placement: Placement) -> bool:
-        """The rest of a keyword is certain, unless alternatives may part ways there."""
-        return len(self.matcher.keywords[placement.keyword]) > 1
-
-    def _forced_gain(self, log_probability: float) -> float:
-        return max(log_probability, -_MAX_SURPRISE)
+    def _is_barred(self, before: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Bools:
+        return ((actions == FREE) & self._is_first(rows, tokens)) | super()._is_barred(before, rows, tokens, actions)
 
 
-@dataclass
 class Retrieving(SinglePass):
-    """Under a mixture of the network's distribution and that of the datastore's sentences."""
+    """Under a mixture of the network's distribution and that of the datastore's sentences.
 
-    neighbours: Neighbours = field(kw_only=True)
+    A task's detail gives the datastore's tokens and their probabilities, after a text that lacks some keywords.
+    """
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._predictions: dict[Hashable, dict[int, float]] = {}
+    def _retrieved(self, states: DecodeState) -> list[dict[int, float]]:
+        match, is_free = states.match, (states.queued == 0) & ~states.match.is_partial
+        texts = np.where((match.chars > 0) | (states.written > 0), " " + match.text, "")  # a text drops its first space
+        entries = zip(self.tasks.detail[match.search], texts, match.missing.tolist(), is_free, strict=True)
+        return [predict(text, indices_of(missing)) if free else {} for predict, text, missing, free in entries]
 
-    def _retrieved(self, state: DecodeState) -> dict[int, float]:
-        if state.queue or state.match.partial:
-            return {}
-        text = f" {state.text}" if state.text or state.written else ""  # a draft drops the space that it starts with
-        if (key := (text, state.match.missing)) not in self._predictions:
-            tokens, next_keywords = self.vocabulary.encode(text), self.matcher.due(state.match)
-            self._predictions[key] = self.neighbours.predict(tokens, next_keywords, self.settings.datastore_weight)
-        return self._predictions[key]
+    def needs(self, states: DecodeState) -> Needs:
+        """The retrieved tokens follow the others. One that is among those keeps its column there."""
+        needs, retrieved = super().needs(states), self._retrieved(states)
+        self._tokens = padded([list(own) for own in retrieved], np.int64, -1)
+        shares = padded([list(own.values()) for own in retrieved], np.float64)
+        is_same = needs.extra_token_ids[:, :, None] == self._tokens[:, None]
+        self._others = np.where(is_same.any(1), -1, self._tokens)
+        self._shares = np.concatenate(((is_same * shares[:, None]).sum(2), shares), 1)
+        self._rest = np.log1p(-shares.sum(1))
+        return needs._replace(extra_token_ids=np.concatenate((needs.extra_token_ids, self._others), 1))
 
-    def extra_token_ids(self, state: DecodeState) -> Sequence[int]:
-        own = super().extra_token_ids(state)
-        return [*own, *(token for token in self._retrieved(state) if token not in own)]
-
-    def _mixed(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[float]:
-        """The extra tokens' log-probabilities, as the mixture has them."""
-        retrieved = self._retrieved(state)
-        rest = math.log1p(-sum(retrieved.values()))
-        mixed = [
-            math.log(math.exp(value + rest) + retrieved[token]) if token in retrieved else value + rest
-            for token, value in zip(self.extra_token_ids(state), extra_logprobs, strict=False)
-        ]
-        if retrieved and state.match.missing:  # the first is the end mark's log-odds
-            placing = sum(retrieved.get(token, 0.0) for token in self._placements(state.match)[0])
-            mark = np.logaddexp(_log_sigmoid(extra_logprobs[0]) + rest, math.log(placing) if placing else -math.inf)
-            mixed[0] = float(mark) - math.log(max(-math.expm1(mark), _LEAST_REST))
+    def _mixed(self, extra_logprobs: FloatRows) -> FloatRows:
+        """Return the extra tokens' log-probabilities, as the mixture has them."""
+        shares, own = self._shares, 1 + self.offers.firsts.shape[1]
+        with np.errstate(divide="ignore"):
+            mixed = np.logaddexp(extra_logprobs[:, : shares.shape[1]] + self._rest[:, None], np.log(shares))
+            mark = np.logaddexp(_log_sigmoid(extra_logprobs[:, 0]) + self._rest, np.log(shares[:, 1:own].sum(1)))
+        odds = mark - np.log(np.maximum(-np.expm1(mark), LEAST_REST))  # the first is the end mark's log-odds
+        mixed[:, 0] = np.where(self.offers.may_place & (self._rest < 0), odds, mixed[:, 0])
         return mixed
 
-    def free_token_bonus(self, state: DecodeState, extra_logprobs: Sequence[float]) -> float:
-        bonus = 0.0 if state.match.missing else super().free_token_bonus(state, self._mixed(state, extra_logprobs))
-        return bonus + math.log1p(-sum(self._retrieved(state).values()))
+    def moves(self, states: DecodeState, extra_logprobs: FloatRows) -> Moves:
+        mixed = self._mixed(extra_logprobs)
+        moves = super().moves(states, mixed)
+        moves = _with_writes(moves, mixed[:, -self._others.shape[1] :] + moves.free_gain[:, None], self._others)
+        return moves._replace(free_gain=moves.free_gain + self._rest)
 
-    def moves(self, state: DecodeState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
-        mixed, own = self._mixed(state, extra_logprobs), len(super().extra_token_ids(state))
-        moves = super().moves(state, mixed)
-        if (penalty := self.free_token_penalty(state) - super().free_token_bonus(state, mixed)) == math.inf:
-            return moves
-        others = zip(self.extra_token_ids(state)[own:], mixed[own:], strict=True)
-        return [*moves, *(Move(value - penalty, token, _WRITE) for token, value in others)]
-
-    def apply(self, state: DecodeState, token: int, action: Any) -> Outcome | None:
+    def _is_barred(self, before: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Bools:
         """A retrieved token is offered as a move, with its whole probability."""
-        return None if action is None and token in self._retrieved(state) else super().apply(state, token, action)
+        is_retrieved = (actions == FREE) & (self._tokens[rows] == tokens[:, None]).any(1)
+        return is_retrieved | super()._is_barred(before, rows, tokens, actions)
 
 
 def search(builder: SearchBuilder) -> Job[list[Finished]]:
+    model, matcher, neighbours = builder.model, builder.matcher, None
+    encode = model.layout.vocabulary.encode
+    if model.datastore and matcher.keywords:
+        spellings = [[encode(gap + word) for word in words for gap in (" ", "")] for words in matcher.keywords]
+        neighbours = model.datastore.retrieve(spellings)
+
+    def predict(text: str, missing: tuple[int, ...]) -> dict[int, float]:
+        assert neighbours
+        due = matcher.due(matcher.start._replace(missing=missing))
+        return neighbours.predict(encode(text), due, model.settings.datastore_weight)
+
+    kind = Retrieving if neighbours else SinglePass
     # Banks see to it that a strange keyword is placed, so it can be charged in full, and lands where it fits best.
-    details: dict[str, Any] = {"max_surprise": math.inf} if isinstance(builder.selector, Banks) else {}
-    kind: type[SinglePass] = SinglePass
-    if (datastore := builder.model.datastore) and builder.matcher.keywords:
-        encode = builder.model.layout.vocabulary.encode
-        spellings = [[encode(gap + word) for word in words for gap in (" ", "")] for words in builder.matcher.keywords]
-        if neighbours := datastore.retrieve(spellings):
-            kind, details = Retrieving, details | {"neighbours": neighbours}
-    return (yield [builder.build(kind, builder.listed(), **details)])[0]
+    rules = model.rules(kind, math.inf if isinstance(builder.selector, Banks) else _MAX_SURPRISE)
+    return (yield [builder.build(kind, builder.listed(), detail=predict)._replace(rules=rules)])[0]

@@ -1,27 +1,40 @@
-"""How `guided` chooses among a step's tokens: as the model would by itself, or steered towards the missing keywords."""
+"""The second search of `guided`: a beam that is steered towards the missing keywords."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import regex
-from numpy.typing import NDArray
 
-from keystitch.constraints.base import CHARS_PER_WORD, UNLIMITED
+from keystitch.constraints.base import CHARS_PER_WORD
 from keystitch.inference.engines.base import LIKELY_END
-from keystitch.inference.matching.planner import GuidedState, Mask, Planner
-from keystitch.inference.matching.tokens import Tokens
+from keystitch.inference.matching.batch import Texts
+from keystitch.inference.matching.columns import (
+    Bools,
+    FloatRows,
+    Floats,
+    Ints,
+    Objects,
+    concatenate,
+    is_given,
+    put,
+    stack,
+    take,
+    where,
+)
+from keystitch.inference.matching.planner import GuidedState, Plan
+from keystitch.inference.methods.greedy_pass import Draft
+from keystitch.inference.methods.guided_rules import CUT_SHORT, TOP_TOKENS, UNLIKELY, Candidates, GuidedRules
 from keystitch.inference.runner.scores import Scores
-from keystitch.inference.search.selection import Hypothesis, Move, Options, Outcome, Rules, Sampler
+from keystitch.inference.search import groups
+from keystitch.inference.search.cohorts import Ending, Hypotheses
+from keystitch.inference.search.ranking import Children, Ranked
+from keystitch.inference.search.selection import Sampler
 from keystitch.text import sentences
 
-#: Of each hypothesis, this many of the likeliest tokens are considered, beside the steps towards keywords.
-TOP_TOKENS = 12
-
-#: All of the following are in nats. In a draft, for going on with a keyword that the model has begun.
-_COMPLETION_CREDIT = 3.0
+#: All of the following are in nats.
 #: A keyword's credit is what it would have cost at its best place in the draft, and this much, within these limits.
 _EXTRA_CREDIT, _LEAST_CREDIT, _MOST_CREDIT = 2.0, 3.0, 9.0
 #: The credit rises by this for each halving of the room that a missing keyword has.
@@ -31,19 +44,11 @@ _MANY_KEYWORDS, _PACE = 9, 1.5
 #: For a keyword right after another, where they are many or in a fixed order. A model would go on to copy the list.
 _LISTING = 6.0
 #: A hypothesis that is this far behind the best one is dropped.
-_MARGIN = 7.0
-#: For what a model would not write by itself: `a English`, a sentence in lower case, `there` because `the` is avoided.
-_UNGRAMMATICAL = 8.0
-#: For starting with anything but a word.
-_OPENING_QUOTE = 3.0
+MARGIN = 7.0
 #: For ending what should be the last sentence while a keyword is missing, which could then only be tacked on.
 _EARLY_END_PENALTY = 4.0
-#: Near a bound, a text may end after any sentence for this much, or after any word for this and its full stop's cost.
-_CUT_SHORT = 1.5
 #: For a text that is cut off, so that it neither wins nor ends the search.
 _CUT_OFF_PENALTY = 50.0
-#: Below this log-probability, a token is not the model's own choice.
-_UNLIKELY = -4.0
 _WORDS_PER_KEYWORD, _WORDS_PER_TOKEN, _LEAD = 3, 0.7, 0.05
 #: Tokens that a hypothesis is assumed to get for nothing, in judging whether it could still beat a finished text.
 _LOOKAHEAD_TOKENS = 6
@@ -51,404 +56,227 @@ _KEPT_TEXTS = 4
 #: Keywords are to be placed within this share of a bound, which leaves room to end the sentence.
 _LAST_KEYWORD_AT = 0.85
 _NO_WORD = regex.compile(r"[^\p{L}\p{N}]*(?:and)?")
-_LAST_ARTICLE = regex.compile(r"(?r)(?<![\w'’-])[Aa]n?$")
 
 
-class GuidedRules:
-    """What the scheduler asks of a method. Only the log-probabilities to fetch matter; the selectors do the rest."""
+class _Course(NamedTuple):
+    """What is expected of each search, and the best texts that it has."""
 
-    def __init__(self, planner: Planner, end_tokens: Sequence[int]) -> None:
-        self.planner, self.end_tokens = planner, end_tokens
-        self.articles = [(planner.table.spell(word) or (-1,))[-1] for word in (" a", " an")]
-        self.full_stop = (planner.table.spell(".") or end_tokens)[0]
-        self._fixed = [self.full_stop, *end_tokens]
-        #: The most that placing each keyword can be charged, beside what the model says.
-        self.charges = np.zeros(len(planner.paths))
-
-    def extra_token_ids(self, state: GuidedState) -> Sequence[int]:
-        """A full stop, the end tokens, and the steps towards keywords."""
-        return [*self._fixed, *self.planner.steps(state)["token"].tolist()]
-
-    def free_token_penalty(self, state: GuidedState) -> float:
-        return 0.0
-
-    def free_token_bonus(self, state: GuidedState, extra_logprobs: Sequence[float]) -> float:
-        return 0.0
-
-    def moves(self, state: GuidedState, extra_logprobs: Sequence[float]) -> Sequence[Move]:
-        return ()
-
-    def apply(self, state: GuidedState, token: int, action: Any) -> Outcome | None:
-        accepted = self.planner.advance(state, token)
-        return accepted and Outcome(*accepted)
-
-    def identity(self, state: GuidedState) -> tuple[str, bytes]:
-        return state.text, state.match.partial
-
-    def kind(self, state: GuidedState) -> Hashable:
-        """What a text has achieved and is about to. The beam keeps places for texts that differ in it."""
-        return state.missing, frozenset(progress.path.keyword for progress in state.under_way)
-
-    def bank(self, state: GuidedState) -> int:
-        return -len(state.missing)
-
-    def sub_bank(self, state: GuidedState) -> int:
-        return 0
-
-
-class _Candidates(NamedTuple):
-    """One hypothesis's: the model's own tokens, likeliest first, and then the steps towards keywords."""
-
-    hypothesis: Hypothesis
-    tokens: Tokens
-    values: NDArray[np.float64]
-    """Log-probabilities, less the penalties that stay in the score."""
-    noise: NDArray[np.float64]
-    steps: NDArray[np.void]
-    mask: Mask
-    end: float
-    full_stop: float
-    wants_to_end: bool
-    """Whether the model's first choice is the end of the text."""
-    could_end: bool
-    """Whether an end or a full stop is likely here."""
-
-    @property
-    def free(self) -> int:
-        return len(self.tokens) - len(self.steps)
-
-    @property
-    def top_token_over_budget(self) -> bool:
-        """Whether a bound keeps the model from its first choice."""
-        return bool(self.mask.is_open[0] and not self.mask.has_room[0])
+    sampler: Objects
+    width: Ints
+    margin: Floats
+    keywords: Ints
+    credits: FloatRows
+    charges: FloatRows
+    most_words: Floats
+    expected_words: Floats
+    expected_sentences: Floats
+    kept: Objects = ()
+    """The scores of its best finished texts, best first."""
+    best: Floats = -math.inf
+    worst: Floats = -math.inf
+    """The score that a further text must beat to be kept."""
+    has_cut_off: Bools = False
 
 
 @dataclass
-class _Selector:
-    rules: GuidedRules
-    sampler: Sampler | None
-
-    def _noise(self, size: int, *position: int) -> NDArray[np.float64]:
-        """Ranking by log-probability and this is a draw at the temperature (the Gumbel-max trick)."""
-        if self.sampler is None:
-            return np.zeros(size)
-        return self.sampler.temperature * np.random.default_rng([*self.sampler.seed, *position]).gumbel(size=size)
-
-    def _own_tokens(self, option: Options, scores: Scores, count: int | None) -> tuple[Any, Any, Any]:
-        if self.sampler is None and count:
-            values = np.array(scores.top_values[option.row][:count])
-            return np.array(scores.top_tokens[option.row][:count]), values, np.zeros(len(values))
-        values, tokens = scores.whole(option.row)
-        noise = self._noise(len(values), option.hypothesis.length, option.hypothesis.token)
-        if self.sampler and self.sampler.top_p < 1 and count:
-            order = np.argsort(-values, kind="stable")
-            weights = np.exp((values[order] - values[order[0]]) / self.sampler.temperature).cumsum()
-            noise[order[np.searchsorted(weights, self.sampler.top_p * weights[-1]) + 1 :]] -= 1000
-        best = np.argsort(-(values + noise), kind="stable")[:count]
-        return tokens[best], values[best].astype(float), noise[best]
-
-    def _candidates(self, option: Options, scores: Scores, count: int | None = TOP_TOKENS) -> _Candidates:
-        planner, state = self.rules.planner, option.hypothesis.state
-        steps, ends = planner.steps(state), len(self.rules.end_tokens)
-        extra_logprobs = np.array(scores.extra_logprobs[option.row][: 1 + ends + len(steps)])
-        free, values, noise = self._own_tokens(option, scores, count)
-        mask, of_steps = planner.mask(state, free, steps), extra_logprobs[1 + ends :]
-        mask.is_open[: len(free)] &= ~np.isin(free, self.rules.end_tokens)
-        is_forced = steps["is_first"] & (of_steps < _UNLIKELY / 2)
-        if article := _LAST_ARTICLE.match(state.text):
-            of_steps -= _UNGRAMMATICAL * (
-                is_forced & (steps["article"] != "") & (steps["article"] != article[0].lower())
-            )
-        elif sentences.is_at_start(state.text, len(state.text)):
-            of_steps -= _UNGRAMMATICAL * (is_forced & steps["is_lower"])
-        if not state.text:  # or a model would often put its whole reply in quotes
-            values -= _OPENING_QUOTE * ~mask.traits["has_word"][: len(free)]
-        if state.match.is_provisional:
-            values -= _UNGRAMMATICAL * (values < _UNLIKELY / 2)
-        tokens, noise = np.concatenate((free, steps["token"])), np.pad(noise, (0, len(steps)))
-        end = float(np.logaddexp.reduce(extra_logprobs[1 : 1 + ends]))
-        full_stop = float(extra_logprobs[0])
-        # After a digit, a full stop may be a decimal point.
-        full_stop_ends = not state.text[-1:].isdigit()
-        is_phrase = planner.request.is_phrase and full_stop_ends
-        wants_to_end = tokens[0] in self.rules.end_tokens or (is_phrase and tokens[0] == self.rules.full_stop)
-        is_likely = end >= LIKELY_END or (full_stop >= LIKELY_END and full_stop_ends)
-        could_end = is_likely and not sentences.is_dangling(state.text, planner.request.language)
-        end, values = max(end, full_stop) if is_phrase else end, np.concatenate((values, of_steps))
-        return _Candidates(
-            option.hypothesis, tokens, values, noise, steps, mask, end, full_stop, wants_to_end, could_end
-        )
-
-    def _with_history(self, candidates: _Candidates, place: int, state: GuidedState) -> GuidedState:
-        """Note in a child's state whether its token was forced, and whether its parent could have ended."""
-        before, value = candidates.hypothesis.state, candidates.values[place]
-        is_forced = before.is_forced or (place >= candidates.free and value < _UNLIKELY / 2)
-        is_space = not state.text[len(before.text) :].strip()
-        is_stop = candidates.could_end and not before.text[-1:].isspace() and not sentences.ends_sentence(before.text)
-        return state._replace(
-            is_forced=is_forced and any(progress.path.keyword in state.missing for progress in state.under_way),
-            is_cut_off=before.is_cut_off if is_space else bool(value + candidates.noise[place] < LIKELY_END),
-            stops=(*before.stops, len(before.text)) if is_stop else before.stops,
-        )
-
-    def _is_cut_off(self, candidates: _Candidates, closing: str) -> bool:
-        """Return whether ending the text here with `closing` would stop the model in the middle of it."""
-        state, planner = candidates.hypothesis.state, self.rules.planner
-        if planner.matcher.ending is not None and not closing:
-            return False
-        if planner.is_out_of_tokens(state) and candidates.end < LIKELY_END:
-            return True
-        if not sentences.ends_sentence(state.text.rstrip()):
-            return not candidates.could_end
-        goes_on = candidates.mask.traits["joins"][0] and state.text.endswith(".")  # as after the stop in `2.5`
-        return state.is_cut_off or bool(goes_on and candidates.end < LIKELY_END)
-
-    def _children(
-        self, all_candidates: Sequence[_Candidates], keys: Sequence[Any]
-    ) -> Iterator[tuple[float, Hypothesis]]:
-        """Best key first. The matcher reads the string only for those that are asked for."""
-        parents = np.repeat(np.arange(len(keys)), list(map(len, keys)))
-        places, flat = np.concatenate([np.arange(len(own)) for own in keys]), np.concatenate(keys)
-        charged: list[tuple[float, Hypothesis]] = []
-        seen: set[tuple[int, int]] = set()
-        for index in np.argsort(-flat, kind="stable")[: np.isfinite(flat).sum()].tolist():
-            while charged and charged[-1][0] >= flat[index]:
-                yield charged.pop()
-            parent, place = int(parents[index]), places[index]
-            candidates = all_candidates[parent]
-            token, before = int(candidates.tokens[place]), candidates.hypothesis
-            if (parent, token) in seen:
-                continue
-            seen.add((parent, token))
-            if outcome := self.rules.apply(before.state, token, None):
-                state = self._with_history(candidates, place, outcome.state)
-                score = before.score + float(candidates.values[place]) - outcome.penalty
-                charged.append(
-                    (flat[index] - outcome.penalty, Hypothesis(score, before.length + 1, state, token, parent))
-                )
-                charged.sort(key=lambda entry: entry[0])
-        yield from reversed(charged)
-
-    def _finished(self, candidates: _Candidates, closing: str, gain: float) -> Hypothesis | None:
-        before = candidates.hypothesis
-        state = self.rules.planner.finish(before.state, closing)
-        state = state and state._replace(is_cut_off=self._is_cut_off(candidates, closing))
-        return state and Hypothesis(before.score + gain, before.length + 1, state, 0, 0, True)
-
-
-@dataclass
-class GreedyPass(_Selector):
-    """The model's own text, greedy or sampled, less the words that it must avoid. It is given up if it falls short.
-
-    What it learns on the way is for the search that follows.
-    """
-
-    width: int = 1
-    best_fits: dict[int, float] = field(default_factory=dict)
-    """Each keyword's highest log-probability of being started."""
-    last: GuidedState | None = None
-    _last_end: Hypothesis | None = None
-
-    @property
-    def ran_out_of_tokens(self) -> bool:
-        return self.last is not None and self.rules.planner.is_out_of_tokens(self.last)
-
-    def _note(self, candidates: _Candidates) -> None:
-        self.last = candidates.hypothesis.state
-        firsts = candidates.steps["is_first"] & (candidates.steps["share"] > 0)
-        for keyword, value in zip(
-            candidates.steps["keyword"][firsts].tolist(),
-            candidates.values[candidates.free :][firsts].tolist(),
-            strict=True,
-        ):
-            self.best_fits[keyword] = max(value, self.best_fits.get(keyword, -math.inf))
-
-    def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
-        if not options[0].hypothesis.length:
-            self.best_fits, self._last_end = {}, None
-        beam, planner = [self._candidates(option, scores) for option in options], self.rules.planner
-        candidates = next((one for one in beam if not one.hypothesis.state.match.is_provisional), beam[0])
-        state, wants_to_end = candidates.hypothesis.state, candidates.wants_to_end
-        self._note(candidates)
-        keys = []
-        for one in beam:
-            is_begun = np.pad(~one.steps["is_first"], (one.free, 0))
-            is_open = one.mask.is_open & one.mask.has_room & (is_begun | (np.arange(len(is_begun)) < one.free))
-            key = one.hypothesis.score + one.values + one.noise + _COMPLETION_CREDIT * is_begun
-            keys.append(np.where(is_open, key, -math.inf))
-        closing, is_at_end = planner.closing(state), sentences.ends_sentence(state.text.rstrip())
-        has_ending = planner.matcher.ending is not None and closing == ""
-        may_end = (
-            wants_to_end or is_at_end or has_ending or (candidates.could_end and planner.request.most != UNLIMITED)
-        )
-        if (
-            closing is not None
-            and may_end
-            and (finished := self._finished(candidates, closing, max(candidates.end, -_CUT_SHORT)))
-        ):
-            if wants_to_end or has_ending:
-                return [finished]
-            self._last_end = finished
-        children: list[Hypothesis] = []
-        if not candidates.top_token_over_budget and not (
-            wants_to_end and state.missing and not planner.matcher.lacking(state.match).words
-        ):
-            for _, child in self._children(beam, keys):
-                children.append(child)  # one that is provisional may come to nothing, so the runner-up goes on too
-                if not child.state.match.is_provisional:
-                    break
-        if children or not (last := self._last_end):
-            return children
-        return [last._replace(state=last.state._replace(is_cut_off=last.state.is_cut_off or self.ran_out_of_tokens))]
-
-
-@dataclass
-class Steering(_Selector):
+class Steering:
     """A beam that ranks a text by its log-probability less the expected cost of the keywords that it lacks."""
 
+    plan: Plan
+    sampler: Sampler | None
     width: int
-    draft: GreedyPass | None
-    length_penalty: float
-    margin: float = _MARGIN
-    _best: list[float] = field(default_factory=list)
-    _has_cut_off: bool = False
+    draft: Draft | None
+    margin: float
+    charges: list[float] = field(init=False)
+    """The most that placing each keyword can be charged, beside what the model says."""
 
     def __post_init__(self) -> None:
-        planner, draft = self.rules.planner, self.draft
-        request, count = planner.request, len(planner.paths)
-        fits = np.array(
-            [draft.best_fits.get(index, -_LEAST_CREDIT) if draft else -_LEAST_CREDIT for index in range(count)]
-        )
-        self._credits = np.clip(_EXTRA_CREDIT - fits, _LEAST_CREDIT, _MOST_CREDIT)
-        self._most_words = min(request.most.in_words, planner.budget * _WORDS_PER_TOKEN)
-        last = draft.last if draft else None
-        natural = (
-            last.match.words + _WORDS_PER_KEYWORD * len(last.missing) if last else 2 * _WORDS_PER_KEYWORD * (count + 1)
-        )
-        if count >= _MANY_KEYWORDS:  # a long text gains little from a wide beam
-            natural, self.width = max(natural, 2 * _WORDS_PER_KEYWORD * count), max(self.width // 2, 1)
-        self._expected_words = max(
-            min(
-                max(natural, request.least.words, request.least.chars / CHARS_PER_WORD),
-                _LAST_KEYWORD_AT * self._most_words,
-            ),
-            1,
-        )
-        has_ended = last is not None and sentences.ends_sentence(last.text.rstrip())
-        self._expected_sentences = (
-            sentences.count_sentences(last.text, request.language)
-            if last and has_ended and count < _MANY_KEYWORDS
-            else math.inf
-        )
+        self.charges = [0.0] * len(self.plan.matcher.keywords)
+        if len(self.charges) >= _MANY_KEYWORDS:  # a long text gains little from a wide beam
+            self.width = max(self.width // 2, 1)
 
-    def _current_credits(self, leader: GuidedState) -> NDArray[np.float64]:
-        """One set for the whole beam, or its hypotheses could not be compared."""
-        count = len(self._credits)
-        room = max(1 - leader.match.words / self._expected_words, 0.02) * count / max(len(leader.missing), 1)
-        pressure = _PRESSURE * max(-math.log2(room or 1), 0)
+    def selection(self, rules: GuidedRules) -> "_SteeredSelection":
+        return _SteeredSelection(rules)
+
+    def course(self) -> _Course:
+        plan, draft, count = self.plan, self.draft, len(self.charges)
+        fits = [
+            fit if fit > -math.inf else -_LEAST_CREDIT
+            for fit in (draft.best_fits[:count] if draft else [-math.inf] * count)
+        ]
+        credits = [min(max(_EXTRA_CREDIT - fit, _LEAST_CREDIT), _MOST_CREDIT) for fit in fits]
+        request = plan.matcher.request
+        most = min(request.most.in_words, plan.budget * _WORDS_PER_TOKEN)
+        natural = draft.words + _WORDS_PER_KEYWORD * draft.missing if draft else 2 * _WORDS_PER_KEYWORD * (count + 1)
+        if count >= _MANY_KEYWORDS:
+            natural = max(natural, 2 * _WORDS_PER_KEYWORD * count)
+        words = min(max(natural, request.least.words, request.least.chars / CHARS_PER_WORD), _LAST_KEYWORD_AT * most)
+        has_ended = draft and sentences.ends_sentence(draft.text.rstrip()) and count < _MANY_KEYWORDS
+        expected = max(words, 1), plan.count_sentences(draft.text) if draft and has_ended else math.inf
+        return _Course(self.sampler, self.width, self.margin, count, credits, self.charges, most, *expected)
+
+
+class _SteeredSelection:
+    def __init__(self, rules: GuidedRules) -> None:
+        self.rules, self.planner = rules, rules.planner
+        self.articles = [(self.planner.table.spell(word) or (-2,))[-1] for word in (" a", " an")]
+        self.courses: Any = None
+
+    def admit(self, searches: Ints, selectors: Sequence[Steering]) -> None:
+        self.courses = put(self.courses, searches, stack([one.course() for one in selectors]))
+
+    def _credits(self, match: Texts) -> FloatRows:
+        """A search's leader sets them for its whole beam, or its hypotheses could not be compared."""
+        search, courses, leaders = match.search, self.courses, match.search.searchsorted(match.search)
+        count, missing = courses.keywords[search], match.missing_count[leaders]
+        progress = match.words[leaders] / courses.expected_words[search]
+        room = np.maximum(1 - progress, 0.02) * np.maximum(count, 1) / np.maximum(missing, 1)
+        pressure = _PRESSURE * np.maximum(-np.log2(room), 0)
+        behind = np.minimum(progress + _LEAD, 1) * count - (count - missing)
+        paced = np.maximum(_LEAST_CREDIT + _PACE * behind + pressure, 0)
+        credits = np.where(
+            (count < _MANY_KEYWORDS)[:, None], courses.credits[search] + pressure[:, None], paced[:, None]
+        )
         # Without this, a keyword that cannot escape its charge would be put off until the tokens run out.
-        overdue = self.rules.charges * min(max(2 * leader.match.words / self._expected_words - 1, 0), 1)
-        if count < _MANY_KEYWORDS:
-            return self._credits + pressure + overdue
-        behind = min(leader.match.words / self._expected_words + _LEAD, 1) * count - (count - len(leader.missing))
-        return max(_LEAST_CREDIT + _PACE * behind + pressure, 0) + overdue
+        return credits + courses.charges[search] * np.clip(2 * progress - 1, 0, 1)[:, None]
 
-    def _keys(self, candidates: _Candidates, credits: NDArray[np.float64]) -> NDArray[np.float64]:
-        planner, state, mask = self.rules.planner, candidates.hypothesis.state, candidates.mask
+    def _charge(self, candidates: Candidates) -> None:
+        """Change the candidates' values in place, for what a model would do wrong when it is steered."""
+        match, steps, courses = candidates.beam.state.match, candidates.steps, self.courses
+        search, free, values = (
+            match.search,
+            candidates.tokens[:, : candidates.free],
+            candidates.values[:, : candidates.free],
+        )
+        is_many = courses.keywords[search] >= _MANY_KEYWORDS
         # The article is written before the keyword that decides it. Among many keywords, another will do.
-        if len(credits) < _MANY_KEYWORDS and (candidates.steps["article"] == "an").any():
-            a, an = (np.flatnonzero(candidates.tokens[: candidates.free] == token) for token in self.rules.articles)
-            if len(a) and len(an):
-                candidates.values[an] = max(candidates.values[an[0]], candidates.values[a[0]] - 1)
-        if state.missing and state.missing != (planner.matcher.ending,) and self._expected_sentences < math.inf:
-            is_last = sentences.count_sentences(state.text, planner.request.language) >= self._expected_sentences
-            candidates.values[: candidates.free] -= (
-                _EARLY_END_PENALTY * is_last * mask.traits["ends_sentence"][: candidates.free]
-            )
-        may_list = len(credits) >= _MANY_KEYWORDS or planner.matcher.ordered
-        if may_list and (ends := [span[1] for span in state.spans if span]):
-            is_listing = _NO_WORD.fullmatch(state.text, max(ends)) is not None
-            candidates.values[np.isin(candidates.tokens, candidates.steps["token"][candidates.steps["is_first"]])] -= (
-                _LISTING * is_listing
-            )
-        keys = candidates.hypothesis.score + candidates.values + candidates.noise - credits[list(state.missing)].sum()
-        keys[candidates.free :] += credits[candidates.steps["keyword"]] * candidates.steps["share"]
-        if (last := planner.last_keyword(state)) is not None:
-            keys -= credits[last] * mask.undoes
-        is_open = mask.is_open & mask.has_room
-        if planner.style.is_strict and planner.is_complete(state):  # whatever the model would not write now is filler
-            if candidates.wants_to_end and planner.closing(state) is not None:
-                is_open[:] = False
-            elif candidates.top_token_over_budget:
-                is_open &= candidates.values > (LIKELY_END if planner.style.settings.verify else _UNLIKELY)
-        return np.where(is_open, keys, -math.inf)
+        of_a = np.where(free == self.articles[0], values, -math.inf).max(1, keepdims=True)
+        wants_an = ~is_many & (steps.is_step & (steps.article == len("an"))).any(1)
+        np.maximum(values, of_a - 1, out=values, where=wants_an[:, None] & (free == self.articles[1]))
 
-    def _normalised(self, score: float, length: int) -> float:
-        return float(score / length**self.length_penalty)
+        ends, expected = (
+            candidates.mask.traits["ends_sentence"][:, : candidates.free],
+            courses.expected_sentences[search],
+        )
+        may_be_early = (match.missing_count > 0) & ~self.planner.lacks_only_ending(match) & (match.words > 0)
+        must_count = may_be_early & (expected > 1) & (expected < math.inf) & ends.any(1)
+        count = where(must_count, Plan.count_sentences, self.planner.plans.plan[search], match.text, otherwise=1)
+        values -= _EARLY_END_PENALTY * (ends & (may_be_early & (count >= expected))[:, None])
 
-    def _ending_here(self, candidates: _Candidates) -> Hypothesis | None:
-        planner, before = self.rules.planner, candidates.hypothesis
-        if (closing := planner.closing(before.state)) is None:
-            return None
-        gain = candidates.end
-        if planner.matcher.ending is not None and not closing:
-            gain = 0.0
-        elif candidates.top_token_over_budget or before.state.match.words >= self._most_words / 2:
-            is_at_end = sentences.ends_sentence(before.state.text.rstrip())
-            gain = max(gain, -_CUT_SHORT + (0 if is_at_end else 2 * candidates.full_stop))
-        if planner.style.settings.verify and self._is_cut_off(candidates, closing):
-            is_wanted = (candidates.top_token_over_budget or candidates.wants_to_end) and not self._best
-            finished = self._finished(candidates, closing, gain - _CUT_OFF_PENALTY) if is_wanted else None
-            self._has_cut_off = self._has_cut_off or bool(finished)
-            return finished
-        score = self._normalised(before.score + gain, before.length + 1)
-        if len(self._best) == _KEPT_TEXTS and score <= self._best[-1]:
-            return None
-        if finished := self._finished(candidates, closing, gain):
-            self._best = sorted([*self._best, score], reverse=True)[:_KEPT_TEXTS]
-        return finished
+        may_list = (is_many | (self.planner.matcher.requests.ordered[search] > 0)) & (match.keyword_end > 0)
+        rows = where(may_list & (match.missing_count > 0), _NO_WORD.fullmatch, match.text, match.keyword_end).nonzero()[
+            0
+        ]
+        if len(rows):
+            cells = rows[:, None] << 32 | candidates.tokens[rows] + 1  # a row and a token as one number
+            candidates.values[rows] -= _LISTING * np.isin(cells, cells[:, candidates.free :][steps.is_first[rows]])
 
-    def _beam(self, beam: Sequence[_Candidates], credits: NDArray[np.float64]) -> list[Hypothesis]:
+    def _keys(self, candidates: Candidates, closings: Objects) -> FloatRows:
+        self._charge(candidates)
+        match, mask, steps = candidates.beam.state.match, candidates.mask, candidates.steps
+        credits, rows = self._credits(match), np.arange(len(match.search))
+        keys = (
+            (candidates.beam.score - (credits * match.missing).sum(1))[:, None] + candidates.values + candidates.noise
+        )
+        keys[:, candidates.free :] += credits[rows[:, None], steps.keyword] * steps.share
+        keys -= credits[rows, match.last_keyword, None] * mask.undoes
+        # Once a text is complete, whatever the model would not write is filler.
+        is_complete = self.planner.style.styles.is_strict[match.search] & self.planner.is_complete(match)
+        is_over = is_complete & candidates.wants_to_end & is_given(closings)
+        is_unlikely = candidates.values <= (LIKELY_END if self.rules.settings.verify else UNLIKELY)
+        is_filler = is_over[:, None] | ((is_complete & candidates.top_token_over_budget)[:, None] & is_unlikely)
+        return np.where(mask.is_open & mask.has_room & ~is_filler, keys, -math.inf)
+
+    def _normalised(self, scores: Floats, lengths: Ints) -> Floats:
+        return scores / lengths**self.rules.settings.length_penalty
+
+    def _endings(self, candidates: Candidates, closings: Objects) -> list[Ending]:
+        beam, rules, courses = candidates.beam, self.rules, self.courses
+        if not (may_end := is_given(closings)).any():
+            return []
+        is_late = candidates.top_token_over_budget | (beam.state.match.words >= courses.most_words[beam.search] / 2)
+        early = np.where(is_late, -CUT_SHORT + 2 * candidates.full_stop * ~candidates.is_at_end, -math.inf)
+        gains = np.where(rules.has_ending(beam.state, closings), 0.0, np.maximum(candidates.end, early))
+        is_cut_off, scores = (
+            rules.is_cut_off(candidates, closings),
+            self._normalised(beam.score + gains, beam.length + 1),
+        )
+        is_spare, is_wanted = (
+            is_cut_off & rules.settings.verify,
+            candidates.top_token_over_budget | candidates.wants_to_end,
+        )
+        endings = []
+        for row in (may_end & np.where(is_spare, is_wanted, scores > courses.worst[beam.search])).nonzero()[0].tolist():
+            search, gain = beam.search[row], gains[row] - _CUT_OFF_PENALTY * is_spare[row]
+            if courses.kept[search] if is_spare[row] else scores[row] <= courses.worst[search]:
+                continue
+            if not (ending := rules.ending(beam, row, closings[row], gain, is_cut_off[row])):
+                continue
+            endings.append(ending)
+            if is_spare[row]:
+                courses.has_cut_off[search] = True
+                continue
+            kept = courses.kept[search] = sorted([*courses.kept[search], scores[row]], reverse=True)[:_KEPT_TEXTS]
+            courses.best[search], courses.worst[search] = kept[0], kept[-1] if len(kept) == _KEPT_TEXTS else -math.inf
+        return endings
+
+    def _choose(self, searches: Ints, ranked: Ranked, children: Children) -> tuple[Ints, Floats]:
         """Half of the places go by rank. The others go first to texts that lack other keywords than those do."""
-        chosen: list[Hypothesis] = []
-        passed_over: list[Hypothesis] = []
-        provisional: list[Hypothesis] = []
-        kinds, texts, floor = set(), set(), -math.inf
-        for key, child in self._children(beam, [self._keys(candidates, credits) for candidates in beam]):
-            state = child.state
-            if key < floor or len(chosen) == self.width or len(passed_over) == 2 * self.width:
-                break
-            hope = child.score - _LEAST_CREDIT / 2 * len(state.missing)
-            if self._best and self._normalised(hope, child.length + _LOOKAHEAD_TOKENS) < self._best[0]:
-                floor = max(floor, key - 2 * _LEAST_CREDIT)
-                continue
-            # Length dilutes a charge, so a text that rambles on would always look as if it could still win.
-            if (
-                self._best
-                and state.match.words > self._expected_words
-                and self.rules.charges[list(state.missing)].any()
-            ):
-                continue
-            if self.rules.identity(state) in texts:
-                continue
-            texts.add(self.rules.identity(state))
-            if state.match.is_provisional and not state.under_way:
-                provisional.append(child)
-                continue
-            floor = max(floor, key - self.margin)
-            kind = self.rules.kind(state)
-            (chosen if 2 * len(chosen) < self.width or kind not in kinds else passed_over).append(child)
-            kinds.add(kind)
-        return [*(chosen + passed_over)[: self.width], *provisional[:1]]
+        courses, (own, score, length, *_, states) = self.courses, children.hypotheses
+        match, best = states.match, courses.best[own]
+        hope = self._normalised(score - _LEAST_CREDIT / 2 * match.missing_count, length + _LOOKAHEAD_TOKENS)
+        # Length dilutes a charge, so a text that rambles on would always look as if it could still win.
+        is_long = (best > -math.inf) & (match.words > courses.expected_words[own])
+        rambles = is_long & (courses.charges[own] * match.missing).any(1)
+        search, key, child, width = ranked.search, ranked.key, ranked.child, courses.width[ranked.search]
+        is_hopeless = (hope < best)[child]
+        is_distinct = groups.is_first(children.identity[child], ~is_hopeless & ~rambles[child])
+        is_provisional = is_distinct & _is_provisional(states)[child]
+        is_regular = is_distinct & ~is_provisional
+        is_new_kind = groups.is_first(self.rules.kinds(states)[child], is_regular)
+        is_chosen = is_regular & ((2 * groups.count_before(is_regular, search) < width) | is_new_kind)
+        is_passed_over = is_regular & ~is_chosen
+        chosen, passed_over = groups.count_before(is_chosen, search), groups.count_before(is_passed_over, search)
 
-    def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
-        if not options[0].hypothesis.length:
-            self._best, self._has_cut_off = [], False
-        beam = [self._candidates(option, scores) for option in options]
-        finished = list(filter(None, map(self._ending_here, beam)))
-        credits = self._current_credits(options[0].hypothesis.state)
-        alive = self._beam(beam, credits)
-        is_stuck = all(one.state.match.is_provisional and not one.state.under_way for one in alive)
-        if is_stuck and not self._best and not self._has_cut_off:
-            alive = self._beam([self._candidates(option, scores, None) for option in options], credits)
-        return [*finished, *alive]
+        floors = np.where(
+            is_hopeless, key - 2 * _LEAST_CREDIT, np.where(is_regular, key - courses.margin[search], -math.inf)
+        )
+        is_seen = (key >= groups.running_max(floors, search)) & (chosen < width) & (passed_over < 2 * width)
+        fills_beam = (chosen + is_chosen == width) | (passed_over + is_passed_over == 2 * width)
+        floors = groups.greatest(np.where(fills_beam, key, floors)[is_seen], search[is_seen], searches)
+        is_kept = is_seen & (is_regular | (is_provisional & (groups.count_before(is_provisional, search) == 0)))
+        kept = is_kept.nonzero()[0]
+        kept = kept[np.lexsort((is_passed_over[kept] + 2 * is_provisional[kept], search[kept]))]
+        return kept[(groups.places(search[kept]) < width[kept]) | is_provisional[kept]], floors
+
+    def _beam(self, candidates: Candidates, closings: Objects) -> Hypotheses:
+        searches = candidates.beam.search
+
+        def choose(ranked: Ranked, children: Children) -> tuple[Ints, Floats]:
+            return self._choose(searches, ranked, children)
+
+        count = 2 * int(self.courses.width[searches].max())
+        return self.rules.best(candidates, self._keys(candidates, closings), choose, count)
+
+    def select(self, beam: Hypotheses, scores: Scores) -> tuple[Hypotheses, list[Ending]]:
+        search, courses = beam.search, self.courses
+        candidates = self.rules.candidates(beam, scores, np.arange(len(search)), courses.sampler, TOP_TOKENS)
+        closings = self.planner.closings(beam.state.match, search >= 0)
+        endings, children = self._endings(candidates, closings), self._beam(candidates, closings)
+        is_stuck = np.zeros(len(courses.best), bool)
+        is_stuck[search] = (courses.best[search] == -math.inf) & ~courses.has_cut_off[search]
+        is_stuck[children.search[~_is_provisional(children.state)]] = False
+        if not is_stuck.any():
+            return children, endings
+        parts = [take(children, (~is_stuck[children.search]).nonzero()[0])]
+        for stuck in is_stuck.nonzero()[0]:  # one at a time, since each has the whole vocabulary
+            rows = (search == stuck).nonzero()[0]
+            everything = self.rules.candidates(beam, scores, rows, courses.sampler, scores.vocabulary_size)
+            parts.append(self._beam(everything, closings[rows]))
+        children = concatenate(parts)
+        return take(children, children.search.argsort(kind="stable")), endings
+
+
+def _is_provisional(states: GuidedState) -> Bools:
+    """A text that breaks a constraint only until it has finished a keyword does not count."""
+    return states.match.is_provisional & ~states.under_way.any(1)

@@ -1,8 +1,7 @@
 """From a decoder's output to log-probabilities: of each hypothesis's likeliest tokens, and of any extra ones."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +17,8 @@ from keystitch.inference.runner.stacks import Network, capped
 _BLOCK = 64
 _CACHED_FLOATS = 500_000
 _LEAST = -1e30
+#: A penalty of this many nats bars a token. Infinity would not do, since it is multiplied by zero.
+BARRED = 1e4
 
 
 def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -30,37 +31,61 @@ def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
 
 
-@dataclass(frozen=True)
-class Scores:
-    """One step's log-probabilities, a row per hypothesis. All that a step usually needs leaves the device at once."""
+class _Logits:
+    """A step's logits, which stay on the device unless a search asks for more than its likeliest tokens."""
 
-    top_values: list[list[float]]
-    top_tokens: list[list[int]]
-    extra_logprobs: list[list[float]]
-    _all: Tensor
-    _shift: Tensor
-    _tokens: NDArray[np.int64]
+    def __init__(self, logits: Tensor, totals: Tensor, tokens: NDArray[np.int64]) -> None:
+        self.logits, self.totals, self.tokens = logits, totals, tokens
 
     @functools.cached_property
-    def _on_host(self) -> tuple[Tensor, Tensor]:
-        """Fetch the whole batch's logits when a row first needs them, so a step waits at most twice."""
-        if self._all.is_cpu:
-            return self._all, self._shift
-        both = torch.cat((self._all, self._shift), 1).cpu()
+    def on_host(self) -> tuple[Tensor, Tensor]:
+        """Fetch the whole batch's logits when a row first needs them, so that sampling waits only once more."""
+        if self.logits.is_cpu:
+            return self.logits, self.totals
+        both = torch.cat((self.logits, self.totals), 1).cpu()
         return both[:, :-1], both[:, -1:]
+
+
+class Scores(NamedTuple):
+    """One step's log-probabilities, a row per hypothesis. All that a step usually needs leaves the device at once."""
+
+    top_values: NDArray[np.float64]  # (hypotheses, count), likeliest first
+    top_tokens: NDArray[np.int64]
+    extra_logprobs: NDArray[np.float64]  # (hypotheses, extra tokens)
+    rows: NDArray[np.int64]
+    """Where each hypothesis is in `logits`."""
+    logits: _Logits
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.logits.tokens)
+
+    def of(self, rows: NDArray[np.int64]) -> "Scores":
+        return Scores(
+            self.top_values[rows], self.top_tokens[rows], self.extra_logprobs[rows], self.rows[rows], self.logits
+        )
 
     def whole(self, row: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """Return every token's log-probability, and the tokens."""
-        logits, shift = self._on_host
-        return (logits[row] - shift[row]).numpy(), self._tokens
+        logits, totals = self.logits.on_host
+        return (logits[self.rows[row]] - totals[self.rows[row]]).numpy(), self.logits.tokens
 
-    def ranked(self, row: int, depth: int | None) -> Iterator[tuple[float, int]]:
-        """Yield tokens from the likeliest down, to `depth` or to the last."""
-        yield from zip(self.top_values[row], self.top_tokens[row], strict=True)
-        values, places = _top(self._all[row : row + 1], depth or len(self._tokens))
-        given = set(self.top_tokens[row])
-        deeper = zip((values[0] - self._shift[row]).tolist(), self._tokens[places[0].tolist()].tolist(), strict=True)
-        yield from ((value, token) for value, token in deeper if token not in given)
+    def ranked(self, rows: NDArray[np.int64], depth: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Return these rows' likeliest tokens down to `depth`, as their log-probabilities and the tokens."""
+        if depth <= self.top_values.shape[1]:
+            return self.top_values[rows, :depth], self.top_tokens[rows, :depth]
+        own = send(torch.from_numpy(self.rows[rows]), self.logits.logits)
+        values, places = _top(self.logits.logits[own], depth)
+        both = torch.stack((values - self.logits.totals[own], places.float())).cpu().numpy()
+        return both[0].astype(np.float64), self.logits.tokens[both[1].astype(np.int64)]
+
+
+class WordPenalty(NamedTuple):
+    """Nats that are taken from the tokens that start a word, before a row's tokens are ranked."""
+
+    nats: NDArray[np.float64]  # (hypotheses,)
+    starts_word: NDArray[np.bool_]
+    """For each token. It is the same at every step, and its last entry stands for any token beyond it."""
 
 
 class Head:
@@ -77,6 +102,7 @@ class Head:
         self.project: Transform = lambda logits: logits  # without a network of ours, the decoder gives logits
         self.tokens: NDArray[np.int64] | None = None
         self.columns: Tensor | None = None  # with a shortlist: each token's column, or -1
+        self._starts_word: Tensor | None = None
         if network is None:
             return
         weight, bias = network.output_weight, network.output_bias
@@ -96,10 +122,22 @@ class Head:
         logits = (self.weight[tokens].to(features.dtype) @ features[:, :, None])[:, :, 0].float()
         return capped(logits if self.bias is None else logits + self.bias[tokens], self.cap)
 
-    def __call__(self, features: Tensor, extra_token_ids: Sequence[Sequence[int]], count: int) -> Scores:
-        width = max(1, max(map(len, extra_token_ids)))
-        padded = np.array([[*row, *[-1] * (width - len(row))] for row in extra_token_ids], np.int64)
-        tokens = send(torch.from_numpy(padded), features)
+    def _penalise(self, logits: Tensor, tokens: NDArray[np.int64], penalty: WordPenalty) -> None:
+        if self._starts_word is None:
+            flags = penalty.starts_word[np.minimum(tokens, len(penalty.starts_word) - 1)]
+            self._starts_word = send(torch.from_numpy(flags).float(), logits)
+        rows = penalty.nats.nonzero()[0]
+        nats = send(torch.from_numpy(penalty.nats).float(), logits)
+        if logits.is_cpu and 8 * len(rows) < len(logits):
+            logits[rows] -= nats[rows, None] * self._starts_word
+        else:
+            logits.addcmul_(nats[:, None], self._starts_word, value=-1)
+
+    def __call__(
+        self, features: Tensor, extra_token_ids: NDArray[np.int64], count: int, penalty: WordPenalty | None = None
+    ) -> Scores:
+        """Score the `count` likeliest tokens of each row, and its extra tokens, among which -1 is padding."""
+        tokens = send(torch.from_numpy(extra_token_ids), features)
         logits = capped(self.project(features).float(), self.cap)
         if self.tokens is None:
             self.tokens, self.real = np.arange(logits.shape[1]), logits.shape[1]
@@ -108,11 +146,13 @@ class Head:
         logits[:, self.real :] = _LEAST
         if self.set_aside is not None:
             logits[:, self.set_aside] = _LEAST
-        values, places = _top(logits, count)
         # A few rows at a time stay in a CPU's cache.
         rows = max(1, _CACHED_FLOATS // logits.shape[1]) if logits.is_cpu else len(logits)
-        parts = zip(logits.split(rows), places[:, :1].split(rows), strict=True)
-        total = values[:, :1] - torch.cat([part.log_softmax(1).gather(1, best) for part, best in parts])
+        column = self.real - 1 if self.set_aside == 0 else 0
+        total = torch.cat([part[:, column] - part.log_softmax(1)[:, column] for part in logits.split(rows)])[:, None]
+        if penalty and penalty.nats.any():
+            self._penalise(logits, self.tokens, penalty)
+        values, places = _top(logits, count)
         if self.columns is not None:
             unlisted = (columns < 0) & (tokens >= 0)
             picked = torch.where(unlisted, self._unlisted(features, tokens), picked)
@@ -122,6 +162,6 @@ class Head:
         if np.isnan(fetched[:, 0]).any():
             cause = "Its weights are damaged, or it overflows in float16 and needs bfloat16 or float32."
             raise UsageError(f"the model's logits are not numbers. {cause}")
-        tops, top_columns, extra = np.split(fetched, [values.shape[1], 2 * values.shape[1]], 1)
+        tops, top_columns, extra = np.split(fetched.astype(np.float64), [values.shape[1], 2 * values.shape[1]], 1)
         top_tokens = self.tokens[top_columns.astype(np.int64)]
-        return Scores(tops.tolist(), top_tokens.tolist(), extra.tolist(), logits, total, self.tokens)
+        return Scores(tops, top_tokens, extra, np.arange(len(tops)), _Logits(logits, total, self.tokens))

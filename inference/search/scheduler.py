@@ -1,49 +1,26 @@
 """The search core: many searches share each step, and a finished one's place is refilled (IPS, algorithm 1)."""
 
 import logging
-import math
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch.nn.attention import sdpa_kernel
 
 from keystitch.errors import RowError
+from keystitch.inference.matching.columns import fitted
 from keystitch.inference.runner.attention import BACKENDS, send
 from keystitch.inference.runner.decoders import Decoder, Feed
 from keystitch.inference.runner.scores import Head, Scores
-from keystitch.inference.search.selection import Hypothesis, Options, Rules, Selector
+from keystitch.inference.search.cohorts import Cohort, Finished, Search
 
 Result = TypeVar("Result")
 
 #: Prompts are read once this share of the slots is free: reading them one at a time would waste the matrix products.
 _REFILL_SHARE = 1 / 8
-
-
-class Search(NamedTuple):
-    prompt: list[int]
-    first_token: int
-    state: Any
-    rules: Rules
-    selector: Selector
-    length_penalty: float
-    margin: float = math.inf
-    """A hypothesis is dropped when it is this many nats behind a finished one, at that one's rate per token."""
-    total_credit: float = 0.0
-    """Nats that the rules add on the way to any finished hypothesis. A search starts this far below zero."""
-    top_tokens: int = 0
-    """How many of each hypothesis's likeliest tokens the selector needs at hand, if more than about its width."""
-
-
-class Finished(NamedTuple):
-    score: float
-    """`log_probability` over `length` to the power of the length penalty."""
-    log_probability: float
-    length: int
-    state: Any
 
 
 #: The work for one request. It yields searches, is sent each one's results (best first), and may then yield more.
@@ -80,114 +57,112 @@ class _Slot:
     search: Search
     owner: _Pending[Any]
     finished: list[Finished]
-    alive: list[Hypothesis] = field(default_factory=list)
-    successor: "_Slot | None" = None
-    """The job's next search, if that has the same prompt. It takes over this slot, so the prompt is not read again."""
-
-    def start(self) -> None:
-        self.finished.clear()
-        self.alive = [Hypothesis(-self.search.total_credit, 0, self.search.state, self.search.first_token)]
-
-    def advance(self, options: list[Options], scores: Scores) -> None:
-        search, self.alive = self.search, []
-        for child in search.selector.select(search.rules, options, scores):
-            if not math.isfinite(child.score):
-                continue
-            if child.done:
-                score = child.score / child.length**search.length_penalty
-                self.finished.append(Finished(score, child.score, child.length, child.state))
-            else:
-                self.alive.append(child)
-        if not self.finished or not self.alive:
-            return
-        # Enough finished hypotheses end the search, as in fairseq, but not while the likeliest of all is unfinished.
-        is_enough = len({search.rules.identity(done.state) for done in self.finished}) >= search.selector.width
-        if is_enough and max(done.log_probability for done in self.finished) >= max(h.score for h in self.alive):
-            self.alive = []
-        elif search.margin < math.inf:
-            rate = max(done.log_probability / done.length for done in self.finished)
-            self.alive = [child for child in self.alive if child.score > rate * child.length - search.margin]
+    number: int = -1
+    """Its row in its cohort's tables, which stays the same while its slot in the decoder moves."""
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
 
 
+class _Batch:
+    """The searches in flight. `slots` are in the decoder's order."""
+
+    def __init__(self, decoder: Decoder, head: Head, capacity: int) -> None:
+        self.decoder, self.head = decoder, head
+        self.slots: list[_Slot] = []
+        self._cohorts: dict[Hashable, Cohort] = {}
+        self._unused = list(range(capacity))[::-1]
+        self._slot_of = np.zeros(capacity, np.int64)
+        self._starting: list[_Slot] = []
+        decoder.reset(capacity)
+
+    def place_of(self, slot: _Slot) -> int:
+        return int(self._slot_of[slot.number])
+
+    def admit(self, new: list[_Slot]) -> None:
+        for slot in new:
+            slot.number = self._unused.pop()
+            self._slot_of[slot.number] = len(self.slots)
+            self.slots.append(slot)
+        self._starting += new
+        self.decoder.prefill([slot.search.prompt for slot in new])
+
+    def replace(self, old: _Slot, new: _Slot) -> None:
+        """Hand a slot to a search that has the same prompt, so that the prompt is not read again."""
+        place, new.number = self.place_of(old), old.number
+        self.slots[place] = new
+        self._starting.append(new)
+        self.decoder.rewind(place)
+
+    def release(self, slot: _Slot) -> None:
+        place, last = self.place_of(slot), self.slots[-1]
+        self.decoder.release(place)
+        self.slots[place], self._slot_of[last.number] = last, place
+        self.slots.pop()
+        self._unused.append(slot.number)
+
+    def _start(self) -> None:
+        by_kind: dict[Hashable, list[_Slot]] = {}
+        for slot in self._starting:
+            by_kind.setdefault((slot.search.rules, type(slot.search.selector)), []).append(slot)
+        self._starting = []
+        for kind, slots in by_kind.items():
+            if kind not in self._cohorts:
+                self._cohorts[kind] = Cohort(slots[0].search)
+            numbers = np.array([slot.number for slot in slots])
+            self._cohorts[kind].admit(numbers, [slot.search for slot in slots], [slot.finished for slot in slots])
+
+    def _scores(self, cohorts: Sequence[Cohort]) -> Scores:
+        """Run the model on the cohorts' hypotheses, and return their scores in the cohorts' order."""
+        feeds, needs = zip(*((cohort.feed(), cohort.needs()) for cohort in cohorts), strict=True)
+        feed = np.concatenate(feeds, 1)
+        feed[0] = self._slot_of[feed[0]]
+        order = feed[0].argsort(kind="stable")
+        features = self.decoder.step(Feed(*torch.from_numpy(feed.take(order, 1))))
+        width = max(need.extra_token_ids.shape[1] for need in needs)
+        extra = np.concatenate([fitted(need.extra_token_ids, width, -1) for need in needs])
+        is_scored = np.concatenate([need.is_scored for need in needs])[order]
+        is_scored[0] = True
+        if not is_scored.all():
+            features = features[send(torch.from_numpy(is_scored.nonzero()[0]), features)]
+        rows = np.empty_like(order)
+        rows[order] = is_scored.cumsum() - 1
+        scored, penalty = order[is_scored], next(filter(None, (need.word_penalty for need in needs)), None)
+        if penalty:
+            nats = [need.word_penalty.nats if need.word_penalty else np.zeros(len(need.is_scored)) for need in needs]
+            penalty = penalty._replace(nats=np.concatenate(nats)[scored])
+        return self.head(features, extra[scored], max(cohort.top_tokens for cohort in cohorts), penalty).of(rows)
+
+    def step(self) -> list[_Slot]:
+        """Extend every search by one token, and return those that have ended."""
+        self._start()
+        cohorts = [cohort for cohort in self._cohorts.values() if cohort.size]
+        scores, start, ended = self._scores(cohorts), 0, []
+        for cohort in cohorts:
+            own, start = scores.of(np.arange(start, start + cohort.size)), start + cohort.size
+            ended += [self.slots[place] for place in self._slot_of[cohort.advance(own)].tolist()]
+        return ended
+
+
 class Scheduler:
     def __init__(self, decoder: Decoder, head: Head, capacity: int) -> None:
         self.decoder, self.head, self.capacity = decoder, head, capacity
 
-    def _step(self, slots: list[_Slot]) -> None:
-        entries: list[tuple[int, int, int, int]] = []
-        offers, extra_token_ids, scored = [], [], []
-        for number, slot in enumerate(slots):
-            rules = slot.search.rules
-            for beam, hypothesis in enumerate(slot.alive):
-                free_token_penalty, tokens = (
-                    rules.free_token_penalty(hypothesis.state),
-                    rules.extra_token_ids(hypothesis.state),
-                )
-                if (
-                    is_scored := bool(tokens) or free_token_penalty < math.inf
-                ):  # inside a forced keyword, nothing is chosen
-                    scored.append(len(entries))
-                    extra_token_ids.append(tokens)
-                offers.append((free_token_penalty, len(scored) - 1 if is_scored else -1))
-                entries.append((number, beam, hypothesis.parent, hypothesis.token))
-        features = self.decoder.step(Feed(*torch.from_numpy(np.array(entries, np.int64).T.copy())))
-        widest = max(slot.search.selector.width for slot in slots)
-        count = max(min(widest + 3, 24), *(slot.search.top_tokens for slot in slots))
-        if len(scored) < len(entries):
-            features = features[send(torch.tensor(scored or [0]), features)]
-        scores = self.head(features, extra_token_ids or [()], count)
-        remaining = iter(offers)
-        for slot in slots:
-            rules, options = slot.search.rules, []
-            for hypothesis, (free_token_penalty, row) in zip(slot.alive, remaining, strict=False):
-                state, values = hypothesis.state, scores.extra_logprobs[row]
-                options.append(
-                    Options(
-                        hypothesis,
-                        rules.moves(state, values),
-                        free_token_penalty - rules.free_token_bonus(state, values),
-                        row,
-                    )
-                )
-            slot.advance(options, scores)
-
     @torch.inference_mode()
-    def _hand_on(self, slots: list[_Slot]) -> None:
-        """Free the slots that are done."""
-        for number in reversed(range(len(slots))):
-            if slots[number].alive:
-                continue
-            if successor := slots[number].successor:
-                slots[number] = successor
-                successor.start()
-                self.decoder.rewind(number)
-            else:
-                self.decoder.release(number)
-                slots[number] = slots[-1]
-                slots.pop()
-
-    @torch.inference_mode()
-    def _work(self, slots: list[_Slot], waiting: deque[_Slot]) -> None:
-        """Refill the batch, and take one step."""
-        free = self.capacity - len(slots)
+    def _work(self, batch: _Batch, waiting: deque[_Slot]) -> list[_Slot]:
+        """Refill the batch, take one step, and return the searches that have ended."""
+        free = self.capacity - len(batch.slots)
         with sdpa_kernel(BACKENDS):
-            if waiting and (not slots or (self.decoder.refills and free >= self.capacity * _REFILL_SHARE)):
-                new = [waiting.popleft() for _ in range(min(free, len(waiting)))]
-                for slot in new:
-                    slot.start()
-                slots += new
-                self.decoder.prefill([slot.search.prompt for slot in new])
-            self._step(slots)
+            if waiting and (not batch.slots or (self.decoder.refills and free >= self.capacity * _REFILL_SHARE)):
+                batch.admit([waiting.popleft() for _ in range(min(free, len(waiting)))])
+            return batch.step()
 
     def run(self, jobs: Iterable[Job[Result]]) -> Iterator[tuple[int, Result | RowError]]:
         """Each job's index and result, as they finish."""
         upcoming = (_Pending(index, job) for index, job in enumerate(jobs))
         waiting: deque[_Slot] = deque()
-        slots: list[_Slot] = []
+        batch: _Batch | None = None
 
         def resume(pending: _Pending[Result]) -> Iterator[tuple[int, Result | RowError]]:
             try:
@@ -200,30 +175,33 @@ class Scheduler:
                 pending.results, pending.open = [[] for _ in searches], len(searches)
                 waiting.extend(map(_Slot, searches, [pending] * len(searches), pending.results))
 
-        is_ready = False
         while True:
-            while len(slots) + len(waiting) < self.capacity and (pending := next(upcoming, None)):
+            in_flight = batch.slots if batch else []
+            while len(in_flight) + len(waiting) < self.capacity and (pending := next(upcoming, None)):
                 yield from resume(pending)
-            if not slots and not waiting:
+            if not in_flight and not waiting:
                 return
             try:
-                if not is_ready:
-                    self.decoder.reset(self.capacity)
-                    is_ready = True
-                self._work(slots, waiting)
+                batch = batch or _Batch(self.decoder, self.head, self.capacity)
+                ended = self._work(batch, waiting)
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error) or self.capacity == 1:
                     raise
-                self.capacity, is_ready = self.capacity // 2, False
+                waiting.extendleft(batch.slots if batch else ())
+                self.capacity, batch = self.capacity // 2, None
                 logging.getLogger(__name__).warning("out of memory; going on with %d searches at once", self.capacity)
-                waiting.extendleft(slots)
-                slots.clear()
                 continue
-            for slot in (slot for slot in reversed(slots) if not slot.alive):
+            successors: dict[int, _Slot] = {}
+            for slot in ended:
                 slot.finished.sort(key=lambda finished: -finished.score)
                 slot.owner.open -= 1
                 if not slot.owner.open:
                     yield from resume(slot.owner)
                     if slot.owner.open and self.decoder.refills and waiting[-1].search.prompt == slot.search.prompt:
-                        slot.successor = waiting.pop()
-            self._hand_on(slots)
+                        successors[slot.number] = waiting.pop()
+            with torch.inference_mode():
+                for slot in sorted(ended, key=batch.place_of, reverse=True):  # so that no ended slot is moved
+                    if successor := successors.get(slot.number):
+                        batch.replace(slot, successor)
+                    else:
+                        batch.release(slot)

@@ -1,177 +1,254 @@
 """Which of a step's candidates go on: the best (beam search), the best of each bank (DBA), or a drawn one."""
 
-import heapq
-import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from keystitch.inference.runner.scores import Scores
+from keystitch.inference.matching.columns import (
+    BoolRows,
+    Bools,
+    FloatRows,
+    Floats,
+    IntRows,
+    Ints,
+    concatenate,
+    put,
+    stack,
+    take,
+    unstack,
+)
+from keystitch.inference.runner.scores import BARRED, Scores
+from keystitch.inference.search import groups
+from keystitch.inference.search.cohorts import Ending, Hypotheses, Rules
+from keystitch.inference.search.ranking import Children, Ranked, best_first
 
-#: How far down a hypothesis's tokens are tried, unless that leaves the search with nothing at all.
+#: How far down a hypothesis's tokens are tried, unless that leaves it with nothing at all.
 _DEPTH = 256
-_MAX_DRAWS = 200
+#: Nats by which a token outside the nucleus is ranked lower. It is taken only if all the others are refused.
+_OUTSIDE_NUCLEUS = 1000.0
+#: The action of a freely chosen token. The rules give their moves any other numbers.
+FREE = -1
 
 
-class Move(NamedTuple):
-    """A way to go on other than by a freely chosen token, such as placing a keyword or finishing."""
+class Moves(NamedTuple):
+    """The ways to go on other than by a freely chosen token, such as placing a keyword or finishing."""
 
-    gain: float
-    token: int
-    action: Any
-
-
-class Outcome(NamedTuple):
-    state: Any
-    penalty: float = 0.0
-    done: bool = False
+    gains: FloatRows
+    """Minus infinity where a hypothesis lacks the move."""
+    tokens: IntRows
+    actions: IntRows
+    free_gain: Floats
+    """What any freely chosen token gains beside its log-probability. Minus infinity where none may be chosen."""
 
 
-class Rules(Protocol):
-    """What a method allows. States are immutable, and the search never looks inside them."""
-
-    def free_token_penalty(self, state: Any) -> float:
-        """Nats charged for any freely chosen token, beside its log-probability; infinite where none may be chosen."""
-
-    def extra_token_ids(self, state: Any) -> Sequence[int]:
-        """The tokens whose log-probabilities `moves` needs. It is asked of a whole batch before `moves` is."""
-
-    def free_token_bonus(self, state: Any, extra_logprobs: Sequence[float]) -> float:
-        """What any freely chosen token gains, because the rules take probability from the extra tokens."""
-
-    def moves(self, state: Any, extra_logprobs: Sequence[float]) -> Sequence[Move]: ...
-
-    def apply(self, state: Any, token: int, action: Any) -> Outcome | None:
-        """Where a move leads, or a free token if `action` is None. None if it is not allowed."""
-
-    def identity(self, state: Any) -> Hashable:
-        """Of candidates with the same identity, only the best is kept."""
-
-    def bank(self, state: Any) -> int:
-        """How much of the constraints is met."""
-
-    def sub_bank(self, state: Any) -> int:
-        """The same for lesser constraints, among which a bank's places are shared."""
+class Outcomes(NamedTuple):
+    states: Any
+    allowed: Bools
+    penalty: Floats
+    done: Bools
 
 
-class Hypothesis(NamedTuple):
-    score: float
-    length: int
-    state: Any
-    token: int
-    """The token that the decoder reads next."""
-    parent: int = 0
-    done: bool = False
+class MoveRules(Rules, Protocol):
+    """What these selectors ask of a method, in this order, after `needs`."""
+
+    def moves(self, states: Any, extra_logprobs: FloatRows) -> Moves: ...
+
+    def apply(self, states: Any, rows: Ints, tokens: Ints, actions: Ints) -> Outcomes:
+        """Return where each action leads from one of the step's states. It may be called several times in a step."""
+
+    def identity(self, states: Any) -> Ints:
+        """Return a hash that differs between searches. Of candidates that share one, only the best is kept."""
+
+    def banks(self, states: Any) -> tuple[Ints, Ints]:
+        """Return how much of the constraints is met, and the same for lesser ones, which share a bank's places."""
 
 
-class Options(NamedTuple):
-    """All that one hypothesis could do at this step."""
-
-    hypothesis: Hypothesis
-    moves: Sequence[Move]
-    free_token_penalty: float
-    row: int
-    """Its row of the step's scores."""
-
-
-class Selector(Protocol):
-    @property
-    def width(self) -> int:
-        """Most hypotheses that go on, and how many finished ones end the search."""
-
-    def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]: ...
+def _parted(parts: Sequence[Children]) -> tuple[Hypotheses, list[Ending]]:
+    """Return the children that go on, sorted by search, and those that have finished."""
+    children = concatenate(parts)
+    order = children.hypotheses.search.argsort(kind="stable")
+    alive, done = (order[children.done[order] == flag] for flag in (False, True))
+    if not len(done):
+        return take(children.hypotheses, alive), []
+    ended = take(children.hypotheses, done)
+    columns = ended.search.tolist(), ended.score.tolist(), ended.length.tolist(), unstack(ended.state)
+    return take(children.hypotheses, alive), list(map(Ending, *columns, children.identity[done].tolist()))
 
 
-def _child(options: Sequence[Options], parent: int, score: float, token: int, outcome: Outcome) -> Hypothesis:
-    length = options[parent].hypothesis.length + 1
-    return Hypothesis(score - outcome.penalty, length, outcome.state, token, parent, outcome.done)
+class _Cells(NamedTuple):
+    """The candidates of some hypotheses: each one's moves, and then its best free tokens."""
+
+    tokens: IntRows
+    gains: FloatRows
+    ranks: FloatRows
+    """What they are ranked by, beside their hypothesis's score."""
 
 
-def best_first(
-    rules: Rules, options: Sequence[Options], scores: Scores, margin: float = math.inf, depth: int | None = _DEPTH
-) -> Iterator[Hypothesis]:
-    """The allowed candidates, best first. Rules are applied lazily, so only to about as many as are taken."""
-    heap: list[tuple[float, int, int, int, Any, Any]] = []  # cost, tie-break, parent, token, action, what is left
-    ties = itertools.count()
+class _Limits(NamedTuple):
+    width: Ints
+    margin: Floats
 
-    def offer_next(parent: int, ranked: Iterator[tuple[float, int]]) -> None:
-        for value, token in ranked:
-            cost = options[parent].free_token_penalty - options[parent].hypothesis.score - value
-            heapq.heappush(heap, (cost, next(ties), parent, token, None, ranked))
-            return
 
-    for parent, (hypothesis, moves, free_token_penalty, row) in enumerate(options):
-        for gain, token, action in moves:
-            heapq.heappush(heap, (-hypothesis.score - gain, next(ties), parent, token, action, None))
-        if free_token_penalty < math.inf:
-            offer_next(parent, scores.ranked(row, depth))
-    seen: set[Hashable] = set()
-    limit = math.inf
-    while heap and heap[0][0] <= limit:
-        cost, _, parent, token, action, ranked = heapq.heappop(heap)
-        if isinstance(action, Hypothesis):
-            child = action
-        else:
-            if ranked:
-                offer_next(parent, ranked)
-            outcome = rules.apply(options[parent].hypothesis.state, token, action)
-            if outcome is None:
-                continue
-            child = _child(options, parent, -cost, token, outcome)
-            if outcome.penalty:  # it has fallen behind, so it waits for its turn again
-                heapq.heappush(heap, (-child.score, next(ties), parent, token, child, None))
-                continue
-        if (identity := (rules.identity(child.state), child.done)) not in seen:
-            seen.add(identity)
-            limit = min(limit, margin - child.score)
-            yield child
-    if depth and not seen:
-        yield from best_first(rules, options, scores, margin, None)
+class _BeamSelection:
+    def __init__(self, rules: MoveRules) -> None:
+        self.rules = rules
+        self.limits: Any = None
+
+    def admit(self, searches: Ints, selectors: Sequence[Any]) -> None:
+        self.limits = put(self.limits, searches, stack([_Limits(one.width, one.margin) for one in selectors]))
+
+    def _required(self, values: FloatRows, moves: int) -> BoolRows | None:
+        return None
+
+    def _is_stuck(self, searches: Ints, has_child: Bools) -> Bools:
+        """Return the rows for which the whole vocabulary is tried."""
+        return groups.greatest(has_child, searches, searches) < 1
+
+    def _choose(self, searches: Ints, moves: int, ranked: Ranked, children: Children) -> tuple[Ints, Floats]:
+        """As in fairseq: a finished candidate counts if it is among the best `width`, and takes no place there."""
+        search, done, width = ranked.search, children.done[ranked.child], self.limits.width[ranked.search]
+        is_distinct = groups.is_first(children.identity[ranked.child])
+        scores = np.where(is_distinct, children.hypotheses.score[ranked.child], -math.inf)
+        lowest = groups.running_max(scores, search) - self.limits.margin[search]
+        is_close = is_distinct & (ranked.key >= np.where(groups.places(search) > 0, np.roll(lowest, 1), -math.inf))
+        alive_before = groups.count_before(is_close & ~done, search)
+        is_chosen = is_close & (alive_before < width) & (~done | (groups.count_before(is_close, search) < width))
+        floors = np.where(
+            ~done & (alive_before == width - 1), np.maximum(ranked.key, lowest), np.minimum(ranked.key, lowest)
+        )
+        return is_chosen.nonzero()[0], groups.greatest(floors[is_chosen], search[is_chosen], searches)
+
+    def _cells(self, beam: Hypotheses, moves: Moves, scores: Scores, rows: Ints, depth: int) -> _Cells:
+        log_probabilities, free_tokens = scores.ranked(rows, depth)
+        gains = np.concatenate((moves.gains[rows], log_probabilities + moves.free_gain[rows, None]), 1)
+        return _Cells(np.concatenate((moves.tokens[rows], free_tokens), 1), gains, gains.copy())
+
+    def _children(
+        self, beam: Hypotheses, moves: Moves, rows: Ints, tokens: Ints, actions: Ints, gains: Floats
+    ) -> Children:
+        states, allowed, penalty, done = self.rules.apply(beam.state, rows, tokens, actions)
+        children = Hypotheses(
+            beam.search[rows], beam.score[rows] + gains - penalty, beam.length[rows] + 1, tokens, rows, states
+        )
+        return Children(children, allowed, penalty, self.rules.identity(states) * 2 + done, done)
+
+    def _at_depth(
+        self, beam: Hypotheses, moves: Moves, scores: Scores, rows: Ints, depth: int
+    ) -> tuple[Children, Bools, Bools]:
+        """Choose for these rows from their moves and so many tokens. Also return which need more, and which all."""
+        tokens, gains, ranks = self._cells(beam, moves, scores, rows, depth)
+        values = np.where(gains > -BARRED / 2, ranks + beam.score[rows, None], -math.inf)
+        searches, count = beam.search[rows], moves.gains.shape[1]
+        has_child = np.zeros(len(rows), bool)
+
+        def apply(own: Ints, columns: Ints) -> Children:
+            actions = np.where(columns < count, moves.actions[rows[own], np.minimum(columns, count - 1)], FREE)
+            children = self._children(beam, moves, rows[own], tokens[own, columns], actions, gains[own, columns])
+            has_child[own[children.allowed]] = True
+            return children
+
+        def choose(ranked: Ranked, children: Children) -> tuple[Ints, Floats]:
+            return self._choose(searches, count, ranked, children)
+
+        widest = int(self.limits.width[searches].max())
+        children, floors = best_first(values, searches, apply, choose, widest + 2, self._required(values, count))
+        needs_more = (values[:, -1] >= floors) & (values[:, -1] > -math.inf) & (depth < scores.vocabulary_size)
+        return children, needs_more, needs_more & self._is_stuck(searches, has_child)
+
+    def select(self, beam: Hypotheses, scores: Scores) -> tuple[Hypotheses, list[Ending]]:
+        """A search whose likeliest tokens do not decide its children is done again, with more of them."""
+        moves, rows = self.rules.moves(beam.state, scores.extra_logprobs), np.arange(len(beam.search))
+        parts: list[Children] = []
+        for depth in (scores.top_values.shape[1], _DEPTH):
+            children, needs_more, is_stuck = self._at_depth(beam, moves, scores, rows, depth)
+            is_open = is_stuck if depth == _DEPTH else needs_more
+            if not is_open.any():
+                return _parted([*parts, children])
+            unsettled = np.unique(beam.search[rows[is_open]])
+            parts.append(take(children, np.isin(children.hypotheses.search, unsettled, invert=True).nonzero()[0]))
+            rows = rows[np.isin(beam.search[rows], unsettled)]
+        for search in unsettled:  # one at a time, since each has the whole vocabulary
+            own = rows[beam.search[rows] == search]
+            parts.append(self._at_depth(beam, moves, scores, own, scores.vocabulary_size)[0])
+        return _parted(parts)
 
 
 @dataclass(frozen=True)
 class Beam:
-    """As in fairseq: a finished candidate counts if it is among the best `width`, and takes no place on the beam."""
-
     width: int
     margin: float = math.inf
+    """A candidate is dropped when it is this many nats behind the best."""
 
-    def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
-        chosen, alive = [], 0
-        for rank, child in enumerate(best_first(rules, options, scores, self.margin)):
-            if not child.done or rank < self.width:
-                chosen.append(child)
-            alive += not child.done
-            if alive == self.width:
-                break
-        return chosen
+    def selection(self, rules: MoveRules) -> _BeamSelection:
+        return _BeamSelection(rules)
 
 
-def allocate(banks: NDArray[np.int64], scores: NDArray[np.float64], width: int) -> NDArray[np.int64]:
-    """The indices that get a place: each bank's best, then each bank's second, and so on, higher banks first.
+def turns(searches: Ints, banks: Ints, scores: Floats) -> Ints:
+    """Return when each candidate gets a place in its search: each bank's best, then each one's second, and so on.
 
-    That shares the beam evenly and hands unused places on (Post and Vilar 2018), as two sorts (Hu et al. 2019).
+    Higher banks go first. That shares the beam evenly and hands unused places on (Post and Vilar 2018), as two sorts
+    (Hu et al. 2019).
     """
-    order = np.lexsort((-scores, -banks))
-    descending = -banks[order]
-    rank_in_bank = np.arange(len(order)) - np.searchsorted(descending, descending)
-    return order[np.argsort(rank_in_bank, kind="stable")[:width]]
+    order = np.lexsort((-scores, -banks, searches))
+    order = order[np.lexsort((groups.places(_pairs(searches[order], -banks[order])), searches[order]))]
+    result = np.empty_like(order)
+    result[order] = groups.places(searches[order])
+    return result
 
 
-def precedence(
-    banks: NDArray[np.int64], sub_banks: NDArray[np.int64], scores: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """Scores by which a bank takes its best candidate first, and then draws on its sub-banks as `allocate` would."""
-    ranks = np.empty(len(scores))
-    for bank in np.unique(banks):
-        own = np.flatnonzero(banks == bank)
-        ranks[own[allocate(sub_banks[own], scores[own], len(own))]] = np.arange(len(own))
-        ranks[own[scores[own].argmax()]] = -1
-    return -ranks
+def _pairs(major: Ints, minor: Ints) -> Ints:
+    """Return one integer that sorts as these two do. `minor` is a count of tokens or relations, of either sign."""
+    return (major << 24) + minor
+
+
+def precedence(searches: Ints, banks: Ints, sub_banks: Ints, scores: Floats) -> Floats:
+    """Return scores by which a bank takes its best candidate first, and then draws on its sub-banks in turn."""
+    own = _pairs(searches, banks)
+    return np.where(turns(own, np.zeros_like(own), scores) == 0, 1, -turns(own, sub_banks, scores))
+
+
+def _is_outdone(searches: Ints, banks: Ints, sub_banks: Ints, scores: Floats, margins: Floats) -> Bools:
+    """Return where a candidate is more than its margin behind one that has met as much."""
+    order, is_outdone = np.lexsort((-scores, -banks, searches)), np.zeros(len(scores), bool)
+    searches, sub_banks, scores, margins = searches[order], sub_banks[order], scores[order], margins[order]
+    for level in np.unique(sub_banks):
+        best = groups.running_max(np.where(sub_banks >= level, scores, -math.inf), searches)
+        is_outdone[order] |= (sub_banks == level) & (best - margins > scores)
+    return is_outdone
+
+
+class _BankSelection(_BeamSelection):
+    def _required(self, values: FloatRows, moves: int) -> BoolRows:
+        is_move_or_best = (np.arange(values.shape[1]) < moves) | (values == values.max(1, keepdims=True))
+        return is_move_or_best & (values > -math.inf)
+
+    def _is_stuck(self, searches: Ints, has_child: Bools) -> Bools:
+        return ~has_child
+
+    def _choose(self, searches: Ints, moves: int, ranked: Ranked, children: Children) -> tuple[Ints, Floats]:
+        search, done, width = ranked.search, children.done[ranked.child], self.limits.width[ranked.search]
+        identity, scores = children.identity[ranked.child], children.hypotheses.score[ranked.child]
+        is_distinct = groups.is_first(identity)
+        rank = groups.count_before(is_distinct, search)
+        is_last = is_distinct & (rank == width - 1)
+        own_best = groups.greatest(ranked.key, ranked.row, np.arange(len(searches)))
+        floors = np.minimum(groups.greatest(ranked.key[is_last], search[is_last], searches), own_best)
+
+        is_listed = (is_distinct & (rank < width)) | groups.is_first(ranked.row) | ((ranked.column < moves) & ~done)
+        listed = is_listed.nonzero()[0]
+        listed = listed[np.lexsort((-scores[listed], search[listed]))]
+        listed = listed[groups.is_first(identity[listed])]
+        finished, alive = listed[done[listed]], listed[~done[listed]]
+        banks, sub_banks = (own[ranked.child] for own in self.rules.banks(children.hypotheses.state))
+        if (margins := self.limits.margin[search[alive]]).min(initial=math.inf) < math.inf:
+            alive = alive[~_is_outdone(search[alive], banks[alive], sub_banks[alive], scores[alive], margins)]
+        search, banks, sub_banks, scores = search[alive], banks[alive], sub_banks[alive], scores[alive]
+        turn = turns(search, banks, precedence(search, banks, sub_banks, scores) if sub_banks.any() else scores)
+        order = np.lexsort((turn, search))
+        return np.concatenate((finished, alive[order[(turn < width[alive])[order]]])), floors
 
 
 @dataclass(frozen=True)
@@ -182,28 +259,8 @@ class Banks:
     margin: float = math.inf
     """A candidate is dropped when it is this many nats behind one that has met as much."""
 
-    def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
-        candidates = list(itertools.islice(best_first(rules, options, scores), self.width))
-        for parent, own in enumerate(options):
-            best = itertools.islice(best_first(rules, [own], scores), 1)
-            candidates += [child._replace(parent=parent) for child in best]
-            for gain, token, action in own.moves:
-                outcome = rules.apply(own.hypothesis.state, token, action)
-                if outcome and not outcome.done:
-                    candidates.append(_child(options, parent, own.hypothesis.score + gain, token, outcome))
-        candidates.sort(key=lambda child: child.score)
-        distinct = list({(rules.identity(child.state), child.done): child for child in candidates}.values())
-        alive = [child for child in distinct if not child.done]
-        banks = np.array([rules.bank(child.state) for child in alive], np.int64)
-        sub_banks = np.array([rules.sub_bank(child.state) for child in alive], np.int64)
-        values = np.array([child.score for child in alive])
-        if self.margin < math.inf:
-            is_rival = (banks >= banks[:, None]) & (sub_banks >= sub_banks[:, None])
-            is_close = ~(is_rival & (values - self.margin > values[:, None])).any(1)
-            alive = list(itertools.compress(alive, is_close))
-            banks, sub_banks, values = banks[is_close], sub_banks[is_close], values[is_close]
-        places = allocate(banks, precedence(banks, sub_banks, values) if sub_banks.any() else values, self.width)
-        return [*(child for child in distinct if child.done), *(alive[place] for place in places)]
+    def selection(self, rules: MoveRules) -> _BankSelection:
+        return _BankSelection(rules)
 
 
 @dataclass(frozen=True)
@@ -218,32 +275,63 @@ class Sampler:
     credit: float = 0.0
     """Nats by which the rules are to favour placing a keyword."""
     width: int = 1
+    margin: float = math.inf
 
-    def select(self, rules: Rules, options: Sequence[Options], scores: Scores) -> list[Hypothesis]:
-        hypothesis, moves, free_token_penalty, row = options[0]
-        gains, tokens = np.array([move.gain for move in moves]), np.array([move.token for move in moves], np.int64)
-        if free_token_penalty < math.inf:
-            values, free_tokens = scores.whole(row)
-            gains, tokens = np.concatenate((gains, values - free_token_penalty)), np.concatenate((tokens, free_tokens))
-        weights = np.exp((gains - gains.max(initial=-math.inf)) / self.temperature)
-        if self.top_p < 1 and len(weights):
-            descending = np.sort(weights)[::-1]
-            weights[
-                weights < descending[np.searchsorted(descending.cumsum(), self.top_p * weights.sum() * 0.999999)]
-            ] = 0
-        draws = np.random.default_rng([*self.seed, hypothesis.length])
-        for _ in range(_MAX_DRAWS):
-            cumulative = weights.cumsum()
-            if not len(weights) or not cumulative[-1] > 0:
-                break
-            index = int(np.searchsorted(cumulative, draws.random() * cumulative[-1], side="right"))
-            token = int(tokens[index])
-            outcome = rules.apply(hypothesis.state, token, moves[index].action if index < len(moves) else None)
-            if outcome is None:
-                is_stand_in = index >= len(moves) and any(move.token == token for move in moves)
-                if token == self.end_token and not is_stand_in:
-                    return []
-                weights[index] = 0
-            elif draws.random() < math.exp(-outcome.penalty / self.temperature):
-                return [_child(options, 0, hypothesis.score + float(gains[index]), token, outcome)]
-        return Beam(1).select(rules, options, scores)[:1]  # nothing likely is allowed
+    def selection(self, rules: MoveRules) -> "_SampleSelection":
+        return _SampleSelection(rules)
+
+    def noise(self, gains: Floats, position: Sequence[int]) -> Floats:
+        """Return noise such that ranking by it and the gains is a draw at the temperature (the Gumbel-max trick)."""
+        waits = np.random.default_rng([*self.seed, *position]).standard_exponential(len(gains), np.float32)
+        noise = -self.temperature * np.log(np.maximum(waits, 1e-30))
+        if self.top_p < 1 and gains.max() > -math.inf:
+            descending = np.sort(gains)[::-1]
+            weights = np.exp((descending - descending[0]) / self.temperature).cumsum()
+            noise[gains < descending[weights.searchsorted(self.top_p * weights[-1] * 0.999999)]] = -_OUTSIDE_NUCLEUS
+        return noise
+
+
+def best_places(values: Floats, count: int) -> Ints:
+    """Return the places of the `count` greatest values, greatest first."""
+    places = values.argpartition(len(values) - count)[-count:]
+    return places[np.argsort(-values[places], kind="stable")]
+
+
+class _SampleSelection(_BeamSelection):
+    """A draw is the best candidate under noise, which each search takes from its own stream of random numbers."""
+
+    def __init__(self, rules: MoveRules) -> None:
+        super().__init__(rules)
+        self.samplers: dict[int, Sampler] = {}
+
+    def admit(self, searches: Ints, selectors: Sequence[Sampler]) -> None:
+        super().admit(searches, selectors)
+        self.samplers.update(zip(searches.tolist(), selectors, strict=True))
+
+    def _cells(self, beam: Hypotheses, moves: Moves, scores: Scores, rows: Ints, depth: int) -> _Cells:
+        cells, count = super()._cells(beam, moves, scores, rows, depth), moves.gains.shape[1]
+        for own, row in enumerate(rows.tolist()):
+            sampler, offered = self.samplers[beam.search[row]], (moves.gains[row] > -math.inf).nonzero()[0]
+            values, tokens = scores.whole(row) if moves.free_gain[row] > -math.inf else (np.empty(0), rows[:0])
+            gains = np.concatenate((values + moves.free_gain[row], moves.gains[row, offered]))
+            drawn = gains + sampler.noise(gains, [beam.length[row]]) if len(gains) else gains
+            cells.ranks[own, offered] = drawn[len(values) :]
+            if len(values):
+                best = best_places(drawn[: len(values)], cells.gains.shape[1] - count)
+                cells.gains[own, count:], cells.ranks[own, count:] = gains[best], drawn[best]
+                cells.tokens[own, count:] = tokens[best]
+        return cells
+
+    def _children(
+        self, beam: Hypotheses, moves: Moves, rows: Ints, tokens: Ints, actions: Ints, gains: Floats
+    ) -> Children:
+        """An end token that is refused finishes the text with no score, unless a move stands for it."""
+        children = super()._children(beam, moves, rows, tokens, actions, gains)
+        ends = [self.samplers[search].end_token for search in children.hypotheses.search.tolist()]
+        has_move = ((moves.tokens[rows] == tokens[:, None]) & (moves.gains[rows] > -math.inf)).any(1)
+        gives_up = (tokens == np.array(ends, object)) & ~children.allowed & ~(has_move & (actions == FREE))
+        children.hypotheses.score[gives_up], children.penalty[gives_up] = -math.inf, 0
+        return children._replace(allowed=children.allowed | gives_up, done=children.done | gives_up)
+
+    def _choose(self, searches: Ints, moves: int, ranked: Ranked, children: Children) -> tuple[Ints, Floats]:
+        return (groups.places(ranked.search) == 0).nonzero()[0], groups.greatest(ranked.key, ranked.search, searches)

@@ -1,8 +1,10 @@
 """A generator and an identifier that follow a script, behind the real search."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -14,9 +16,10 @@ from keystitch.inference.matching.relations import ConstraintExtractor
 from keystitch.inference.matching.style import Style
 from keystitch.inference.methods.answering import answer
 from keystitch.inference.methods.builder import LoadedModel
+from keystitch.inference.methods.forced_keywords import ForcedKeywordRules
 from keystitch.inference.methods.relation_models import RelationModels
 from keystitch.inference.methods.relation_queries import QueryBatcher
-from keystitch.inference.methods.rules import DecodingRules
+from keystitch.inference.methods.rules import Task, first_state
 from keystitch.inference.revision.loop import RevisionLoop
 from keystitch.inference.revision.verifier import Verifier
 from keystitch.inference.runner.scores import Head
@@ -85,12 +88,34 @@ def decode(script, method, requests, identifier, **settings):
     return [results[index] for index in range(len(requests))]
 
 
-def decoding_rules(fields, *, can_backtrack=False, **settings):
-    """A trained method's rules for a request, to be given strings and not tokens."""
-    decode = DecodeSettings(**settings)
-    request = parse_request(fields, 0).for_job(decode.model_dump())
-    table = SimpleNamespace(vocabulary=SimpleNamespace(tags={"eos": 0}))
-    return DecodingRules(ForcedMatcher(request, request.keywords), Style(request, decode), table, 100, can_backtrack)
+class Typed:
+    """A trained method's rules for one request, which are given strings and not tokens. A refusal gives None."""
+
+    def __init__(self, fields, *, can_backtrack=False, line_breaks=False, relation_words=0, **settings):
+        decode = DecodeSettings(**settings)
+        request = replace(parse_request(fields, 0), relation_words=relation_words).for_job(decode.model_dump())
+        matcher = ForcedMatcher(request, request.keywords)
+        table = SimpleNamespace(vocabulary=SimpleNamespace(tags={"eos": 0}), encode=lambda text: (1,))
+        self.rules = ForcedKeywordRules(table, decode)
+        task = Task(matcher, Style(request, decode), first_state(matcher), 100, can_backtrack, line_breaks)
+        self.placements, self.start = self.rules.placements(task), self.rules.admit(np.array([0]), [task])
+
+    def _extend(self, state, piece, action):
+        pieces, partial = np.array([piece], object), np.array([b""], object)
+        after, written = self.rules.extend(state, np.array([action < 0]), pieces, partial, np.array([action]))
+        return after if written.allowed[0] else None
+
+    def write(self, state, piece):
+        return self._extend(state, piece, -1)
+
+    def place(self, state, form, *, glued=False):
+        return self._extend(state, "", [(one.form, one.glued) for one in self.placements].index((form, glued)))
+
+    def may_glue(self, state):
+        return bool(self.rules.matcher.may_glue(state.match, state.match.missing)[0])
+
+    def can_end(self, state):
+        return bool(self.rules.can_end(state, np.array([True]))[0])
 
 
 def script(*texts):
@@ -122,7 +147,7 @@ class ScriptedChat:
     def generate(self, requests):
         """As an engine."""
         decoder = ScriptedDecoder(self.script, self.words, glue="")
-        prompter = SimpleNamespace(chat=True, encode=lambda request: [0, 0], end_tokens=(0,))
+        prompter = SimpleNamespace(chat=True, encode=lambda request: [0, 0], end_tokens=(0,), examples=())
         layout = Layout(self.vocabulary, False, 0, 100)
         model = LoadedModel(self.method, layout, self.settings, {}, True, self.relation_models, prompter)
         results = list(Scheduler(decoder, Head(None, None, None), 8).run(answer(model, one) for one in requests))

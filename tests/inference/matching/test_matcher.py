@@ -3,10 +3,15 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
 from keystitch import check
-from keystitch.inference.matching.matcher import Matcher
+from keystitch.config.generate import DecodeSettings
+from keystitch.inference.matching.batch import LocatingMatcher, empty_text, indices_of
+from keystitch.inference.matching.columns import stack, take, unstack
+from keystitch.inference.matching.matcher import Matcher, decode
+from keystitch.inference.matching.style import BatchStyle, Style
 from keystitch.requests.request import parse_request
 
 WORDS = (
@@ -70,6 +75,62 @@ def test_the_matcher_lets_a_text_finish_exactly_if_it_passes_the_check(seed):
             assert not passes or not state.is_provisional, (text, fields, settings)
         verdicts.append(passes)
     assert 80 < sum(verdicts) < 320
+
+
+#: Where a ban's last letters are not the text's, or where it has none.
+DISGUISES = ("<b>", "</b>", "](x)", "`", "™", "—", "++", "é", "Ｂ", "\u3164", "")
+ODD_BANS = ("c++", "—", "bestseller york", "cafe", "café", "New York's", "thetm", "20kg", "be", "storm'")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_batch_in_arrays_agrees_with_one_text_at_a_time(seed):
+    draws, matchers, cuts = random.Random(seed), [], []
+    settings = DecodeSettings(discourage=BANS + ODD_BANS, figure_penalty=1, repetition_penalty=2, no_repeat_words=2)
+    for _ in range(300):
+        text, fields, switches = text_and_request(draws)
+        at = draws.randrange(len(text))
+        fields["avoid"] = [*fields.get("avoid", ()), *draws.sample(ODD_BANS, 2)]
+        matchers.append(Matcher(parse_request(fields, 0).for_job(switches)))
+        text = text[:at] + draws.choice(DISGUISES) + text[at:]
+        words = [f" {word}".encode() for word in text.split(" ")]
+        cuts.append(draws.choice([*tokenisations(text, draws), words]))
+    batch, style, searches = LocatingMatcher(), BatchStyle(settings), np.arange(len(matchers))
+    texts = batch.admit(searches, matchers, stack(list(map(empty_text, matchers))))
+    style.admit(searches, [Style(matcher.request, settings, ["the storm"]) for matcher in matchers])
+    states, refusals = [matcher.start for matcher in matchers], 0
+    for step in range(max(map(len, cuts))):
+        texts = take(texts, np.flatnonzero([bool(states[own]) and step < len(cuts[own]) for own in texts.search]))
+        if not len(texts.search):
+            break
+        decoded = np.array([decode(states[own].partial, cuts[own][step]) for own in texts.search], object)
+        written = batch.write(texts, *decoded.T, texts.search >= 0)
+        grows = written.texts.chars > texts.chars
+        penalties, repeats = style.penalty(texts, written, grows), style.repeats(written.texts, grows)
+        for row, found in enumerate(unstack(texts := written.texts)):
+            matcher, before, own_style = matchers[found.search], states[found.search], style.styles.style[found.search]
+            state = states[found.search] = matcher.write(before, *decoded[row])
+            assert written.allowed[row] == bool(state), (found.text, matcher.request)
+            refusals += not state
+            if state and grows[row]:
+                expected = (
+                    state.text,
+                    state.words,
+                    state.missing,
+                    state.is_provisional,
+                    matcher.room(state),
+                    matcher.lacking(state),
+                )
+                assert (
+                    found.text,
+                    found.words,
+                    indices_of(found.missing),
+                    found.is_provisional,
+                    found.room,
+                    found.lacking,
+                ) == expected
+                assert penalties[row] == own_style.penalty(state.text, len(before.text)), found.text
+                assert repeats[row] == own_style.repeats(state.text), found.text
+    assert 60 < refusals < 240
 
 
 @pytest.mark.parametrize(

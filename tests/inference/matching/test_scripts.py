@@ -9,9 +9,8 @@ from keystitch import Generator
 from keystitch.errors import RowError
 from keystitch.inference.matching.feasibility import feasible
 from keystitch.inference.matching.tokens import TokenTable
-from keystitch.inference.methods.rules import DecodeState
 from keystitch.requests.request import parse_request
-from support.scripts import decoding_rules
+from support.scripts import Typed
 
 
 @pytest.mark.parametrize(
@@ -27,10 +26,10 @@ from support.scripts import decoding_rules
     ],
 )
 def test_where_a_keyword_may_follow_without_a_space(before, keyword, texts):
-    matcher = decoding_rules({"keywords": [keyword]}).matcher
-    state = matcher.write(matcher.start, before)
-    placed = [matcher.place(state, 0, keyword, glued=glued) for glued in {False, matcher.may_glue(state)}]
-    assert [one.text for one in placed if one] == texts
+    rules = Typed({"keywords": [keyword]})
+    state = rules.write(rules.start, before)
+    placed = [rules.place(state, keyword, glued=glued) for glued in {False, rules.may_glue(state)}]
+    assert [one.text[0] for one in placed if one] == texts
 
 
 def test_keywords_without_spaces_take_no_room_for_any():
@@ -45,9 +44,9 @@ def test_an_ending_may_finish_a_longer_keyword():
 
 
 def test_an_avoided_word_may_begin_a_longer_one_and_nothing_else():
-    rules = decoding_rules({"keywords": ["Zug"], "avoid": ["in"]}, can_backtrack=True)
-    state = rules.write(rules.place(DecodeState(rules.matcher.start), 0, "Zug", glued=False), " In")
-    assert rules.write(state, "genieur").text == "Zug Ingenieur"
+    rules = Typed({"keywords": ["Zug"], "avoid": ["in"]}, can_backtrack=True)
+    state = rules.write(rules.place(rules.start, "Zug"), " In")
+    assert rules.write(state, "genieur").text[0] == "Zug Ingenieur"
     assert not (rules.write(state, " der") or rules.write(state, ".") or rules.can_end(state))
 
 
@@ -64,7 +63,7 @@ def test_an_avoided_word_may_begin_a_longer_one_and_nothing_else():
 )
 def test_a_model_may_write_joiners_and_no_break_spaces(token, written):
     vocabulary = SimpleNamespace(spellings={0: token.encode()})
-    assert TokenTable(vocabulary).piece(b"", 0) == (written and (written, b""))
+    assert TokenTable(vocabulary).piece(b"", 0) == (written or "", b"")
     [traits] = TokenTable(vocabulary)[np.array([0])]
     assert (traits["is_plain"], traits["joins"]) == (bool(written), "ها" in token or "्" in token)
 

@@ -6,7 +6,7 @@ import pytest
 from keystitch import Generator, KeystitchError, UsageError
 from keystitch.inference.methods.relation_gate import log_gate
 from keystitch.inference.methods.reseal import log_mass
-from keystitch.inference.search.selection import allocate, precedence
+from keystitch.inference.search.selection import precedence, turns
 from support import scripts
 from support.checker import check
 from support.scripts import WordOrder
@@ -33,7 +33,7 @@ def test_the_gate():
 
 def test_surgery_against_numbers_worked_out_on_paper():
     # Two words of 0.5 and 0.2 are gated by 0.1 and 1, and the others have 0.3: 0.05 + 0.2 + 0.3 is left.
-    assert math.exp(log_mass(map(math.log, [0.5, 0.2]), map(math.log, [0.1, 1]))) == pytest.approx(0.55)
+    assert math.exp(log_mass(np.log([[0.5, 0.2]]), np.log([[0.1, 1]]))[0]) == pytest.approx(0.55)
     # After `dog`, `chased` has p_trans 0.9, whose gate is 1, and p_type 0.1, whose gate at λ = 2 is exp(-1.8) = 0.1653.
     # 0.4 × 0.1653 = 0.06612 and the rest is 0.6, so `chased` ends at 0.09926, and `slept` rises from 0.6 to 0.90074.
     script = {"": {"dog": 1}, "dog": {"chased": 0.4, "slept": 0.6}, "dog slept": {"chased": 1}}
@@ -48,6 +48,10 @@ def test_surgery_against_numbers_worked_out_on_paper():
     ]
 
 
+def allocate(banks, scores, width):
+    return np.argsort(turns(np.zeros_like(banks), banks, scores))[:width]
+
+
 def test_banks_share_the_beam_and_hand_unused_places_upwards():
     banks = np.array([0, 0, 0, 0, 1, 1, 1, 2])
     scores = np.array([-1.0, -2, -3, -4, -7, -5, -6, -9])
@@ -57,7 +61,7 @@ def test_banks_share_the_beam_and_hand_unused_places_upwards():
 
 def test_a_bank_keeps_its_best_and_then_those_that_have_placed_most():
     banks, to_come = np.array([0, 0, 0, 0, 1, 1]), np.array([2, 2, 1, 0, 1, 1])
-    ranked = precedence(banks, -to_come, np.array([-1.0, -2, -3, -9, -6, -5]))
+    ranked = precedence(np.zeros_like(banks), banks, -to_come, np.array([-1.0, -2, -3, -9, -6, -5]))
     assert list(allocate(banks, ranked, 5)) == [5, 0, 4, 3, 2]
 
 

@@ -1,5 +1,4 @@
 import functools
-import math
 import shutil
 
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 
 from keystitch import Generator, UsageError
 from keystitch.inference.methods.single_pass import Retrieving
-from keystitch.inference.search.selection import Sampler
+from keystitch.inference.search import selection
 from keystitch.training import datastore
 from support.cases import ANSWERABLE
 from support.checker import check
@@ -63,17 +62,18 @@ def test_a_retrieved_word_can_be_avoided(with_datastore):
 
 
 def test_the_mixture_is_a_distribution(with_datastore, monkeypatch):
-    select, totals = Sampler.select, []
+    select, totals = selection._SampleSelection.select, []
 
-    def recording(self, rules, options, scores):
-        [(hypothesis, moves, penalty, row)] = options
-        if isinstance(rules, Retrieving) and rules._retrieved(hypothesis.state) and not hypothesis.state.match.missing:
-            values, tokens = scores.whole(row)
-            free = np.exp(values[~np.isin(tokens, [move.token for move in moves])] - penalty).sum()
-            totals.append(free + sum(math.exp(move.gain) for move in moves))
-        return select(self, rules, options, scores)
+    def recording(self, beam, scores):
+        rules, moves = self.rules, self.rules.moves(beam.state, scores.extra_logprobs)
+        if isinstance(rules, Retrieving):
+            for row in np.flatnonzero(rules.offers.may_finish & (rules._rest < 0) & (rules.offers.word_penalty == 0)):
+                (values, tokens), moved = scores.whole(row), moves.tokens[row, moves.gains[row] > -np.inf]
+                free = np.exp(values[~np.isin(tokens, moved)] + moves.free_gain[row]).sum()
+                totals.append(free + np.exp(moves.gains[row]).sum())
+        return select(self, beam, scores)
 
-    monkeypatch.setattr(Sampler, "select", recording)
+    monkeypatch.setattr(selection._SampleSelection, "select", recording)
     generator = Generator.load(with_datastore("llama"), datastore_weight=30, temperature=1.0, max_tokens=200)
     generator.generate([["mayor"], ["nurse"], ["orchestra"]])
     assert len(totals) > 5 and totals == pytest.approx([1] * len(totals), abs=1e-4)

@@ -1,23 +1,16 @@
-from dataclasses import replace
-
 from keystitch.config.generate import DecodeSettings
-from keystitch.inference.matching.forced import ForcedMatcher
 from keystitch.inference.matching.style import Style
-from keystitch.inference.methods.rules import DecodeState
 from keystitch.requests.request import parse_request
-from support.scripts import decoding_rules
+from support.scripts import Typed
 
 
-def written(*pieces, settings=None, **fields):
+def written(*pieces, settings=None, keywords=("ferry",), **fields):
     """The text after `pieces`, of which numbers place keywords, and whether it may end; None if one is refused."""
-    rules = decoding_rules({"keywords": ["ferry"], **fields}, **settings or {})
-    state = DecodeState(rules.matcher.start)
+    rules = Typed({"keywords": keywords, **fields}, **settings or {})
+    state = rules.start
     for piece in pieces:
-        if state and isinstance(piece, int):
-            state = rules.place(state, piece, rules.matcher.keywords[piece][0], glued=False)
-        elif state:
-            state = rules.write(state, piece)
-    return state and (state.text, rules.can_end(state))
+        state = state and (rules.place(state, keywords[piece]) if isinstance(piece, int) else rules.write(state, piece))
+    return state and (state.text[0], rules.can_end(state))
 
 
 def test_avoid_holds_in_any_tokenisation_and_across_joins():
@@ -73,10 +66,9 @@ def test_a_run_of_marks_is_cut_short():
 
 
 def test_a_relations_word_gets_a_capital_only_where_a_sentence_starts():
-    request = replace(parse_request({"keywords": [["ferry", "Ferry"]]}, 0), relation_words=1)
-    matcher = ForcedMatcher(request, request.keywords)
-    states = [matcher.start, *(matcher.write(matcher.start, text) for text in ("It sank.", "The"))]
-    assert [bool(matcher.place(state, 0, "Ferry", glued=False)) for state in states] == [True, True, False]
+    rules = Typed({"keywords": [["ferry", "Ferry"]]}, relation_words=1)
+    states = [rules.start, *(rules.write(rules.start, text) for text in ("It sank.", "The"))]
+    assert [bool(rules.place(state, "Ferry")) for state in states] == [True, True, False]
 
 
 def test_a_discouraged_phrase_counts_once_when_its_last_letter_is_written():
@@ -90,8 +82,8 @@ def test_a_discouraged_phrase_counts_once_when_its_last_letter_is_written():
 
 def test_only_a_model_that_has_learnt_line_breaks_writes_them():
     assert written(0, ".\n") is None
-    rules = replace(decoding_rules({"keywords": ["Ann", "Thanks"]}, whole_sentences=True), line_breaks=True)
-    state = rules.write(rules.place(DecodeState(rules.matcher.start), 0, "Ann", glued=False), ",\n")
-    assert rules.matcher.may_glue(state.match) and not rules.place(state, 1, "Thanks", glued=False)
-    state = rules.place(state, 1, "Thanks", glued=True)
-    assert (state.text, rules.can_end(state)) == ("Ann,\nThanks", True)
+    rules = Typed({"keywords": ["Ann", "Thanks"]}, whole_sentences=True, line_breaks=True)
+    state = rules.write(rules.place(rules.start, "Ann"), ",\n")
+    assert rules.may_glue(state) and not rules.place(state, "Thanks")
+    state = rules.place(state, "Thanks", glued=True)
+    assert (state.text[0], rules.can_end(state)) == ("Ann,\nThanks", True)

@@ -74,7 +74,9 @@ def gap(loaded, model, texts):
     decoder.reset(len(texts))
     decoder.prefill(texts)
     slots, zeros, later = torch.arange(len(texts)), torch.zeros(len(texts), dtype=torch.long), list(range(20, 32))
-    steps = [head(decoder.step(Feed(slots, zeros, zeros, zeros + token)), [()] * len(texts), 1) for token in later]
+    steps = [
+        head(decoder.step(Feed(slots, zeros, zeros, zeros + token)), np.full((len(texts), 1), -1), 1) for token in later
+    ]
     return max(
         np.abs(scores.whole(row)[0] - expected.numpy()).max()
         for row, text in enumerate(texts)

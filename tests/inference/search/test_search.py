@@ -1,5 +1,5 @@
 import math
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -7,9 +7,10 @@ import torch
 import transformers
 
 from keystitch import Generator
-from keystitch.inference.search import selection
-from keystitch.inference.search.scheduler import Search
-from keystitch.inference.search.selection import Beam, Hypothesis, Move, Options, Outcome, Sampler
+from keystitch.inference.matching.columns import Ints, Objects, hashes, stack, take
+from keystitch.inference.runner.scores import Head
+from keystitch.inference.search.cohorts import Hypotheses, Needs, Search
+from keystitch.inference.search.selection import Beam, Moves, Outcomes, Sampler, turns
 from support.cases import ANSWERABLE
 from support.models import ARCHITECTURES, EOS, PAD
 
@@ -17,28 +18,34 @@ MAX_TOKENS = 9
 END = 7
 
 
+class Tokens(NamedTuple):
+    search: Ints
+    tokens: Objects = ()
+
+
 class Plain:
     """No constraint but an end: any token may follow any other, and END finishes."""
 
-    def free_token_bonus(self, state, extra_logprobs):
-        return 0.0
+    def __init__(self, end_bonus=3):  # random weights would seldom finish by themselves
+        self.end_bonus = end_bonus
 
-    def free_token_penalty(self, state):
-        return 0.0 if len(state) < MAX_TOKENS else math.inf
+    def admit(self, searches, tasks):
+        return stack(list(map(Tokens, searches)))
 
-    def extra_token_ids(self, state):
-        return [END]
+    def needs(self, states):
+        return Needs(np.full((len(states.search), 1), END), states.search >= 0)
 
-    def moves(self, state, extra_logprobs):
-        return [Move(extra_logprobs[0] + 3, END, "end")]  # random weights would seldom finish by themselves
+    def moves(self, states, extra_logprobs):
+        ends, lengths = np.full((len(states.search), 1), END), np.array(list(map(len, states.tokens)))
+        return Moves(extra_logprobs[:, :1] + self.end_bonus, ends, ends, np.where(lengths < MAX_TOKENS, 0, -math.inf))
 
-    def apply(self, state, token, action):
-        if action:
-            return Outcome(state, done=True)
-        return None if token == END else Outcome((*state, token))
+    def apply(self, states, rows, tokens, actions):
+        states, done = take(states, rows), actions == END
+        longer = (own if token == END else (*own, token) for own, token in zip(states.tokens, tokens, strict=True))
+        return Outcomes(states._replace(tokens=np.fromiter(longer, object)), done | (tokens != END), 0.0 * rows, done)
 
-    def identity(self, state):
-        return state
+    def identity(self, states):
+        return hashes(*states)
 
 
 @torch.no_grad()
@@ -74,12 +81,12 @@ def test_the_search_matches_a_plain_one(random_model, architecture, width, lengt
     prompts = [[*draws.integers(3, 150, size).tolist(), EOS] for size in (1, 9, 4, 40, 2)]
 
     def job(prompt):
-        return (yield [Search(prompt, PAD, (), Plain(), Beam(width), length_penalty)])[0]
+        return (yield [Search(prompt, PAD, Plain, None, Beam(width), length_penalty)])[0]
 
     # Three places for five searches, so that some join others in mid-course.
     for index, results in Generator.load(folder, batch_size=3)._engine.scheduler.run(map(job, prompts)):
         expected = reference_beam_search(model.eval(), prompts[index], PAD, width, length_penalty)
-        assert [result.state for result in results] == [tokens for _, tokens in expected]
+        assert [result.state.tokens for result in results] == [tokens for _, tokens in expected]
         assert [result.score for result in results] == pytest.approx([score for score, _ in expected], abs=1e-4)
 
 
@@ -120,8 +127,8 @@ def test_running_out_of_memory_halves_the_batch(random_model, monkeypatch):
 
 def test_banks_share_the_beam_and_hand_unused_places_on():
     banks, scores = np.array([0, 0, 0, 0, 1, 2, 2, 2]), np.array([-1.0, -2, -3, -4, -9, -8, -6, -7])
-    assert sorted(selection.allocate(banks, scores, 2)) == [4, 6]
-    assert sorted(selection.allocate(banks, scores, 6)) == [0, 1, 4, 5, 6, 7]
+    two_searches = turns(np.repeat([3, 1], 8), np.tile(banks, 2), np.tile(scores, 2))
+    assert list(two_searches) == [2, 4, 6, 7, 1, 5, 0, 3] * 2
 
 
 @pytest.mark.parametrize(
@@ -129,8 +136,12 @@ def test_banks_share_the_beam_and_hand_unused_places_on():
     [(False, END, {None: 0.75, 1: 0.25}), (False, None, {1: 1.0}), (True, END, {END: 0.75, 1: 0.25})],
 )
 def test_a_sample_that_would_end_too_soon_is_given_up(may_end, end_token, expected):
-    scores = SimpleNamespace(whole=lambda row: (np.log([0.75, 0.25]), np.array([END, 1])))
-    options = [Options(Hypothesis(0.0, 0, (), 0), [Move(math.log(0.75), END, "end")] * may_end, 0.0, 0)]
-    drawn = [Sampler(1.0, 1.0, (seed,), end_token).select(Plain(), options, scores) for seed in range(1000)]
-    tokens = [children[0].token if children else None for children in drawn]
+    rules, searches, logits = Plain(0 if may_end else -math.inf), np.arange(1000), torch.full((1000, 8), -99.0)
+    logits[:, [END, 1]] = torch.tensor([0.75, 0.25]).log()
+    samplers = [Sampler(1.0, 1.0, (seed,), end_token) for seed in range(1000)]
+    selection, states, zeros = samplers[0].selection(rules), rules.admit(searches, ()), np.zeros_like(searches)
+    selection.admit(searches, samplers)
+    scores = Head(None, None, None)(logits, rules.needs(states).extra_token_ids, 2)
+    alive, ended = selection.select(Hypotheses(searches, 0.0 * zeros, zeros, zeros, zeros, states), scores)
+    tokens = [*alive.token.tolist(), *(END if math.isfinite(one.log_probability) else None for one in ended)]
     assert {token: tokens.count(token) / 1000 for token in set(tokens)} == pytest.approx(expected, abs=0.04)
