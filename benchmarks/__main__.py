@@ -34,7 +34,9 @@ BENCHMARKS = {
     "stages": {
         "prepare": "Speed of the Beam job against a plain loop that calls yake.",
         "scale": "Time and memory of a stage as its input grows tenfold.",
+        "estimate": "A dry run's estimate against the run itself.",
     },
+    "nodes": {"nodes": "Speed, balance and memory of prepare on one Dask worker and on two."},
     "trained": {
         "e2e": "A model of the `e2e` recipe against guiding a larger one.",
         "starter-chat": "A model of the `starter-chat` recipe against guiding its base.",
