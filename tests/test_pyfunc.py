@@ -58,7 +58,7 @@ def test_a_registered_model_is_served_over_http(stored_model, tmp_path, inputs):
     store = mlflow_client.client(uri)
     run = store.create_run(store.create_experiment("served", (tmp_path / "artifacts").as_uri())).info
     registry.register(store, run.run_id, loading.resolve(stored_model), "tiny", "champion", inputs=inputs)
-    [folder] = (tmp_path / "artifacts").glob("*/artifacts/model")
+    [folder] = (tmp_path / "artifacts").glob("models/*/artifacts")
     signature = mlflow.models.Model.load(folder).signature
     assert "text" in signature.outputs.input_names() and bool(signature.inputs) == inputs
 

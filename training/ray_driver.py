@@ -9,7 +9,7 @@ import torch
 from keystitch import storage
 from keystitch.errors import KeystitchError, UsageError, first_line
 from keystitch.models import networks
-from keystitch.runtime import cluster, console
+from keystitch.runtime import cluster, console, tracking
 from keystitch.storage import fences
 from keystitch.training.checkpoints import FOLDER
 from keystitch.training.process_group import ProcessGroup
@@ -25,7 +25,8 @@ def _worker(config: dict[str, Any]) -> None:
     cluster.become_worker(config["environment"])
     if storage.exists(config["failure"]):  # restarted after an error that would only come again
         return
-    with fences.enforcing(config["fences"]):
+    run = None if context.get_local_rank() else config["run"]
+    with fences.enforcing(config["fences"]), tracking.watching_node(run, f"node-{context.get_node_rank()}"):
         try:
             networks.choose_device(config["device"])
             node = ray.get_runtime_context().get_node_id()
@@ -65,6 +66,7 @@ def _fit(job: WorkerJob, device: str, ray_folder: str, failure_path: str, scratc
     resources = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
     config = {"job": job, "threads": share.threads, "environment": cluster.tracking_environment()}
     config |= {"device": "cuda" if share.gpus else "cpu", "failure": failure_path, "fences": fences.current()}
+    config["run"] = None if cluster.is_embedded() else tracking.current_address()
     backend = "nccl" if share.gpus else "gloo"
     failures = FailureConfig(settings.max_failures, controller_failure_limit=0)
     trainer = TorchTrainer(

@@ -4,6 +4,7 @@ import contextlib
 import os
 from typing import Any
 
+from keystitch.errors import UsageError
 from keystitch.runtime import machine
 
 _QUIET = {
@@ -20,6 +21,12 @@ def client(uri: str) -> Any:
     import mlflow
 
     return mlflow.MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+
+
+def check_exists(uri: str, wanted: str) -> None:
+    """To read from a mistyped SQLite path would create an empty store there."""
+    if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
+        raise UsageError(f"{wanted}: MLFLOW_TRACKING_URI is {uri}, and there is no such file")
 
 
 def be_patient() -> None:

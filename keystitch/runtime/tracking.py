@@ -1,6 +1,8 @@
 """MLflow runs. Once work has begun, a store that is down costs a warning and never the work."""
 
 import contextlib
+import itertools
+import json
 import logging
 import os
 import shlex
@@ -8,9 +10,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keystitch import __version__, storage
 from keystitch.config.workflow import TrackingSettings
@@ -23,6 +26,38 @@ _ANSWER_SECONDS = 15
 _PAUSE_SECONDS = 3
 #: Not 404, which a proxy gives while its server restarts.
 _REFUSED_FOR_GOOD = (400, 403, 409, 413)
+DATABASE = "mlflow.db"
+#: Without this, MLflow's pages take the experiment for an agent's, and open on its traces.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+
+
+class DatasetInput(NamedTuple):
+    """Data that a run read or wrote, as MLflow lists it."""
+
+    name: str
+    digest: str
+    location: str
+    context: str
+    """What the data is to the run, such as `training`."""
+    profile: Mapping[str, Any] | None = None
+
+    def entity(self) -> Any:
+        from mlflow import entities
+
+        kind = "local" if storage.is_local(self.location) else self.location.partition("://")[0]
+        source, profile = json.dumps({"uri": credentials.hidden(self.location)}), json.dumps(self.profile)
+        dataset = entities.Dataset(self.name, self.digest, kind, source, profile=profile if self.profile else None)
+        return entities.DatasetInput(dataset, [entities.InputTag("mlflow.data.context", self.context)])
+
+
+class RunAddress(NamedTuple):
+    """What another machine needs to add to a run."""
+
+    settings: TrackingSettings
+    id: str
+
+
+_current = ContextVar["Run | None"]("run", default=None)
 
 
 def flatten(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -30,6 +65,10 @@ def flatten(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in content.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat
+
+
+def params_of(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {key: credentials.hidden_value(key, str(value))[:500] for key, value in flatten(settings).items()}
 
 
 def configured_uri(settings: TrackingSettings) -> str | None:
@@ -56,12 +95,14 @@ class Tracker:
         self.settings, self.uri = settings, configured_uri(settings) if settings.enabled else None
         self._waiting: deque[Callable[[], object]] = deque()
         self._retry_at, self._sending = 0.0, threading.Lock()
+        self.model_ids: dict[str, str | None] = {}
+        """The logged models that this command has met, by their fingerprints."""
         artifacts = None
         if settings.enabled and not self.uri and folder:
             # SQLite cannot live on an object store.
             local = Path(folder) if storage.is_local(folder) else cache.cache_folder() / storage.fingerprint(folder)
             local.mkdir(parents=True, exist_ok=True)
-            self.uri, artifacts = f"sqlite:///{local}/mlflow.db", (local / "mlflow-artifacts").as_uri()
+            self.uri, artifacts = f"sqlite:///{local}/{DATABASE}", (local / "mlflow-artifacts").as_uri()
         if not self.uri:
             return
         try:
@@ -78,7 +119,7 @@ class Tracker:
         if found := self.store.get_experiment_by_name(name):
             return str(found.experiment_id)
         try:
-            return str(self.store.create_experiment(name, artifacts))
+            return str(self.store.create_experiment(name, artifacts, _EXPERIMENT_TAGS))
         except Exception:
             if found := self.store.get_experiment_by_name(name):  # another job was first
                 return str(found.experiment_id)
@@ -139,46 +180,82 @@ class Tracker:
 
 
 class Run:
-    def __init__(self, tracker: Tracker, name: str, parent: "Run | None" = None) -> None:
-        self.tracker, self.id = tracker, ""
+    def __init__(self, tracker: Tracker, run_id: str = "") -> None:
+        self.tracker, self.id = tracker, run_id
+        self._exits = contextlib.ExitStack()
+
+    @classmethod
+    def start(cls, tracker: Tracker, name: str, parent: "Run | None" = None) -> "Run":
+        run = cls(tracker)
 
         def create() -> None:
-            tags = {"keystitch.version": __version__} | ({"mlflow.parentRunId": parent.id} if parent else {})
-            self.id = tracker.store.create_run(tracker.experiment, tags=tags, run_name=name).info.run_id
+            from mlflow.tracking.context.default_context import DefaultRunContext
+
+            tags = DefaultRunContext().tags() | {"keystitch.version": __version__}
+            tags |= {"mlflow.parentRunId": parent.id} if parent else {}
+            run.id = tracker.store.create_run(tracker.experiment, tags=tags, run_name=name).info.run_id
 
         tracker.send(create)
+        return run
 
     def __enter__(self) -> "Run":
+        self._exits.callback(_current.set, _current.get())
+        _current.set(self)
+        self._exits.enter_context(self.system_metrics())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._exits.close()
         status = "FINISHED" if kind is None else "KILLED" if kind is KeyboardInterrupt else "FAILED"
         self.tracker.send(lambda: self.tracker.store.set_terminated(self.id, status))
 
+    def system_metrics(self, prefix: str = "system/") -> contextlib.AbstractContextManager[None]:
+        """Sample this machine with MLflow's monitors. Its own thread would end for good at the first outage."""
+        if not self.tracker.uri or os.environ.get("MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING", "").lower() in ("false", "0"):
+            return contextlib.nullcontext()
+        from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
+
+        logging.getLogger(SystemMetricsMonitor.__module__).setLevel(logging.WARNING)  # it remarks on having no GPU
+        sampler, steps = SystemMetricsMonitor(self.id, tracking_uri=self.tracker.uri), itertools.count()
+
+        def sample() -> None:
+            sampler.collect_metrics()
+            if step := next(steps):  # a processor's load is measured from one sample to the next
+                self.log_metrics({prefix + name: value for name, value in sampler.aggregate_metrics().items()}, step)
+            for monitor in sampler.monitors:
+                monitor.clear_metrics()
+
+        return threads.in_background(sample, sampler.sampling_interval, at_end=False)
+
     def child(self, name: str) -> "Run":
-        return Run(self.tracker, name, self)
+        return Run.start(self.tracker, name, self)
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         def log() -> None:
             from mlflow.entities import Param
 
-            flat = flatten(settings).items()
-            params = [Param(key, credentials.hidden_value(key, str(value))[:500]) for key, value in flat]
-            self.tracker.store.log_batch(self.id, params=params)
+            self.tracker.store.log_batch(self.id, params=[Param(*param) for param in params_of(settings).items()])
 
         self.tracker.send(log)
 
-    def log_metrics(self, values: Mapping[str, Any], step: int = 0) -> None:
-        """Those of `values` that are numbers."""
+    def log_metrics(
+        self, values: Mapping[str, Any], step: int = 0, *, model: str | None = None, data: DatasetInput | None = None
+    ) -> None:
+        """Log those of `values` that are numbers. They may be the scores on `data` of the model of a fingerprint."""
         now = int(1000 * time.time())
 
         def log() -> None:
             from mlflow.entities import Metric
 
+            owner = {"model_id": self.tracker.model_ids.get(model or "")}
+            owner |= {"dataset_name": data.name, "dataset_digest": data.digest} if data else {}
             numbers = {key: value for key, value in flatten(values).items() if isinstance(value, int | float)}
-            self.tracker.store.log_batch(self.id, [Metric(key, value, now, step) for key, value in numbers.items()])
+            self.tracker.store.log_batch(self.id, [Metric(*number, now, step, **owner) for number in numbers.items()])
 
         self.tracker.send(log)
+
+    def log_inputs(self, datasets: Sequence[DatasetInput]) -> None:
+        self.tracker.send(lambda: self.tracker.store.log_inputs(self.id, [one.entity() for one in datasets]))
 
     def log_file(self, path: str) -> None:
         if self.tracker.uri:
@@ -190,7 +267,25 @@ class Run:
 def parent_run(settings: TrackingSettings, name: str, folder: str | None) -> Iterator[Run]:
     tracker = Tracker(settings, folder)
     try:
-        with Run(tracker, name) as run:
+        with Run.start(tracker, name) as run:
             yield run
     finally:
         tracker.close(patiently=sys.exception() is None)
+
+
+def current_address() -> RunAddress | None:
+    """Return the address of the innermost open run, if that is on a server."""
+    run = _current.get()
+    if not run or not run.id or not (run.tracker.uri or "").startswith("http"):
+        return None
+    return RunAddress(run.tracker.settings.model_copy(update={"uri": run.tracker.uri}), run.id)
+
+
+@contextlib.contextmanager
+def watching_node(address: RunAddress | None, node: str) -> Iterator[None]:
+    """Add this machine's system metrics to a run of another one. If it cannot reach the server, it adds none."""
+    with contextlib.ExitStack() as stack:
+        if address:
+            with contextlib.suppress(UsageError):
+                stack.enter_context(Run(Tracker(address.settings, None), address.id).system_metrics(f"system/{node}/"))
+        yield

@@ -14,22 +14,56 @@ from keystitch.files.requests import Columns
 from keystitch.models import bundle, loading, registry
 from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import mlflow_client
-from keystitch.runtime.tracking import Run
+from keystitch.runtime.tracking import DatasetInput, Run, params_of
 
 if TYPE_CHECKING:
     from keystitch.pipelines.job import Inputs
     from keystitch.pipelines.splits import Ledger
+
+#: Of a corpus, as MLflow data sets.
+_LISTED_FILES = 100
 
 
 def _picked(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: record[key] for key in keys if key in record}
 
 
+def _data_input(data: Dataset, context: str) -> DatasetInput:
+    manifest = data.manifest
+    name = "{task}-{method}".format_map(manifest["settings"])
+    profile = {"num_rows": manifest["kept"], "splits": manifest["splits"]}
+    return DatasetInput(name, manifest["fingerprint"], data.folder, context, profile)
+
+
+def _log_sources(run: Run, data: Dataset, context: str) -> None:
+    """Log a data set and its corpus. The manifest lists every file, however many there are."""
+    files = data.manifest["inputs"].get("corpus", [])[:_LISTED_FILES]
+    corpus = [DatasetInput(storage.name(file["path"]), file["digest"], file["path"], "corpus") for file in files]
+    run.log_inputs([_data_input(data, context), *corpus])
+    run.log_file(storage.join(data.folder, dataset.MANIFEST))
+
+
+def _log_model_input(run: Run, reference: str, fingerprint: str) -> None:
+    """Link the run to the logged model that it used, if the store has that."""
+    tracker = run.tracker
+
+    def log() -> None:
+        from mlflow.entities import LoggedModelInput
+
+        if fingerprint not in tracker.model_ids:
+            found = registry.logged_model_id(tracker.store, tracker.experiment, reference, fingerprint)
+            tracker.model_ids[fingerprint] = found
+        if model_id := tracker.model_ids[fingerprint]:
+            tracker.store.log_inputs(run.id, models=[LoggedModelInput(model_id)])
+
+    tracker.send(log)
+
+
 def _log_data(run: Run, recipe: Recipe, data: Dataset) -> None:
     manifest = data.manifest
     run.log_settings({**manifest["settings"], "corpus": recipe.corpus, "data_fingerprint": manifest["fingerprint"]})
     run.log_metrics(_picked(manifest, "read", "kept", "dropped", "splits"))
-    run.log_file(storage.join(data.folder, dataset.MANIFEST))
+    _log_sources(run, data, "prepared")
 
 
 def prepare(parent: Run, recipe: Recipe, out: str, *, beam_options: Sequence[str] = (), overwrite: bool) -> Dataset:
@@ -52,11 +86,15 @@ def prepare_by_file(
     return data, prepared
 
 
-def _register(run: Run, folder: str, name: str) -> None:
+def _register(run: Run, folder: str, name: str, params: Mapping[str, Any]) -> None:
     def log() -> None:
         store, settings, model = run.tracker.store, run.tracker.settings, loading.resolve(folder)
-        version = registry.register(store, run.id, model, name, settings.alias, inputs=settings.input_signature)
-        store.set_tag(run.id, "keystitch.model", f"models:/{name}/{version}")
+        version = registry.register(
+            store, run.id, model, name, settings.alias, inputs=settings.input_signature, params=params_of(params)
+        )
+        store.set_tag(run.id, "keystitch.model", reference := f"models:/{name}/{version}")
+        found = registry.logged_model_id(store, run.tracker.experiment, reference, model.fingerprint)
+        run.tracker.model_ids[model.fingerprint] = found
 
     run.tracker.send(log)
 
@@ -86,15 +124,21 @@ def train(
         }
         settings = job.for_data(recipe, data).model_dump(mode="json", include=shown)
         run.log_settings({**settings, "data_fingerprint": data.manifest["fingerprint"]})
+        _log_sources(run, data, "training")
+        parent.log_inputs([_data_input(data, "training")])  # MLflow's table of runs shows only the parents at first
+        if start := starting_model(recipe):
+            run.log_settings({"started_from": f"{start.reference}#{start.fingerprint}"})
+            _log_model_input(run, start.reference, start.fingerprint)
 
         def on_point(point: dict[str, float]) -> None:
             run.log_metrics({key: value for key, value in point.items() if key != "step"}, int(point["step"]))
 
         with mlflow_client.using(recipe.tracking.uri):
             description = job.train(recipe, data, out, overwrite=overwrite, on_point=on_point)
-        run.log_metrics(description["training"] | description.get("companions", {}), description["training"]["steps"])
         run.log_file(storage.join(storage.absolute(out), bundle.FILE))
-        _register(run, out, name)
+        _register(run, out, name, settings)
+        results, steps = description["training"] | description.get("companions", {}), description["training"]["steps"]
+        run.log_metrics(results, steps, model=description.get("fingerprint"), data=_data_input(data, "training"))
     return description
 
 
@@ -126,12 +170,21 @@ def generate(
     return summary
 
 
+def _requests_input(summary: summaries.Summary, location: str = "") -> DatasetInput:
+    return DatasetInput("requests", summary["job"]["requests"], location, "requests", {"num_rows": summary["rows"]})
+
+
 def log_output(
     run: Run, recipe: Recipe, requests: Sequence[str], out: str, summary: summaries.Summary, decoding: GenerationConfig
 ) -> None:
     """Log a finished bulk job. An update's counts say what it kept and what it wrote again."""
     lineage = {"model_reference": summary["model"], "data_fingerprint": summary["data_fingerprint"]}
     run.log_settings({**summary["job"], **lineage, "generate": recipe.generate.model_dump(mode="json")})
+    first = next((storage.absolute(path) for path in requests if path != "-"), "standard input")
+    written = DatasetInput(storage.name(out), summary["fingerprint"], storage.absolute(out), "output")
+    run.log_inputs([_requests_input(summary, first), written])
+    if decoding.bundle.description:  # keystitch trained it
+        _log_model_input(run, decoding.bundle.reference, decoding.bundle.fingerprint)
     rates = {
         f"{key}_per_second": count / max(summary["seconds"], 1e-9)
         for key, count in _picked(summary, "rows", "words").items()
@@ -141,9 +194,26 @@ def log_output(
     run.log_file(storage.join(summaries.job_folder(storage.absolute(out)), summaries.SUMMARY))
 
 
-def log_evaluation(run: Run, recipe: Recipe, result: dict[str, Any], files: Sequence[str], lineage: Any = None) -> None:
+def log_scores(run: Run, metrics: Mapping[str, Any], summary: summaries.Summary | None) -> None:
+    """Log an output's scores, as those of its logged model on its requests where there is such a model."""
+    if not summary or not summary["data_fingerprint"]:
+        run.log_metrics(metrics)
+        return
+    _log_model_input(run, summary["model"], summary["job"]["model"])
+    run.log_metrics(metrics, model=summary["job"]["model"], data=_requests_input(summary))
+
+
+def log_evaluation(
+    run: Run,
+    recipe: Recipe,
+    result: dict[str, Any],
+    files: Sequence[str],
+    lineage: Any = None,
+    summary: summaries.Summary | None = None,
+) -> None:
+    lineage = summary["data_fingerprint"] if summary else lineage
     run.log_settings({**recipe.evaluate.model_dump(mode="json"), "data_fingerprint": lineage})
-    run.log_metrics(result["metrics"])
+    log_scores(run, result["metrics"], summary)
     for path in files:
         run.log_file(path)
 

@@ -35,18 +35,20 @@ class UnityCatalog:
     def get_model_version_by_alias(self, name, alias):
         return self.get_model_version(name, self.models[name].aliases[alias])
 
-    def create_model_version(self, name, source, run_id, tags):
+    def create_model_version(self, name, source, run_id, tags, model_id):
         self.versions.append(SimpleNamespace(version=str(len(self.versions) + 1), tags=tags))
         return self.versions[-1]
 
     def set_registered_model_alias(self, name, alias, version):
         self.models[name].aliases[alias] = version
 
-    def log_artifacts(self, run_id, folder, path):
-        pass
+    def create_logged_model(self, *_):
+        return SimpleNamespace(model_id="m-1", artifact_location="dbfs:/model")
+
+    finalize_logged_model = log_model_artifacts = log_outputs = set_logged_model_tags = create_logged_model
 
     def get_run(self, run_id):
-        return SimpleNamespace(info=SimpleNamespace(artifact_uri="dbfs:/run"))
+        return SimpleNamespace(info=SimpleNamespace(experiment_id="1"))
 
 
 def test_a_model_is_registered_once_in_unity_catalog(random_model, monkeypatch):

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from keystitch.config.workflow import TrackingSettings
@@ -26,6 +28,18 @@ def test_a_call_that_is_refused_for_good_holds_up_no_other(tmp_path, capfd):
         run.log_metrics({"loss": 1.0})
     assert "MLflow refused a record" in capfd.readouterr().err
     assert mlflow_client.client(run.tracker.uri).get_run(run.id).data.metrics == {"loss": 1.0}
+
+
+@pytest.mark.engines
+def test_system_metrics_go_on_after_an_outage(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL", "0.02")
+    sampled, log_metrics = threading.Semaphore(0), tracking.Run.log_metrics
+    monkeypatch.setattr(tracking.Run, "log_metrics", lambda *given: (log_metrics(*given), sampled.release()))
+    with tracking.parent_run(TrackingSettings(), "run", str(tmp_path)) as run, monkeypatch.context() as outage:
+        outage.setattr(run.tracker.store, "log_batch", lambda *_, **__: 1 / 0)
+        assert all(sampled.acquire(timeout=60) for _ in range(3))
+    history = run.tracker.store.get_metric_history(run.id, "system/system_memory_usage_megabytes")
+    assert [point.step for point in history][:3] == [1, 2, 3] and history[0].value > 0
 
 
 @pytest.mark.parametrize("alias", ["latest", "v2", "my alias", "a.b", ""])

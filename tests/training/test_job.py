@@ -90,7 +90,8 @@ def test_resuming_is_exact(data, tmp_path, monkeypatch):
 
 
 @pytest.mark.engines
-@pytest.mark.parametrize("sharding", ["none", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", ["none", "fsdp"])
 def test_two_workers_match_one(tmp_path, ray_cluster, sharding):
     data = tiny_data(tmp_path, method="staged")
     train(tiny_recipe(train={"accumulation": 4}), data, str(tmp_path / "one"))

@@ -1,4 +1,4 @@
-"""Sharded training, on plain processes. `test_job.py` runs it under Ray."""
+"""Training on several workers, which are plain processes here. `test_job.py` runs them under Ray."""
 
 import functools
 import json
@@ -58,14 +58,16 @@ def train_until_killed(recipe, data, out, step):
         *(pytest.param(*case, marks=pytest.mark.slow) for case in [(None, None), ("t5", None), ("gpt2", 2)]),
     ],
 )
-def test_it_learns_what_one_worker_does(data, tmp_path, random_model, architecture, lora_rank):
+def test_it_learns_what_ddp_and_one_worker_do(data, tmp_path, random_model, architecture, lora_rank):
     model = {"pretrained": architecture and random_model(architecture, None), "lora_rank": lora_rank, "dropout": 0.1}
     steps = {"max_steps": 3, "batch_tokens": 100, "learning_rate": 3e-3}  # an odd number of validation batches
     train(tiny_recipe(model=model, train=steps | ALONE), data, str(one := tmp_path / "one"))
     sharded = steps | SHARDED | {"activation_checkpointing": True}
     train(tiny_recipe(model=model, train=sharded), data, str(two := tmp_path / "two"))
-    assert validation_losses(two) == pytest.approx(validation_losses(one), abs=1e-4)
-    torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=1e-4)
+    train(tiny_recipe(model=model, train=steps | SHARDED | {"sharding": "none"}), data, str(ddp := tmp_path / "ddp"))
+    for other in (two, ddp):
+        assert validation_losses(other) == pytest.approx(validation_losses(one), abs=1e-4)
+        torch.testing.assert_close(weights(other), weights(one), rtol=0, atol=1e-4)
     for name in ("config.json", "generation_config.json"):
         assert (two / "generator" / name).read_text() == (one / "generator" / name).read_text()
     check({"keywords": ["storm", "ferry"]}, Generator.load(two).generate([["storm", "ferry"]])[0])

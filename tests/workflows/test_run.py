@@ -54,12 +54,23 @@ def test_the_main_job(cli, tmp_path, monkeypatch, ray_cluster):
     assert stages["generate"].data.metrics["rows_per_second"] > 0
     assert "report.html" in [file.path for file in store.list_artifacts(stages["evaluate"].info.run_id)]
 
+    def inputs(stage):
+        return {one.tags[0].value: one.dataset.digest for one in stages[stage].inputs.dataset_inputs}
+
+    assert inputs("train")["training"] == inputs("prepare")["prepared"] == fingerprint
+    [logged] = store.search_logged_models([parent.info.experiment_id])
+    assert (logged.source_run_id, logged.params["train.max_steps"]) == (stages["train"].info.run_id, "6")
+    assert {metric.key: metric.dataset_digest for metric in logged.metrics}["best_validation_loss"] == fingerprint
+    generating = store.get_run(stages["generate"].info.run_id)
+    assert [one.model_id for one in generating.inputs.model_inputs] == [logged.model_id]
+
     import mlflow
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     [expected] = Generator.load(tmp_path / "run").generate([["storm"]])
     assert Generator.load("models:/tiny@latest-run").generate([["storm"]])[0]["text"] == expected["text"]
     frame = mlflow.pyfunc.load_model("models:/tiny@latest-run").predict(pandas.DataFrame({"keywords": [["storm"]]}))
+    assert mlflow.models.get_model_info(logged.model_uri).model_id == logged.model_id
     assert list(frame["text"]) == [expected["text"]]
     assert "absent" in cli("generate", "-k", "a", "--model", "models:/tiny@absent").err
 
@@ -111,6 +122,7 @@ def stop_once_there_is(pattern, folder, process, send):
     assert len(started) > 3 and not [left for left in alive if left.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_training_leaves_no_process(program, tmp_path):
     train = {"engine": "ray", "max_steps": 100_000, "epochs": 1e6, "checkpoint_every_steps": 5}
     write_recipe(tmp_path, train=train, tracking={"enabled": False})
@@ -119,6 +131,7 @@ def test_ctrl_c_in_training_leaves_no_process(program, tmp_path):
     stop_once_there_is(checkpoint, tmp_path, process, lambda: os.killpg(process.pid, signal.SIGINT))
 
 
+@pytest.mark.slow
 def test_a_schedulers_stop_in_generating_leaves_no_process(program, tmp_path, random_model):
     requests = write_lines(tmp_path / "requests.txt", ["storm ferry"] * 20_000)
     process = program(
