@@ -27,7 +27,7 @@ LEAST_WORDS = 6
 #: Two texts that are just alike share two thirds of their words, and then a band with a probability of 0.97.
 _BANDS, _BAND_SIZE = 16, 4
 _MIXERS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint32)
-_ROUNDS, _CHUNK = 2, 10_000
+_ROUNDS, _CHUNK = 2, 256
 
 
 def _words(text: Text | None) -> list[str]:

@@ -17,7 +17,7 @@ from keystitch.inference.bulk.catalogue import Column, Item
 from keystitch.inference.bulk.scan import RequestScan
 from keystitch.inference.bulk.shards import WORK, Shards, receipt_of
 from keystitch.models.decoding import GenerationConfig
-from keystitch.requests.request import FIELDS
+from keystitch.requests.request import NAMED_ONLY
 from keystitch.storage import claims
 
 
@@ -63,17 +63,14 @@ class PlainCatalogue:
 
     def _output_rows(self, ledger: Ledger, added: list[str]) -> Iterator[dict[str, Any]]:
         blank = dict.fromkeys(self._results)
-        for item, entry in zip(self.items(), ledger, strict=True):
-            text, row = entry.texts[reviews.TEXT], item.row
-            yield {
-                "row": row.position,
-                **{name: value for name, value in row.fields.items() if name in FIELDS},
-                **row.extra,
-                **blank,
-                **text.result,
-                **reviews.cells(entry, reviews.TEXT, self._review_names),
-                **{name: text.added.get(name) for name in added},
-            }
+        self._lines.seek(0)
+        for request, entry in zip(map(spool.parse, self._lines), ledger, strict=True):
+            text, row = entry.texts[reviews.TEXT], request["fields"]
+            for name in NAMED_ONLY:  # their columns pass through
+                row.pop(name, None)
+            row.update(request["extra"], row=request["position"], **blank)
+            row.update(text.result, **reviews.cells(entry, reviews.TEXT, self._review_names))
+            yield row | {name: text.added.get(name) for name in added} if added else row
 
     def write(self, ledger: Ledger, before_replacing: Callable[[], None]) -> dict[str, Any]:
         added = added_columns(ledger, self._names)

@@ -52,11 +52,13 @@ def _scan(paths: Sequence[str], columns: Columns, copy: IO[bytes], stdin_copy: I
     copy.truncate()
     content, fields, types = hashlib.sha256(), set[str](), ColumnTypes()
     identities, contents = array("Q"), array("Q")
+    is_sheet = out.lower().endswith(".xlsx")
     order: dict[str, None] = {}
     rows = read_rows(paths, columns, stdin_copy)
     while group := list(itertools.islice(rows, 1000)):
         for row in group:
-            outputs.check_fits(out, row.position, row.fields | row.extra, row.place)
+            if is_sheet:
+                outputs.check_fits(row.position, row.fields | row.extra, row.place)
             row.marks = marks = marks_of(row, columns)
             identities.append(marks.identity)
             contents.append(marks.content)

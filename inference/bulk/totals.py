@@ -32,24 +32,22 @@ def _costs(receipts: Sequence[summaries.Receipt], further_usage: Mapping[str, in
 
 def _counts(ledger: Ledger, columns: Iterable[str]) -> dict[str, Any]:
     """It also shows the first few texts that are kept although something is wrong with them."""
-    counts, errors, first_error = Counter[str](), Counter[str](), None
+    errors, first_error, has_fields = Counter[str](), None, ledger.header.has_fields
+    failed = texts = words = twins = warnings = 0
     for index, entry in enumerate(ledger):
-        before = errors.total()
+        has_failed = False
         for column in filter(entry.texts.__contains__, columns):
-            text, shown = entry.texts[column], f"{entry.id}, {column}" if ledger.header.has_fields else entry.id
-            counts["texts"] += 1
-            counts["words"] += len(text.text.split())
-            counts["near_duplicates"] += bool(text.twin)
+            text = entry.texts[column]
+            texts, words, twins = texts + 1, words + len(text.text.split()), twins + bool(text.twin)
             if error := text.result.get("error"):
                 errors[text.result["error_code"]] += 1
-                first_error = first_error or f"{shown if ledger.header.has_fields else f'row {index}'}: {error}"
-            if text.faults or text.is_outdated:
-                counts["warnings"] += 1
-                if counts["warnings"] <= _SHOWN_WARNINGS:
-                    console.warn(f"{shown}: kept, but {reviews.warning(text)}")
-        counts["failed"] += errors.total() > before
-    names = ("failed", "words", "near_duplicates", "warnings", *["texts"] * ledger.header.has_fields)
-    return {name: counts[name] for name in names} | {"errors": dict(errors), "first_error": first_error}
+                has_failed = True
+                first_error = first_error or f"{f'{entry.id}, {column}' if has_fields else f'row {index}'}: {error}"
+            if (text.faults or text.is_outdated) and (warnings := warnings + 1) <= _SHOWN_WARNINGS:
+                console.warn(f"{entry.id}{f', {column}' * has_fields}: kept, but {reviews.warning(text)}")
+        failed += has_failed
+    counts = {"failed": failed, "words": words, "near_duplicates": twins, "warnings": warnings}
+    return counts | {"errors": dict(errors), "first_error": first_error} | ({"texts": texts} if has_fields else {})
 
 
 def summary_of(

@@ -209,6 +209,7 @@ def generate(
     top_p: Annotated[float | None, typer.Option(help="Sample from this much of the probability.")] = None,
     seed: Annotated[int | None, typer.Option(help="With each row's id, fixes the draws.")] = None,
     precision: Annotated[str | None, typer.Option(help="auto, float32, int8 (CPU), bfloat16 or float16 (GPU).")] = None,
+    backend: Annotated[str | None, typer.Option(help="What runs local weights: auto, torch or vllm.")] = None,
     column: ColumnNames = None,
     keywords_column: KeywordsColumns = None,
     separator: Annotated[str | None, typer.Option(help="What parts the keywords in a cell or a line.")] = None,
@@ -284,7 +285,7 @@ def generate(
         decode = rules.settings | given(outputs=outputs, beam=beam, seed=seed)
         decode |= given(length_penalty=length_penalty, temperature=temperature, top_p=top_p, precision=precision)
         decode |= given(identifier=identifier, entailment_model=entailment_model, examples=examples or None)
-        decode |= given(instruction=instruction, template=template, system=system)
+        decode |= given(instruction=instruction, template=template, system=system, backend=backend)
         running = given(engine=engine, actors=actors, device=device, batch_size=batch_size, shard_rows=shard_rows)
         running |= given(max_error_rate=max_error_rate, gpus=gpus)
         serving = given(url=server, concurrency=concurrency, max_calls=max_calls)

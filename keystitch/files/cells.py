@@ -45,6 +45,8 @@ _ANY_MARK = re.compile("[\n\t|｜;；؛,，、،]")
 _BRACKETED = re.compile(r"\[[^][]*\]|\{[^{}]*\}|\([^()]*\)")
 _PRINTED = re.compile(r"""\[\s*[]['"\d(-]|(c?\(|\{)\s*['"(]|\[?(np\.\w+|array|list)\(""")
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[])]|(?<![\w.])(-?\d[\d.]*))\s*,?""")
+#: Most cells are plain words, which none of the rules below would touch.
+_BARE = re.compile(r"\w[\w -]*")
 _OR = re.compile(r"\s/\s")
 
 
@@ -130,6 +132,8 @@ def split_keywords(cell: str, separator: str | None = None, *, split: bool = Tru
     cell = cell.strip()
     if cell in MISSING or cell in MAYBE_MISSING:
         raise _unclear(cell, "a missing value, whose cell should be empty")
+    if _BARE.fullmatch(cell):
+        return [cell]
     if WHOLE_FLOAT.fullmatch(cell):
         raise _unclear(cell, f"{cell[:-2]}, of which a data frame has made a float")
     if (entries := printed_list(cell)) is not None:

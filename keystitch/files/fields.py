@@ -1,5 +1,6 @@
 """The values of a request's fields, from the cells that hold them."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -22,13 +23,18 @@ _WORDS = ("avoid", "starts_with", "ends_with", "reference")
 
 def is_from_ads(values: Mapping[str, Any]) -> bool:
     """Whether a row comes from an ad platform, which marks a keyword's match type with brackets or quotes."""
-    return any(key == "keyword" or key.endswith("match_type") for key in map(column_key, values))
+    return _has_ad_columns(tuple(values))
+
+
+@functools.lru_cache(maxsize=64)
+def _has_ad_columns(names: tuple[str, ...]) -> bool:
+    return any(key == "keyword" or key.endswith("match_type") for key in map(column_key, names))
 
 
 def is_total(values: Mapping[str, Any]) -> bool:
     """Whether a row is one of the totals that end an ad platform's report, such as `Total: Account, --, --, 67`."""
     label = next((cell for cell in values.values() if isinstance(cell, str) and cell != "--"), "")
-    if not re.match(r"Total(: | - |$)", label):
+    if not label.startswith("Total") or not re.match(r"Total(: | - |$)", label):
         return False
     match_types = [cell for name, cell in values.items() if column_key(name).endswith("match_type")]
     return any(is_blank(cell) or cell == "--" for cell in match_types) or (label != "Total" and "--" in values.values())
@@ -36,6 +42,8 @@ def is_total(values: Mapping[str, Any]) -> bool:
 
 def plain_text(value: Any) -> Any:
     """Turn numbers into text, and drop colour codes and NUL padding, also inside lists."""
+    if type(value) is str and value.isprintable():
+        return value
     if isinstance(value, list | tuple):
         return [plain_text(entry) for entry in value]
     return _NOT_SHOWN.sub("", str(value)) if isinstance(value, str | int | float) and type(value) is not bool else value
@@ -68,6 +76,8 @@ def may_hold_list(column: str, cell: Any, separator: str | None) -> bool:
 
 def keywords_of(cells: Mapping[str, Any], separator: str | None, *, from_ads: bool) -> Any:
     """Return the keywords in a row's keyword columns. A cell that has two readings raises a `RowError`."""
+    if len(cells) == 1 and type(only := next(iter(cells.values()))) is str and not is_blank(only):
+        return split_keywords(plain_text(only), separator, from_ads=from_ads)
     filled = {column: whole(cell) for column, cell in cells.items() if not is_blank(cell)}
     present = {column: cell for column, cell in filled.items() if not (isinstance(cell, str) and cell in MISSING)}
     keywords: list[Any] = []

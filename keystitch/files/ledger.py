@@ -5,6 +5,7 @@ An update builds its output from the input and this ledger. From the earlier out
 
 import contextlib
 import gzip
+import itertools
 import json
 import os
 import tempfile
@@ -25,7 +26,8 @@ FORMAT_VERSION = 1
 FILE = "_ledger.jsonl.gz"
 APPROVED, REJECTED = "approved", "rejected"
 _REMEMBERED_TEXTS = 10
-_NEW = -1
+_NEW, _USUAL_BYTES = -1, 1024
+_LISTS = (list, tuple)
 _DAMAGE = (gzip.BadGzipFile, zlib.error, EOFError, msgspec.MsgspecError, KeyError, TypeError, ValueError)
 #: `unknown` is for an earlier release's output in which some texts were edited, and it cannot be told which.
 Author = Literal["model", "editor", "input", "unknown"]
@@ -33,16 +35,17 @@ Author = Literal["model", "editor", "input", "unknown"]
 
 def _plain(value: Any) -> str:
     """Spell a value alike in every file format, which may each change its spaces, its type or its nesting."""
-    if isinstance(value, list | tuple):
-        return (
-            _plain(value[0]) if len(value) == 1 else "\x02{}\x03".format("\x01".join(map(_plain, value))) * bool(value)
-        )
-    return "" if value is None else " ".join(str(value).split())
+    if not isinstance(value, _LISTS):
+        return "" if value is None else " ".join(str(value).split())
+    if len(value) > 1:
+        return "\x02{}\x03".format("\x01".join(map(_plain, value)))
+    return _plain(value[0]) if value else ""
 
 
 def digest(*values: Any) -> int:
     """Return 64 bits for the values. Ledgers store these, so the result may never change."""
-    return xxhash.xxh3_64_intdigest("\0".join(map(_plain, values)).encode(errors="surrogatepass"))
+    plain = ["" if value is None else _plain(value) for value in values]
+    return xxhash.xxh3_64_intdigest("\0".join(plain).encode("utf-8", "surrogatepass"))
 
 
 class Marks(NamedTuple):
@@ -160,7 +163,7 @@ class Ledger:
     def __init__(self, header: Header | None = None) -> None:
         self.header = header or Header()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - `close` does that
-        self._offsets, self._size = array("q"), 0
+        self._offsets, self._size, self._flushed = array("q"), 0, 0
         self._gone: list[int] = []
         self.identities, self.contents = array("Q"), array("Q")
         """Of the entries as they were added."""
@@ -169,14 +172,18 @@ class Ledger:
         self._file.close()
 
     def _store(self, line: bytes) -> int:
-        if self._file.tell() != self._size:
-            self._file.seek(0, os.SEEK_END)
+        offset = self._size
         self._size += self._file.write(line)
-        return self._size - len(line)
+        return offset
 
     def _line(self, offset: int) -> bytes:
-        self._file.seek(offset)
-        return self._file.readline()
+        if offset >= self._flushed:
+            self._file.flush()
+            self._flushed = self._size
+        size = _USUAL_BYTES
+        while not (end := (content := os.pread(self._file.fileno(), size, offset)).find(b"\n") + 1):
+            size *= 8
+        return content[:end]
 
     def append(self, entry: Entry, line: bytes | None = None) -> None:
         self._offsets.append(self._store(line or _encode(entry) + b"\n"))
@@ -221,7 +228,9 @@ class Ledger:
     def save(self, folder: str) -> None:
         with storage.writing(storage.join(folder, FILE)) as file, gzip.GzipFile("", "wb", 1, file, 0) as packed:
             packed.write(json.dumps(msgspec.structs.asdict(self.header)).encode() + b"\n")
-            packed.writelines(self._line(offset) for offset in (*self._offsets, *self._gone) if offset != _NEW)
+            lines = (self._line(offset) for offset in itertools.chain(self._offsets, self._gone) if offset != _NEW)
+            while chunk := b"".join(itertools.islice(lines, 1000)):
+                packed.write(chunk)
 
 
 def _lines(folder: str) -> Iterator[bytes]:

@@ -18,6 +18,7 @@ from keystitch.constraints.fields import is_blank
 from keystitch.errors import RowError, UsageError
 from keystitch.files import delta, reviews, sheets, spool
 from keystitch.files.cells import join_cell, split_bans, split_keywords
+from keystitch.files.ledger import encodable
 from keystitch.requests.request import FIELDS, read_field
 
 FORMAT_VERSION = 1
@@ -55,6 +56,8 @@ SCHEMA = pa.schema(
 #: How a cell starts that a spreadsheet would run. One that has been escaped is escaped again, so it can be undone.
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_ODD = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, default=spool.plain).encode
 ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 OutputRow = Mapping[str, Any]
@@ -90,14 +93,19 @@ def _finite(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
-    text = json.dumps(_finite(value), ensure_ascii=False, default=spool.plain)
-    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda odd: f"\\u{ord(odd[0]):04x}", text)
+    try:
+        text = _encode(value)
+    except ValueError:  # NaN or infinity, which JSON does not have
+        text = _encode(_finite(value))
+    return text if text.isascii() else _ODD.sub(lambda odd: f"\\u{ord(odd[0]):04x}", text)
 
 
 def _as_string(value: Any) -> str | None:
     if value is None or isinstance(value, str):
-        return value and value.encode(errors="backslashreplace").decode()
-    return as_json(value) if isinstance(value, Mapping | list | tuple | bool | int | float) else str(spool.plain(value))
+        return encodable(value)
+    if type(value) is int:
+        return str(value)
+    return as_json(value) if isinstance(value, list | tuple | bool | int | float | Mapping) else str(spool.plain(value))
 
 
 def _regular(row: OutputRow, name: str) -> Any:
@@ -126,9 +134,10 @@ def to_table(rows: Sequence[OutputRow], passed: pa.Schema, *, is_export: bool = 
 
 
 def csv_cell(value: Any) -> str:
-    text = _as_string(value) or ""
-    is_risky = isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
-    return "'" + text if is_risky else text
+    if not isinstance(value, str):
+        return _as_string(value) or ""
+    is_risky = not value[:1].isalnum() and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    return "'" + encodable(value) if is_risky else value if value.isascii() else encodable(value)
 
 
 def _sheet_text(name: str, value: Any) -> str:
@@ -140,12 +149,11 @@ def _sheet_text(name: str, value: Any) -> str:
     return "" if is_blank(value) and not isinstance(value, str) else _as_string(value) or ""
 
 
-def check_fits(out: str, position: int, values: Mapping[str, Any], place: str) -> None:
-    """Refuse a request that the output would have no room for."""
-    if out.lower().endswith(".xlsx"):
-        sheets.check_rows(position + 1, place)
-        for name, value in values.items():
-            sheets.check_cell(_as_string(value) or "", f"{place}, {name}")
+def check_fits(position: int, values: Mapping[str, Any], place: str) -> None:
+    """Refuse a request that a workbook would have no room for."""
+    sheets.check_rows(position + 1, place)
+    for name, value in values.items():
+        sheets.check_cell(_as_string(value) or "", f"{place}, {name}")
 
 
 def unescape_cell(text: str) -> str:
@@ -194,5 +202,5 @@ def write_rows(
     else:
         table = csv.writer(stream, delimiter="\t" if suffix == ".tsv" else ",")
         table.writerow(map(csv_cell, headers.values()))
-        table.writerows([csv_cell(row.get(name)) for name in names] for row in rows)
+        table.writerows([cell if cell is None else csv_cell(cell) for cell in map(row.get, names)] for row in rows)
     stream.detach()

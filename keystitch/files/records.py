@@ -21,6 +21,7 @@ Format = Literal["text", "json", "parquet", "delimited", "xlsx"]
 MAX_NESTING = 20
 TOO_DEEP = f"nested more than {MAX_NESTING} deep"
 MAX_JSON_ARRAY_BYTES = 256_000_000
+_NESTED = (dict, list, tuple)
 
 _SUFFIXES: dict[str, Format] = {
     "json": "json",
@@ -107,7 +108,7 @@ def likely_encoding(path: str, fallback: str | None) -> str | None:
 
 
 def too_deep(value: Any, room: int = MAX_NESTING) -> bool:
-    if not isinstance(value, dict | list | tuple):
+    if not isinstance(value, _NESTED):
         return False
     return not room or any(too_deep(part, room - 1) for part in (value.values() if isinstance(value, dict) else value))
 

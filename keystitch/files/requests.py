@@ -259,12 +259,26 @@ class Columns:
     def check_header(self, names: list[str], place: str) -> None:
         self.check_named(names, place)
         self.check_spelling(names, place)
-        if self.template and (problem := templates.problem_with(self.template, names)):
+        if problem := self._template_problem(tuple(names)):
             raise UsageError(f"{place}: {problem}")
         has_source = "instruction" in self.defaults and any(self._meaning(name)[0] == "source" for name in names)
         if not any(map(self.marks_header, names)) and not has_source:
             option = "--keywords-column" if self.main_field == "keywords" else f"--column {self.main_field}=NAME"
             raise UsageError(f"{place}: no {self.main_field} column {listed(names)}. Name one with {option}.")
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019
+    def _roles(self, names: tuple[str, ...]) -> list[tuple[str | None, bool, bool]]:
+        """Return each column's field, whether it is also passed on, and whether it has a say in the text."""
+        roles = []
+        for column in names:
+            name = self._meaning(column)[0]
+            is_renamed = not self.as_first_stored and column_key(column) not in (name, "references")
+            roles.append((name, name in NAMED_ONLY or is_renamed, self._is_used(column)))
+        return roles
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019
+    def _template_problem(self, names: tuple[str, ...]) -> str | None:
+        return templates.problem_with(self.template, names) if self.template else None
 
     def row(
         self,
@@ -276,27 +290,23 @@ class Columns:
         has_header: bool = False,
     ) -> Row:
         """Sort a record's columns. A cell that cannot be read becomes the row's `problem`."""
-        if (columns := self._for_table(tuple(values))) is not self:
+        if (columns := self._for_table(names := tuple(values))) is not self:
             return columns.row(values, position, place, problem, has_header=has_header)
         row, keyword_cells = Row(position, {}, {}, place, problem), {}
-        for column, value in values.items():
-            name = self._meaning(column)[0]
-            value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and scalars
-            if too_deep(value):
-                value = None
-                row.fail(f"{column} is {TOO_DEEP}")
-            if (
-                name is None
-                or name in NAMED_ONLY
-                or (not self.as_first_stored and column_key(column) not in (name, "references"))
-            ):
+        for (column, value), (name, is_passed, is_used) in zip(values.items(), self._roles(names), strict=True):
+            if type(value) is not str and value is not None:
+                value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and scalars
+                if too_deep(value):
+                    value = None
+                    row.fail(f"{column} is {TOO_DEEP}")
+            if is_passed or not name:
                 self._pass_on(row, column, value)
             else:
                 row.names.append(name)
             if name in _NEVER_TEXT and isinstance(value, Shown):
                 value = value.value
-            if self._is_used(column):
-                row.fail(problem_with(column, value))
+            if is_used and (unreadable := problem_with(column, value)):
+                row.fail(unreadable)
             if name in ("starts_with", "ends_with") and has_header and value in MAYBE_MISSING:
                 row.fail(f"{column} holds {value!r}. Leave the cell empty for a missing value.")
             if name == "keywords":
@@ -304,7 +314,7 @@ class Columns:
             elif name:
                 row.set_field(name, field_value(name, value, self.separator))
         self._complete(row, keyword_cells, values)
-        row.fail(self._misspelling(tuple(values)))
+        row.fail(self._misspelling(names))
         return row
 
     def _complete(self, row: Row, keyword_cells: Mapping[str, Any], values: Mapping[str, Any]) -> None:
@@ -325,12 +335,12 @@ class Columns:
         row.has_id = "id" in row.fields
         fields = row.fields = {"id": row.position, "keywords": keywords, **self.defaults, **row.fields}
         for name in ("keywords", "avoid", "relations", "reference"):
-            if too_deep(fields.get(name)):
+            if name in fields and too_deep(fields[name]):
                 fields[name] = None
                 row.fail(f"{name} is {TOO_DEEP}")
-        fields |= {name: plain_text(fields[name]) for name in ("id", "keywords")}
+        fields["id"], fields["keywords"] = plain_text(fields["id"]), plain_text(fields["keywords"])
         if self.template:
-            row.fail(templates.problem_with(self.template, values))
+            row.fail(self._template_problem(tuple(values)))
             fields["instruction"] = templates.fill(self.template, values)
         if "instruction" in fields and not has_subject:
             row.fail(self._nothing_to_say(values))

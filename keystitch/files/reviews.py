@@ -69,8 +69,10 @@ def shown_digests(text: str, review: str, note: str) -> tuple[int, int]:
 
 
 def warning(text: Text) -> str | None:
+    if not (text.faults or text.is_outdated or text.twin):
+        return None
     found = [*text.faults, *["its row has changed"] * text.is_outdated]
-    return "; ".join([*found, f"near-duplicate of {text.twin}"] if text.twin else found) or None
+    return "; ".join([*found, f"near-duplicate of {text.twin}"] if text.twin else found)
 
 
 def cells(entry: Entry, column: str, names: Mapping[str, str]) -> dict[str, Any]:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
+import msgspec
+
 from keystitch import storage
 
 _TAG = "$keystitch"
+_TAG_BYTES = _TAG.encode()
 _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     datetime.date: (str, datetime.date.fromisoformat),
@@ -35,7 +38,8 @@ def _restored(content: dict[str, Any]) -> Any:
     return _DECODERS[content[_TAG]](content["value"]) if content.keys() == {_TAG, "value"} else content
 
 
-_encode, _decode_tagged = json.JSONEncoder(default=_tagged).encode, json.JSONDecoder(object_hook=_restored).decode
+_encode = json.JSONEncoder(default=_tagged, check_circular=False).encode
+_decode, _decode_quickly = json.JSONDecoder(object_hook=_restored).decode, msgspec.json.Decoder().decode
 
 
 def line(content: dict[str, Any]) -> bytes:
@@ -43,7 +47,12 @@ def line(content: dict[str, Any]) -> bytes:
 
 
 def parse(text: bytes) -> dict[str, Any]:
-    return _decode_tagged(decoded) if _TAG in (decoded := text.decode()) else json.loads(decoded)
+    if _TAG_BYTES not in text:
+        try:
+            return _decode_quickly(text)
+        except msgspec.DecodeError:  # it takes neither NaN nor half of a surrogate pair
+            pass
+    return _decode(text.decode())
 
 
 def read(path: str) -> Iterator[dict[str, Any]]:

@@ -56,6 +56,9 @@ class Cells(NamedTuple):
     def filled(self) -> int:
         return sum(cell is not None and not is_blank(cell) for cell in self.cells)
 
+    def has_content(self) -> bool:
+        return self.text[:1].isalnum() or (bool(self.filled()) and (not self.text or has_content(self.text)))
+
 
 class Source(NamedTuple):
     """Where a record's cells stand in a table, for whoever writes into it."""
@@ -107,8 +110,14 @@ def _distinct(headers: Iterable[str]) -> Iterator[str]:
         yield name
 
 
+def _value(cell: Any) -> Any:
+    if type(cell) is str and cell.isascii():
+        return cell.strip() or None
+    return None if is_blank(cell) else cell.strip() if type(cell) is str else cell
+
+
 def table_records(path: str, rows: Iterator[Cells], header: Header, delimiter: str) -> Iterator[Record]:
-    rows = (row for row in rows if row.problem or (row.filled() and (not row.text or has_content(row.text))))
+    rows = (row for row in rows if row.problem or row.has_content())
     top = list(itertools.islice(rows, _HEADER_WITHIN_ROWS))
     if not top:
         return
@@ -121,13 +130,17 @@ def table_records(path: str, rows: Iterator[Cells], header: Header, delimiter: s
     for index, name in enumerate(needed):
         if column_key(name) in map(column_key, needed[:index]):
             raise UsageError(f"{path}, line {first.number}: two columns are called {name!r}. Rename one.")
-    names = list(_distinct(headers))
+    names, again = list(_distinct(headers)), [name or None for name in headers]
     for row in itertools.chain(top[top.index(first) + 1 :], rows):
         number, cells, problem, text = row
         if len(names) == 1 and len(cells) > 1 and delimiter:  # one column, typed without quotes
             cells = [delimiter.join(cells) if '""' in text else text]
-        cells = [None if is_blank(cell) else cell.strip() if type(cell) is str else cell for cell in cells]
-        if cells == [name or None for name in headers]:  # the header again, from joined files
+        cells = list(map(_value, cells))
+        if cells == again:  # the header again, from joined files
+            continue
+        source = Source(row, first, names, delimiter)
+        if delimiter and len(cells) == len(names) and all(headers):
+            yield Record(f"line {number}", dict(zip(names, cells, strict=True)), problem, True, source)
             continue
         if delimiter and any(cell is not None for cell in cells[len(names) :]):
             problem = f"{len(cells)} cells under {len(names)} columns. Quote a cell that holds {delimiter!r}."
@@ -135,7 +148,6 @@ def table_records(path: str, rows: Iterator[Cells], header: Header, delimiter: s
         named = itertools.zip_longest(columns, cells)
         values = {name: cell for name, cell in named if cell is not None or getattr(name, "header", None) != ""}
         formulas = (problem_with(name, values[name]) for name in needed if isinstance(values[name], Formula))
-        source = Source(row, first, names, delimiter)
         yield Record(f"line {number}", values, problem or next(formulas, None), True, source)
 
 
@@ -158,6 +170,9 @@ def _split_lines(path: str, lines: Iterator[Line], delimiter: str) -> Iterator[C
             return
         except csv.Error as problem:
             cells, error = [], str(problem)
+        if len(taken) == 1 and len(cells) == width and not quotes_text:
+            yield Cells(taken[0].number, cells, taken[0].problem, taken[0].text)
+            continue
         first, rest = taken[0], [line for line in taken[1:] if line.text]
         # Many writers of TSV never quote. Where each line is a whole row as it stands, a quote is text.
         is_whole = width > 1 and all(line.text.count("\t") + 1 == width for line in [first, *rest * (not error)])

@@ -23,14 +23,15 @@ def problem_with(template: str, columns: Iterable[str]) -> str | None:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return ", ".join(map(_shown, value))
-    if isinstance(value, Mapping):
-        return "; ".join(f"{key}: {_shown(entry)}" for key, entry in value.items())
-    if is_blank(value) or (text := str(value)) in (*MISSING, "nan"):
+    if type(value) is not str:
+        if isinstance(value, list | tuple):
+            return ", ".join(map(_shown, value))
+        if isinstance(value, Mapping):
+            return "; ".join(f"{key}: {_shown(entry)}" for key, entry in value.items())
+    if is_blank(value) or (text := str(value)) in MISSING or text == "nan":
         return ""
     is_whole = WHOLE_FLOAT.fullmatch(text) and len(text) > len("99.0")  # but a version 2.0 stays
-    return text[:-2] if is_whole else as_plain_text(text)
+    return text[:-2] if is_whole else as_plain_text(text) if "<" in text or "&" in text else text
 
 
 def blank_columns(template: str, values: Mapping[str, Any]) -> list[str]:

@@ -7,9 +7,12 @@ import re
 ALIKE = 0.8
 #: Chinese and Japanese are written without spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+_ASCII_WORDS = bytes(ord(one.lower() if one.isascii() and _WORD.match(one) else " ") for one in map(chr, range(256)))
 
 
 def words(text: str) -> list[str]:
+    if text.isascii():  # several times as fast, and a job compares all its texts
+        return text.encode().translate(_ASCII_WORDS).decode().split()
     return _WORD.findall(text.casefold())
 
 

@@ -46,7 +46,7 @@ def generate_files(
     overwrite: bool,
     retry_failed: bool,
     update: bool = False,
-    reviews: Any = (),
+    reviews: Sequence[str] = (),
 ) -> summaries.Summary:
     """Write `out`, or with `update` bring it up to date. `reviews` are further files of decisions for that."""
     from keystitch.inference.bulk import job as bulk
