@@ -75,8 +75,7 @@ def _compete(series: Series, run: Run, number: int, inputs: Inputs, beam_options
         "data_fingerprint": data.manifest["fingerprint"],
     }
     if recipe.retrain.approval:
-        decision["report"] = _write_report(series, number, decision, compared)
-        run.log_file(decision["report"])
+        run.log_file(_write_report(series, number, decision, compared))
     return decision
 
 
@@ -127,7 +126,7 @@ def retrain(series: Series, beam_options: Sequence[str] = (), *, force: bool = F
             run.log_file(series.round_path(number, DECISION))
         for name in ("checkpoints", "training"):
             storage.remove(series.round_path(number, "model", name))
-        return decision
+        return decision | ({"report": series.round_path(number, REPORT)} if recipe.retrain.approval else {})
 
 
 def compare(series: Series, run: Run, number: int, name: str, requests: str, models: dict[str, str]) -> Comparison:
@@ -143,4 +142,8 @@ def compare(series: Series, run: Run, number: int, name: str, requests: str, mod
         stages.generate(run, series.recipe, [requests], out, config, overwrite=True)
         systems.append(read_system(out, role))
     gated = {gate.metric for gate in series.rules()}
-    return Comparison(systems, scoring.evaluate(systems, series.recipe.evaluate, gated=gated))
+    evaluation = scoring.evaluate(systems, series.recipe.evaluate, gated=gated)
+    for system, result in zip(systems, evaluation["systems"], strict=True):
+        with run.child(f"evaluate {system.name}-{name}") as child:
+            stages.log_scores(child, result["metrics"], system.summary)
+    return Comparison(systems, evaluation)
