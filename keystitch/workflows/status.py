@@ -59,7 +59,8 @@ def _finished(summary: summaries.Summary) -> Status:
     status = _unknown("finished")
     status |= {"rows": summary["rows"], "done": summary["rows"], "usage": summary.get("usage", {})}
     status |= {"failed": summary["failed"], "errors": summary["errors"], "seconds_left": 0}
-    status["rows_per_second"] = summary["rows"] / summary["seconds"] if summary["seconds"] else None
+    if summary["seconds"] and "update" not in summary:  # An update's time went into only some of the rows.
+        status["rows_per_second"] = summary["rows"] / summary["seconds"]
     return status
 
 

@@ -1,6 +1,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +65,11 @@ def test_a_killed_job_is_not_taken_for_a_running_one(tmp_path):
     claims.record(str(tmp_path), {"stage": "generate"})
     Lease(f"{tmp_path}/{claims.LEASE}", 0.2).take()  # Its holder never beats, and never lets go.
     assert read_status(str(tmp_path))["state"] == "stopped"
+
+
+def test_a_stored_record_of_progress_opens():
+    status = read_status(str(Path(__file__).parents[1] / "stored/v1-progress"))
+    assert (status["state"], status["done"], status["errors"]) == ("stopped", 107, {"invalid_request": 13})
 
 
 def test_what_is_no_output_is_refused(cli, tmp_path):
