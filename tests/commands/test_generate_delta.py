@@ -38,6 +38,14 @@ def test_a_table_that_exists_is_replaced_only_when_asked(generate, tmp_path):
     assert generate("products", "--overwrite").status == 2 and DeltaTable(tmp_path / "products").version() == 0
 
 
+def test_an_update_keeps_what_was_edited_in_the_table(generate, tmp_path):
+    generate("texts.delta")
+    DeltaTable(tmp_path / "texts.delta").update(new_values={"text": "A storm."}, predicate="row = 0")
+    write_deltalake(tmp_path / "products", pa.table({"keywords": ["rain"], "Model": ["Z"]}), mode="append")
+    assert generate("texts.delta", "--update").status == 0
+    assert texts(tmp_path / "texts.delta") == [("XR-7", "A storm."), (None, "We saw ferry."), ("Z", "We saw rain.")]
+
+
 @pytest.mark.slow
 def test_a_delta_table_is_written_to_an_object_store(generate, s3, monkeypatch):
     monkeypatch.setenv("AWS_REGION", s3["AWS_DEFAULT_REGION"])

@@ -122,6 +122,7 @@ def test_rounds_follow_the_corpus(retrain, cli, tmp_path):
     assert (third["outcome"], third["prepared_files"], champion(tmp_path)) == ("rejected", [], "2")
     assert not seen & trained_on(tmp_path) and len(list((tmp_path / "series/data/parts").iterdir())) == 1
     store = mlflow_client.client(f"sqlite:///{tmp_path}/series/mlflow.db")
+    assert str(store.get_registered_model("tiny").aliases["challenger"]) == "3"
     assert "needs a change of at least 1" in store.get_model_version("tiny", "3").tags["keystitch.verdict"]
 
     assert "would undo the held-out sets" in cli("retrain", "tiny.yaml", "--set=seed=1").err
@@ -133,7 +134,7 @@ def test_rounds_follow_the_corpus(retrain, cli, tmp_path):
     assert retrain()["outcome"] == "unchanged" and champion(tmp_path) == "1"
 
 
-@pytest.mark.engines
+@pytest.mark.slow
 def test_a_call_yields_to_a_live_one_and_takes_over_from_a_killed_one(retrain, program, tmp_path):
     process = program(
         "retrain", "tiny.yaml", "--set=train={max_steps: 1000000, epochs: 1000000}", "--set=retrain.lease_seconds=8"
@@ -144,7 +145,7 @@ def test_a_call_yields_to_a_live_one_and_takes_over_from_a_killed_one(retrain, p
     assert (retrain()["outcome"], champion(tmp_path)) == ("promoted", "1")
 
 
-@pytest.mark.engines
+@pytest.mark.slow
 def test_a_crash_before_the_alias_moves_is_made_good(retrain, cli, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(retraining, "carry_out", lambda *_: 1 / 0)
