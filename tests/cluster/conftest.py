@@ -19,6 +19,17 @@ from support.hosts import SERVICES, STORE_PORT, Host, Service, make_bridge
 STORE, MLFLOW = f"http://{SERVICES}:{STORE_PORT}", f"http://{SERVICES}:5000"
 #: Ray ends on a node that has lost its head, and a service manager would start it again.
 _SUPERVISED = ["sh", "-c", 'while :; do "$@"; sleep 2; done', "sh"]
+#: Three hosts share the machine's cores, so Ray's processes start slowly, and its workers must not yield to the rest.
+_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "400",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "400",
+    "RAY_agent_register_timeout_ms": "400000",
+    "RAY_worker_register_timeout_seconds": "400",
+    "RAY_worker_niceness": "0",
+}
+#: `ray`, without the server for Ray Client. That ends a head which takes over 30 seconds to start, and has no switch.
+_PROGRAM = "from ray.scripts import scripts; scripts.get_ray_client_dependency_error = ImportError; scripts.main()"
 _RECIPE = {
     "corpus": "s3://bucket/corpus",
     "prepare": {"test": 4},
@@ -105,13 +116,14 @@ class Site:
 
     def boot(self, host):
         host.power_on()
-        command = ["ray", "start", "--block", "--disable-usage-stats", f"--node-ip-address={host.address}"]
+        command = ["python", "-c", _PROGRAM, "start", "--block", "--disable-usage-stats"]
+        command += [f"--node-ip-address={host.address}"]
         if host is self.head:
             command += ["--head", "--num-cpus=0", f"--dashboard-host={host.address}"]
         else:
             command += [f"--address={self.head.address}:6379", "--num-cpus=1"]
         command += ["--object-store-memory=100000000"]
-        host.start([*_SUPERVISED, *command], "ray.log", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1")
+        host.start([*_SUPERVISED, *command], "ray.log", **_RAY)
 
     def alive(self):
         """The addresses of the nodes that Ray counts on; None while the head does not answer."""
@@ -121,6 +133,7 @@ class Site:
     def make_whole(self):
         for host in self.hosts:
             host.connect() if host.is_on else self.boot(host)
+            servers.wait_for(self.alive, 600, pause=2)  # a node gives up on a head that is still starting
         servers.wait_for(lambda: self.alive() == {host.address for host in self.hosts}, 600, pause=2)
 
     def submit(self, name, *arguments):

@@ -131,3 +131,9 @@ def test_a_corpus_that_prepare_would_refuse_fails_the_dry_run(tmp_path):
     corpus = write_lines(tmp_path / "a.txt", [*sentences(40), *["Too short."] * 100])
     with pytest.raises(UsageError, match="71% of the corpus cannot be used"):
         dry_run.dry_run(tiny_recipe(corpus=corpus), "run", str(tmp_path / "run"))
+
+
+def test_a_dry_run_of_retraining_starts_no_series(cli, folder):
+    status, out, err = cli("retrain", "tiny.yaml", "--set=retrain.held_out_share=0.1", "--dry-run", "--json")
+    assert status == 0 and json.loads(out)["rows"]["test"] == 12, err
+    assert not (folder / "runs").exists()
