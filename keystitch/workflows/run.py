@@ -131,7 +131,7 @@ def _run(recipe: Recipe, out: str, start: Bundle | None, beam_options: Sequence[
         files = [storage.join(out, METRICS), storage.join(out, REPORT)]
         for branch, result, summary in zip(siblings.values(), evaluation["systems"], summaries, strict=True):
             with branch.child("evaluate") as stage:
-                log_evaluation(stage, recipe, result, files, summary["data_fingerprint"])
+                log_evaluation(stage, recipe, result, files, summary=summary)
             branch.log_metrics(result["metrics"])
     viewer = parent.tracker.viewer_command() if parent.tracker.uri else None
     return Outcome(folders, summaries, evaluation, models[recipe.method], viewer, change)
