@@ -1,5 +1,6 @@
 """The page for reviewers, in a real browser."""
 
+import html
 import json
 import shutil
 
@@ -110,13 +111,14 @@ def test_decisions_outlive_the_tab_and_only_changes_are_saved(show, tmp_path):
 
 
 def test_hostile_cells_stay_text(show, tmp_path):
-    names = ("id", "field", "source", "instruction", "text", "note", "text_id", "warning")
-    rows = [dict.fromkeys(names, cell) | {"keywords": [cell[:50]], "source": "A Parka."} for cell in HOSTILE]
+    names = ("id", "field", "instruction", "text", "note", "text_id", "warning")
+    rows = [dict.fromkeys(names, cell) | {"keywords": [cell[:50]]} for cell in HOSTILE]
+    rows = [row | {"source": f"<p>{html.escape(row['text'])}</p>"} for row in rows]  # Facts are read as HTML.
     rows += [{"keywords": ["a"], "text": None, "source": "A.", "error": cell, "error_code": cell} for cell in HOSTILE]
     rows += [{"keywords": ["a"], "text": "a \u202egnp.exe\x00 \u2028", "warning": "w"}]
     page = show(rows)
     page.select_option("#status", "all")
-    assert texts(page, ".text")[: len(HOSTILE)] == HOSTILE
+    assert texts(page, ".text")[: len(HOSTILE)] == texts(page, ".facts")[: len(HOSTILE)] == HOSTILE
     assert texts(page, ".findings")[len(HOSTILE) : -1] == HOSTILE
     assert texts(page, ".text")[-1] == "a [U+202E]gnp.exe[U+0000] \u2028"
     for button in page.locator(".approve:enabled").all():
