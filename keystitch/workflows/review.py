@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +31,6 @@ _NEXT_WARNING = re.compile(r"; (?=[\w-]+: |its row has changed|near-duplicate of
 #: The words of a fact's label, such as `priceRange`.
 _IN_CAMEL_CASE = re.compile(r"\b[a-z]+(?=[A-Z])|[A-Z](?<=[a-z].)[a-z]+")
 _TWIN = "near-duplicate of "
-_READ = ("text", "error", "error_code", "rejected_text", "field", *reviews.COLUMNS)
 
 
 class _Cells(NamedTuple):
@@ -65,11 +65,17 @@ def _template(output: Output) -> str | None:
     return output.summary["job"].get("decode", {}).get("template") if output.summary else None
 
 
+@functools.lru_cache(maxsize=16)
+def _headers(columns: tuple[str, ...], own: tuple[str, ...], *, may_have_fields: bool) -> list[str]:
+    """Return the column of each of a `_Cells`' values. A spreadsheet's user may have changed its letter case."""
+    ours = {**reviews.column_names(own), "field": "field" if may_have_fields else ""}
+    typed = {column_key(column): column for column in columns if column not in own}
+    return [name if name in columns else typed.get(name, "") for name in (ours.get(one, one) for one in _Cells._fields)]
+
+
 def _cells(output: Output, row: OutputRow) -> _Cells:
-    names = {**reviews.column_names(_own_columns(output)), "field": "" if output.summary else "field"}
-    values = row.cells if "text" in row.cells else {column_key(name): one for name, one in row.cells.items()}
-    found = (values.get(names.get(name, name)) for name in _READ)
-    return _Cells(*("" if is_blank(value) else str(value) for value in found))
+    headers = _headers(tuple(row.cells), tuple(_own_columns(output)), may_have_fields=not output.summary)
+    return _Cells(*("" if is_blank(cell := row.cells.get(name)) or not name else str(cell) for name in headers))
 
 
 def _quoted_spans(message: str, text: str) -> list[Span]:
