@@ -113,7 +113,7 @@ def _first_output(url: str, source: str, out: str) -> None:
         for item in catalogue.items():
             [name] = item.row.fields["keywords"]
             written = {"text": _text(name, name), "spans": [[4, 4 + len(name)]], "method": "server", "model": "any"}
-            ledger.append(first_entry(item.row, written, column.rules))
+            ledger.append(first_entry(item.row, written, column))
         files = catalogue.write(ledger, lambda: ledger.save(folder)) | {"rows": catalogue.rows}
     job = {"stage": "generate", "requests": catalogue.fingerprint, **decoding.identity}
     claims.record(folder, job)

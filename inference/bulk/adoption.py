@@ -13,7 +13,7 @@ from keystitch.files import decisions, outputs, reviews, summaries, templates, t
 from keystitch.files.ledger import Entry, Header, Ledger, Text, digest
 from keystitch.files.requests import WRITTEN, Columns, Row
 from keystitch.files.tables import Record, column_key, is_output
-from keystitch.inference.bulk.catalogue import content_and_rules
+from keystitch.inference.bulk.catalogue import Column, content_and_rules
 from keystitch.inference.bulk.shards import Shards, first_entry, result_of
 from keystitch.requests.request import NAMED_ONLY
 from keystitch.runtime import console
@@ -21,8 +21,8 @@ from keystitch.runtime import console
 _LISTS = ("spans", "candidates", *outputs.RELATION_FIELDS)
 
 
-def from_shards(shards: Shards, header: Header, job_rules: int | None) -> Ledger:
-    """Return the ledger of the rows that a job has answered so far."""
+def from_shards(shards: Shards, header: Header, column: Column | None) -> Ledger:
+    """Return the ledger of the rows that a job has answered so far, under the rules of `column` if it is given."""
     ledger, finished, begun = Ledger(header), shards.finished(), shards.begun()
     for shard in range(storage.read_json(shards.plan_path)["shards"]):
         if shard in finished:
@@ -31,7 +31,7 @@ def from_shards(shards: Shards, header: Header, job_rules: int | None) -> Ledger
             rows = shards.answered(shard) if shard in begun or len(shards.job_names) > 1 else {}
         for request in shards.requests(shard) if rows else ():
             if request.position in rows:
-                ledger.append(first_entry(request, rows[request.position], job_rules))
+                ledger.append(first_entry(request, rows[request.position], column))
     return ledger
 
 

@@ -25,6 +25,7 @@ from keystitch.inference.bulk.plain_catalogue import added_columns
 from keystitch.models.decoding import GenerationConfig
 from keystitch.requests.checking import read_text
 from keystitch.runtime import console
+from keystitch.text.display import as_plain_text
 
 _SHEET = (
     *("id", "field", "text", "review", "note", "warning", "error", "error_code", "rejected_text", "source"),
@@ -36,9 +37,9 @@ def review_sheet(out: str) -> str:
     return f"{out.rpartition('.')[0] if '.' in storage.name(out) else out}.review.csv"
 
 
-def _is_ours(cell: str, text: Text, *, is_html: bool) -> bool:
-    """Whether a cell has this text, or one that it has replaced."""
-    shown = (cell, outputs.unescape_cell(cell), *([read_text(cell, html=True).shown] if is_html else []))
+def _is_ours(cell: str, text: Text) -> bool:
+    """Whether a cell has this text, or one that it has replaced. A shop may have escaped it, or wrapped it in HTML."""
+    shown = {cell, outputs.unescape_cell(cell), as_plain_text(outputs.unescape_cell(cell))}
     return any(decisions.is_same(one, text.text) or digest(one) in text.earlier for one in shown)
 
 
@@ -81,15 +82,15 @@ class ExportCatalogue:
             for column in self.columns:
                 cell, text = str(item.row.cells.get(column.name, "")), entry.texts.get(column.name) or Text()
                 is_typed = digest(cell) != digest(text.original)
-                if is_typed := is_typed and not (cell and _is_ours(cell, text, is_html=column.is_html)):
+                if is_typed := is_typed and not (cell and _is_ours(cell, text)):
                     text.original = cell
                 keeps = text.original and self._fields[column.name].settings.filled == "keep"
                 if keeps and (is_typed or not text.result):
                     text.replace({"text": text.original, "method": "input"}, "input")
                     text.rules = 0
-                elif text.author == "input" and not keeps and not text.review:
+                elif text.author == "input" and not keeps and not (text.review and text.original):
                     text.replace({})
-                    text.content = 0
+                    text.content, text.review = 0, ""
                 if text != Text():
                     entry.texts[column.name], is_new = text, True
             if is_new:
@@ -135,7 +136,7 @@ class ExportCatalogue:
                 entry = ledger[free[0]]
                 for column in (one for one in self.columns if one.name in entry.texts and one.name in row.cells):
                     cell, text = outputs.unescape_cell(str(row.cells[column.name])), entry.texts[column.name]
-                    if not decisions.is_same(cell, text.original) and not _is_ours(cell, text, is_html=column.is_html):
+                    if not decisions.is_same(cell, text.original) and not _is_ours(cell, text):
                         decisions.take_edit(text, cell)
                         ledger[free[0]] = entry
                         reviewer.counts["edited"] += 1

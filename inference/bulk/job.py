@@ -132,9 +132,9 @@ def _finish(
     plan, [column], found = storage.read_json(shards.plan_path), catalogue.columns, catalogue.found
     if problem := next(filter(None, map(shards.damage, range(plan["shards"]))), None):
         raise KeystitchError(f"{problem}. The same command makes it again.")
-    rules = None if "earlier" in job else column.rules  # a retry may have had other rules than the rows before it
+    checked = None if "earlier" in job else column  # a retry may have had other rules than the rows before it
     with (
-        closing(adoption.from_shards(shards, catalogue.header(), rules)) as ledger,
+        closing(adoption.from_shards(shards, catalogue.header(), checked)) as ledger,
         closing(Batches(runner)) as batches,
     ):
         everything, nothing = np.ones(len(ledger), bool), np.zeros(len(ledger), bool)
@@ -150,7 +150,8 @@ def _finish(
             job, column.decoding, ledger, [column.name], [*receipts, *batches.receipts], batches.unfinished_usage, files
         )
     storage.write_json(storage.join(shards.folder, summaries.SUMMARY), summary)
-    storage.sweep(shards.folder)
+    for path in {shards.folder, out}:
+        storage.sweep(path)
     if not summary["failed"]:  # otherwise a retry needs it
         storage.remove(storage.join(shards.folder, WORK))
     return summary

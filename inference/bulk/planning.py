@@ -71,9 +71,9 @@ class Planner:
     def plan(self, catalogue: Catalogue) -> None:
         name = self.column.name
         for item in catalogue.items():
-            entry, known = self.ledger[item.number], (item.id, item.marks.identity, item.marks.content, False)
-            is_moved = (entry.id, entry.identity, entry.content, entry.is_gone) != known
-            entry.id, entry.identity, entry.content, entry.is_gone = known
+            entry, known = self.ledger[item.number], (item.id, item.marks.identity, item.marks.content, 0)
+            is_moved = (entry.id, entry.identity, entry.content, entry.absences) != known
+            entry.id, entry.identity, entry.content, entry.absences = known
             if row := catalogue.request(item, entry, self.column):
                 if self._decide(_Slot(item, entry, row), entry.texts.setdefault(name, Text())):
                     continue

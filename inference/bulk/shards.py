@@ -21,7 +21,7 @@ from keystitch.files import outputs, reviews, spool, summaries
 from keystitch.files.ledger import Entry, Text, digest, encodable
 from keystitch.files.requests import WRITTEN, Row
 from keystitch.files.summaries import Receipt
-from keystitch.inference.bulk.catalogue import content_and_rules
+from keystitch.inference.bulk.catalogue import Column, content_and_rules
 
 if TYPE_CHECKING:
     from keystitch.inference.rows import RowWriter
@@ -37,10 +37,12 @@ def result_of(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: encodable(row[name]) for name in WRITTEN if row.get(name) is not None and name != "row"}
 
 
-def first_entry(request: Row, row: Mapping[str, Any], job_rules: int | None = None) -> Entry:
-    """Return the ledger's entry for a row that has just been written. Without `job_rules`, an update will check it."""
+def first_entry(request: Row, row: Mapping[str, Any], column: Column | None = None) -> Entry:
+    """Return the ledger's entry for a row that has just been written. Without its `column`, an update will check it."""
     identity, content, rules = request.marks or (digest(request.fields["id"]), *content_and_rules(request))
-    text = Text(result_of(row), content, 0 if job_rules is None else rules ^ job_rules)
+    text = Text(result_of(row), content)
+    if column:
+        text.rules, text.claims_checked = rules ^ column.rules, column.checks_claims
     return Entry(encodable(str(request.fields["id"])), identity, content, {reviews.TEXT: text})
 
 

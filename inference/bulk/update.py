@@ -67,13 +67,16 @@ class Update:
     def folder(self) -> str:
         return self.runner.folder
 
+    @property
+    def _paths(self) -> list[str]:
+        return [self.out, *[review_sheet(self.out)] * self.catalogue.header().has_fields]
+
     def _files(self) -> dict[str, str]:
         """Return the digest of each file that the output has now."""
         if self.folder == self.out:
             names = fnmatch.filter(storage.children(self.folder), summaries.PARTS)
             return {path: storage.checksum(path) for path in (storage.join(self.folder, name) for name in names)}
-        paths = [self.out, *[review_sheet(self.out)] * self.catalogue.header().has_fields]
-        found = {path: digest for path in paths if (digest := outputs.digest(path))}
+        found = {path: digest for path in self._paths if (digest := outputs.digest(path))}
         return {lakes.newest_commit(path) if delta.is_table(path) else path: one for path, one in found.items()}
 
     def _earlier(self, summary: summaries.Summary | None, files: dict[str, str]) -> Ledger:
@@ -181,5 +184,6 @@ class Update:
             claims.record(self.folder, self.job)
             storage.write_json(storage.join(self.folder, summaries.SUMMARY), summary)
             claims.clear(self.folder, (WORK, progress.FILE))
-            storage.sweep(self.folder)
+            for path in dict.fromkeys((self.folder, *self._paths)):
+                storage.sweep(path)
         return summary

@@ -25,7 +25,7 @@ from keystitch.errors import UsageError
 FORMAT_VERSION = 1
 FILE = "_ledger.jsonl.gz"
 APPROVED, REJECTED = "approved", "rejected"
-_REMEMBERED_TEXTS = 10
+_REMEMBERED_TEXTS, _REMEMBERED_ABSENCES = 10, 7
 _NEW, _USUAL_BYTES = -1, 1024
 _LISTS = (list, tuple)
 _DAMAGE = (gzip.BadGzipFile, zlib.error, EOFError, msgspec.MsgspecError, KeyError, TypeError, ValueError)
@@ -117,8 +117,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     content: int = 0
     texts: dict[str, Text] = {}
     """By column."""
-    is_gone: bool = False
-    """The input no longer has the row. People's work on it is kept, in case it comes back."""
+    absences: int = 0
+    """How many updates in a row the input has lacked it. It is kept for a while, since an export may be cut short."""
 
 
 class Header(msgspec.Struct):
@@ -218,9 +218,10 @@ class Ledger:
             spare = np.delete(spare, taken)
         left = 0
         for entry in (self[int(index)] for index in spare):
-            left += not entry.is_gone
-            if any(text.is_protected and text.author != "input" for text in entry.texts.values()):
-                entry.is_gone = True
+            left += not entry.absences
+            entry.absences += 1
+            is_reviewed = any(text.is_protected and text.author != "input" for text in entry.texts.values())
+            if is_reviewed or entry.absences <= _REMEMBERED_ABSENCES:
                 self._gone.append(self._store(_encode(entry) + b"\n"))
         self._offsets = array("q", aligned.tobytes())
         return left

@@ -191,7 +191,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
                 raise
         return
     target = Path(path)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = target.with_name(f".{fingerprint(target.name)}-{uuid.uuid4().hex}.partial")
     fences.check()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -241,10 +241,11 @@ def create_json(path: str, content: Any) -> bool:
     return True
 
 
-def sweep(folder: str) -> None:
-    """Remove the unfinished files that killed writers have left."""
+def sweep(path: str) -> None:
+    """Remove the unfinished files that killed writers have left in a folder, or beside a file that they were for."""
+    folder, start = (path, ".") if is_folder(path) else (path.rpartition("/")[0], f".{fingerprint(name(path))}-")
     for child in children(folder) if is_local(folder) else ():
-        if child.startswith(".") and child.endswith(".partial"):
+        if child.startswith(start) and child.endswith(".partial"):
             fences.check()
             Path(folder, child).unlink(missing_ok=True)
 

@@ -9,7 +9,7 @@ from keystitch.files import summaries
 from keystitch.files.requests import Columns, find_requests
 from keystitch.models.decoding import GenerationConfig
 from keystitch.models.served import ServerConfig
-from keystitch.runtime import mlflow_client, tracking
+from keystitch.runtime import cluster, mlflow_client, tracking
 from keystitch.workflows import stages
 
 
@@ -62,6 +62,7 @@ def generate_files(
         mlflow_client.using(recipe.tracking.uri),
         tracking.parent_run(recipe.tracking, recipe.name, None) as parent,
         parent.child("generate") as run,
+        cluster.session(),  # one Ray serves all of the job's batches
     ):
         if update or recipe.fields:
             options = update_job.UpdateOptions(find_requests(reviews)) if update else None

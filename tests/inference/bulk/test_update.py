@@ -184,13 +184,15 @@ def test_a_file_of_decisions_counts_once(shop):
         assert asked(shop) == expected and (rows_of()[1]["text"], rows_of()[1]["review"]) == ("My Lamp.", "approved")
 
 
-def test_an_approved_text_comes_back_with_its_row(shop):
+def test_a_text_comes_back_with_its_row_for_a_week_and_an_edited_one_for_good(shop, monkeypatch):
+    monkeypatch.setattr("keystitch.files.ledger._REMEMBERED_ABSENCES", 1)
     shop.run()
     change_csv("out.csv", {"000": {"text": "My Kettle."}})
-    shop.run("--update", rows=PRODUCTS[1:])
-    assert "Kettle" not in texts_of() and asked(shop)
+    shop.run("--update", rows=PRODUCTS[3:])
+    assert list(texts_of()) == NAMES[3:] and asked(shop) == NAMES
+    shop.run("--update", rows=PRODUCTS[2:])
     shop.run("--update", rows=PRODUCTS)
-    assert texts_of()["Kettle"] == "My Kettle." and not asked(shop)
+    assert texts_of()["Kettle"] == "My Kettle." and asked(shop) == ["Lamp"]
 
 
 def test_the_users_own_note_and_review_stay_theirs(shop):
