@@ -1,6 +1,5 @@
 """Ray Data around the bulk job. Only shard numbers flow through it; each actor commits its own shards."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from keystitch.errors import KeystitchError, UsageError, message
 from keystitch.inference.bulk.shards import Shards
 from keystitch.inference.rows import RowWriter
 from keystitch.models.decoding import GenerationConfig
-from keystitch.runtime import cluster
+from keystitch.runtime import cluster, ray_data
 from keystitch.storage import fences
 
 
@@ -56,10 +55,7 @@ def run_on_ray(
         share = cluster.divide(
             settings.actors, settings.device, most=len(todo), may_share_gpus=True, gpus_wanted=settings.gpus
         )
-        for constraint in decoding.constraints:  # so that the workers need not have the user's module
-            module = sys.modules.get(type(constraint).__module__)
-            if module and module.__name__ != "__main__":
-                ray.cloudpickle.register_pickle_by_value(module)
+        ray_data.send_modules_of(decoding.constraints)
         if share.gpus:  # an actor that cannot use its GPU must say so, not run on the CPU
             settings = settings.model_copy(update={"device": "cuda"})
         context = ray.data.DataContext.get_current()

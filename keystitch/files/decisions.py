@@ -20,7 +20,8 @@ from keystitch.files.values import problem_with
 
 #: The `method` of a text that a person has edited.
 EDITED = "edited"
-_REVIEWS = {
+#: What people type into the `review` column, and what it means.
+REVIEWS = {
     "": "",
     **dict.fromkeys((APPROVED, "approve", "accepted", "accept", "ok", "yes"), APPROVED),
     **dict.fromkeys((REJECTED, "reject", "no"), REJECTED),
@@ -73,7 +74,7 @@ def decision_in(record: Record, path: str, header: ledgers.Header) -> Decision:
     if problem := problem_with(reviews.TEXT, text):
         raise UsageError(f"{place}: {problem}. Type the text again, after an apostrophe.")
     review, note = (_cell(cells[names[name]]) if names[name] in cells else None for name in ("review", "note"))
-    if review and (review := _REVIEWS.get(review.casefold())) is None:
+    if review and (review := REVIEWS.get(review.casefold())) is None:
         typed = _cell(cells[names["review"]])[:40]
         raise UsageError(f"{place}: {names['review']} is {typed!r}. Write {APPROVED} or {REJECTED}, or leave it blank.")
     added = _added(tuple(record.values), tuple(header.columns)) if is_output else ()

@@ -14,7 +14,8 @@ from keystitch.constraints.fields import is_blank
 from keystitch.errors import UsageError
 from keystitch.evaluation.review import Finding, Item, Review, Status, write_page
 from keystitch.evaluation.systems import Answer, Output, OutputRow
-from keystitch.files import reviews, templates
+from keystitch.files import decisions, reviews, templates
+from keystitch.files.ledger import APPROVED
 from keystitch.files.requests import Row
 from keystitch.files.tables import column_key
 from keystitch.inference.revision import faults, words
@@ -51,6 +52,10 @@ class _Cells(NamedTuple):
         """Whether the job has checked this very text."""
         named = reviews.TextId.parse(self.text_id)
         return bool(named and named.text == reviews.shown_digests(self.text, "", "")[0])
+
+    @property
+    def verdict(self) -> str:
+        return decisions.REVIEWS.get(self.review.strip().casefold(), "")
 
     @property
     def is_flagged(self) -> bool:
@@ -151,7 +156,7 @@ def _item(output: Output, row: OutputRow, position: int) -> Item:
         if not any(violation.message in finding.message for finding in findings):
             findings.append(Finding(violation.rule, violation.message, [violation.span] if violation.span else []))
     new_words = _new_words(request, text) if request else []
-    if request and not findings and cells.review.casefold() != "approved":
+    if request and not findings and cells.verdict != APPROVED:
         findings += _doubts(answer, request, text, new_words)
     if not request and not findings:
         findings.append(Finding("invalid_request", str(answer.error), []))
@@ -168,7 +173,7 @@ def _item(output: Output, row: OutputRow, position: int) -> Item:
         "request": _asked(request, template) if request else [],
         "facts": (request.facts if request else row.cells.get("source")) or "",
         "twin": cells.warning.partition(_TWIN)[2],
-        "review": cells.review.casefold(),
+        "review": cells.verdict,
         "note": cells.note,
     }
 
