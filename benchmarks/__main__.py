@@ -21,6 +21,7 @@ BENCHMARKS = {
         "shop": "Rows that succeed, and their cost, for a shop's meta descriptions and headlines.",
         "claims": "Errors that the claims checker finds, and true texts that it passes.",
     },
+    "reviewing": {"review": "Time to write, open and search the page for reviewers of a large job."},
     "speed": {
         "cost": "Speed of `guided` against Transformers and CTranslate2.",
         "translation": "Speed of t5-small with a keyword against Transformers and CTranslate2 without one.",

@@ -132,17 +132,18 @@ def evaluate(
     pages = [storage.absolute(os.fspath(report))] if report else []
     if not names:
         raise UsageError("no output is named to evaluate")
-    if pages and not pages[0].lower().endswith((".html", ".htm")):
-        raise UsageError(f"{report}: the report is an .html file")
-    storage.protect_inputs(map(storage.absolute, names), pages)
+    if report:
+        from keystitch.evaluation.report import write_report  # matplotlib and NLTK are slow to import
+        from keystitch.workflows import review
+
+        review.check_page(os.fspath(report), names)
     systems = [read_system(name, decode=settings.decode.model_dump()) for name in names]
     task = settings.task if "task" in settings.model_fields_set else None
     with tracking.parent_run(settings.tracking, settings.name, None) as parent:
         evaluation = scoring.evaluate(systems, settings.evaluate, task)
         if pages:
-            from keystitch.evaluation.report import write_report  # matplotlib is slow to import
-
-            write_report(pages[0], systems, evaluation)
+            texts = review.read_review(names[0], decode=settings.decode.model_dump()) if len(names) == 1 else None
+            write_report(pages[0], systems, evaluation, review=texts)
         for system, result in zip(systems, evaluation["systems"], strict=True):
             with parent.child(f"evaluate {storage.name(system.name)}") as child:
                 stages.log_evaluation(
@@ -168,7 +169,8 @@ def retrain(
 ) -> Decision:
     """Train a challenger if the corpus has changed, and make it the champion if it passes the gates.
 
-    The result's `outcome` is `promoted`, `rejected`, `unchanged`, `postponed` (too few rows are held out) or `busy`.
+    The result's `outcome` is `promoted`, `waiting` (for a person's approval), `rejected`, `unchanged`, `postponed`
+    (too few rows are held out) or `busy`.
     """
     settings = _recipe(recipe, changes)
     settings.check_no_server("retrain")

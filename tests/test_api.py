@@ -19,7 +19,9 @@ def test_the_stages_chain_in_python(tmp_path):
     rows = keystitch.Generator.load(model.folder).generate([["storm"], ["ferry"]])
     output = write_jsonl(tmp_path / "out.jsonl", rows)
     scores = keystitch.evaluate(output, report=tmp_path / "report.html", **SETTINGS)
-    assert scores["systems"][0]["metrics"]["satisfaction"] == 100 and "storm" in (tmp_path / "report.html").read_text()
+    assert (
+        scores["systems"][0]["metrics"]["satisfaction"] == 100 and "Satisfied" in (tmp_path / "report.html").read_text()
+    )
 
 
 def test_a_run_reports_the_text_that_it_lost(tmp_path):

@@ -12,8 +12,17 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 command: Callable[..., None]
 for command in (stages.run, stages.prepare, stages.train, generate.generate, check.check, evaluate.evaluate):
     app.command()(command)
-app.command()(status.status)
-for command in (distil.distil, stages.recipes, jobs.submit, retrain.retrain, retrain.rollback, retrain.schedule):
+for command in (status.status, evaluate.review):
+    app.command()(command)
+for command in (
+    distil.distil,
+    stages.recipes,
+    jobs.submit,
+    retrain.retrain,
+    retrain.promote,
+    retrain.rollback,
+    retrain.schedule,
+):
     app.command()(command)
 
 job = typer.Typer(help="Watch and stop submitted jobs.", rich_markup_mode=None)
