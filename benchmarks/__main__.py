@@ -38,6 +38,10 @@ BENCHMARKS = {
         "estimate": "A dry run's estimate against the run itself.",
     },
     "nodes": {"nodes": "Speed, balance and memory of prepare on one Dask worker and on two."},
+    "training": {
+        "input-path": "Tokens a second that reach a training worker, with no model.",
+        "sharding": "A worker's memory and the validation loss with FSDP against DDP.",
+    },
     "trained": {
         "e2e": "A model of the `e2e` recipe against guiding a larger one.",
         "starter-chat": "A model of the `starter-chat` recipe against guiding its base.",

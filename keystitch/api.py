@@ -146,9 +146,7 @@ def evaluate(
             write_report(pages[0], systems, evaluation, review=texts)
         for system, result in zip(systems, evaluation["systems"], strict=True):
             with parent.child(f"evaluate {storage.name(system.name)}") as child:
-                stages.log_evaluation(
-                    child, settings, result, pages, system.summary and system.summary["data_fingerprint"]
-                )
+                stages.log_evaluation(child, settings, result, pages, summary=system.summary)
     return evaluation
 
 

@@ -1,6 +1,7 @@
 import functools
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -38,6 +39,25 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["KEYSTITCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _copied_mlflow_stores(tmp_path_factory):
+    """A new SQLite store is a copy of an empty one, since MLflow's migrations take seconds for each."""
+    from keystitch.runtime import mlflow_client
+
+    empty, client = tmp_path_factory.mktemp("mlflow") / "empty.db", mlflow_client.client
+
+    def from_copy(uri):
+        path = Path(uri.removeprefix("sqlite:///"))
+        if uri.startswith("sqlite:///") and path.parent.is_dir() and not path.exists():
+            client(f"sqlite:///{empty}").search_experiments()
+            shutil.copyfile(empty, path)
+        return client(uri)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mlflow_client, "client", from_copy)
+        yield
 
 
 @pytest.fixture(scope="session")

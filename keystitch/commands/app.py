@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 from keystitch import __version__
-from keystitch.commands import check, distil, evaluate, generate, jobs, retrain, stages, status
+from keystitch.commands import check, distil, evaluate, generate, jobs, lineage, retrain, stages, status
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 command: Callable[..., None]
 for command in (stages.run, stages.prepare, stages.train, generate.generate, check.check, evaluate.evaluate):
     app.command()(command)
-for command in (status.status, evaluate.review):
+for command in (status.status, evaluate.review, lineage.lineage):
     app.command()(command)
 for command in (
     distil.distil,
