@@ -95,6 +95,8 @@ class Recipe(Settings):
     def check_no_server(self, stage: str) -> None:
         if self.server.url:
             raise UsageError(f"{stage} trains a model of its own. The recipe's server is for `keystitch generate`.")
+        if self.fields:
+            raise UsageError(f"{stage} writes one text a row. The recipe's `fields` are for `keystitch generate`.")
 
     def decode_changes(self, method: Method) -> dict[str, Any]:
         """The decode settings that this recipe states. The others are the model's."""
