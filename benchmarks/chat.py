@@ -12,13 +12,12 @@ import typer
 from benchmarks import data, output, quality
 from benchmarks.chat_peers import MAX_TOKENS, ForwardPassPeers, ServerPeer
 from benchmarks.data import Row
-from benchmarks.options import ChatModel, OptionalRows, Rows, Settings, Show, Split
+from benchmarks.options import SMALL_CHAT_MODEL, ChatModel, OptionalRows, Rows, Settings, Show, Split
 from benchmarks.quality import Run
 from benchmarks.timing import cpu_time
 from keystitch import Generator, KeywordLogitsProcessor
 from keystitch.inference.runner.prefixes import common_length
 from keystitch.models.decoding import GenerationConfig
-from keystitch.models.loading import DEFAULT_MODEL
 from keystitch.requests import prompts
 
 SetName = Literal["commongen-dev", "e2e-dev", "commongen-hard", "ifeval-lexical"]
@@ -31,7 +30,7 @@ _PROCESSOR_BATCH, _PROCESSOR_TOKENS, _PROCESSOR_BONUS = 25, 48, 2.0
 
 
 def guided(
-    model: ChatModel = DEFAULT_MODEL,
+    model: ChatModel = SMALL_CHAT_MODEL,
     sets: Annotated[list[SetName] | None, typer.Option(help="Run only this set; may be repeated.")] = None,
     systems: Annotated[list[System] | None, typer.Option(help="Run only this system; may be repeated.")] = None,
     split: Split = "even",
@@ -92,7 +91,7 @@ def _greedy(name: str, rows: Sequence[Row], *, with_processor: bool) -> list[str
     return texts
 
 
-def processor(model: ChatModel = DEFAULT_MODEL, split: Split = "even", rows: Rows = 50, show: Show = False) -> None:
+def processor(model: ChatModel = SMALL_CHAT_MODEL, split: Split = "even", rows: Rows = 50, show: Show = False) -> None:
     """Compare Transformers' greedy search with and without the logits processor, on CommonGen. Loading is timed too."""
     torch.set_num_threads(1)
     sample = data.sample("commongen-dev", split, rows)

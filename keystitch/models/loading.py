@@ -10,9 +10,12 @@ from keystitch.models import bundle
 from keystitch.models.bundle import FILE, Bundle
 from keystitch.storage.cache import cache_folder, caching
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 #: A change on the hub must not change the texts of a user who names no model.
-_PINNED_REVISIONS = {DEFAULT_MODEL: "a10cc1512eabd3dde888204e902eca88bddb4951"}
+_PINNED_REVISIONS = {
+    DEFAULT_MODEL: "31b70e2e869a7173562077fd711b654946d38674",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",  # stored jobs name it
+}
 _HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt", "chat_template.jinja"]
 #: Repositories hold the same weights again for other runtimes. Mistral's copy is `consolidated.safetensors`.
 _OTHER_RUNTIMES = ["onnx/*", "coreml/*", "openvino/*", "original/*", "metal/*", "consolidated*"]
