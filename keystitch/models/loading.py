@@ -16,6 +16,7 @@ _PINNED_REVISIONS = {
     DEFAULT_MODEL: "31b70e2e869a7173562077fd711b654946d38674",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",  # stored jobs name it
 }
+_ADAPTER_CONFIG = "adapter_config.json"
 _HUB_FILES = ["*.json", "*.safetensors", "*.model", "merges.txt", "chat_template.jinja"]
 #: Repositories hold the same weights again for other runtimes. Mistral's copy is `consolidated.safetensors`.
 _OTHER_RUNTIMES = ["onnx/*", "coreml/*", "openvino/*", "original/*", "metal/*", "consolidated*"]
@@ -45,7 +46,9 @@ def download_from_hub(name: str, revision: str | None = None, *, weights: bool =
 
 
 def _download_from_storage(uri: str) -> Path:
-    marker = next((name for name in (FILE, "config.json") if storage.exists(storage.join(uri, name))), None)
+    marker = next(
+        (name for name in (FILE, "config.json", _ADAPTER_CONFIG) if storage.exists(storage.join(uri, name))), None
+    )
     if marker is None and storage.exists(storage.join(uri, "model", FILE)):  # the output of `keystitch run`
         return _download_from_storage(storage.join(uri, "model"))
     if marker is None:
@@ -64,6 +67,17 @@ def _download_from_storage(uri: str) -> Path:
         for name in names if partial else []:
             storage.copy(storage.join(uri, name), f"{partial}/{storage.name(name)}")
     return folder
+
+
+def _merged(name: str, adapter: Path) -> Bundle:
+    """Return the model that a PEFT adapter makes of its base. They are merged once, into this machine's cache."""
+    from keystitch.models import export  # imports torch, which takes seconds
+
+    config = storage.read_json(str(adapter / _ADAPTER_CONFIG))
+    if not isinstance(named := config.get("base_model_name_or_path"), str) or not named:
+        raise UsageError(f"{name}: its {_ADAPTER_CONFIG} names no base model")
+    base = Path(named).absolute() if os.path.isdir(named) else download_from_hub(named, config.get("revision"))
+    return Bundle(name, export.merged_folder(name, adapter, Bundle(named, base).checked().folder))
 
 
 def resolve(reference: storage.Location, *, weights: bool = True) -> Bundle:
@@ -93,6 +107,8 @@ def resolve(reference: storage.Location, *, weights: bool = True) -> Bundle:
         return Bundle(name, folder, bundle.read_description(str(folder))).checked()
     if (folder / "config.json").exists():
         return Bundle(name, folder).checked()
+    if (folder / _ADAPTER_CONFIG).exists():
+        return _merged(name, folder)
     if (folder / "model" / FILE).exists():  # the output of `keystitch run`
         return resolve(folder / "model")
     raise UsageError(f"{name}: no {FILE} or config.json, so it is not a model, or its training has not finished")
