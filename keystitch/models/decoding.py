@@ -1,8 +1,9 @@
 """Which method and settings a model is decoded with. Known without loading it, since a job's identity has them."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from keystitch.config.generate import PROMPT_SETTINGS, DecodeSettings
@@ -10,19 +11,22 @@ from keystitch.config.methods import CHAT_METHOD, METHODS, RELATION_METHOD, Meth
 from keystitch.config.recipe import Recipe
 from keystitch.config.tasks import TASKS
 from keystitch.config.validation import merge, validate
+from keystitch.config.vllm import IDENTITY_ARGUMENTS
 from keystitch.constraints import custom
 from keystitch.constraints.base import Constraint
 from keystitch.errors import UsageError, suggestion
 from keystitch.files.bans import read_bans
 from keystitch.files.examples import read_examples
 from keystitch.files.requests import Columns, Row
-from keystitch.models import chat, loading
+from keystitch.models import backends, chat, loading
 from keystitch.models.bundle import STARTER, Bundle
 from keystitch.models.identifiers import spacy_parser
 from keystitch.models.loading import DEFAULT_MODEL
 from keystitch.requests.request import Request
 from keystitch.storage import Location, fingerprint
 
+#: A model names no code, no file and no program to run it.
+_NOT_INHERITED = {"constraints", "avoid_file", "backend"}
 _NAME_A_MODEL = f"Without --model, the model is {DEFAULT_MODEL}. Name another, such as --model {STARTER}."
 
 
@@ -51,6 +55,10 @@ class GenerationConfig:
     """The model that `settings.identifier` names."""
     constraints: tuple[Constraint, ...] = ()
     """The user's own: those that `settings.constraints` named, and any that a program gave."""
+    vllm: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """A recipe's section of that name, which `changed` takes under the key `vllm`."""
+    gpu_share: float = 1.0
+    """The part of each of its GPUs that this copy of the model may fill."""
 
     @classmethod
     def choose(
@@ -88,7 +96,7 @@ class GenerationConfig:
         method = method or usable[0]
         defaults = METHODS[method].for_model(is_chat=is_chat).defaults
         own = {**defaults, **(bundle.description.get("decode", {}) if inherit else {})}
-        own = {name: own[name] for name in own.keys() - {"constraints", "avoid_file"}}  # a model names no code or file
+        own = {name: own[name] for name in own.keys() - _NOT_INHERITED}
         return cls(bundle, method, validate(DecodeSettings, own, bundle.reference))
 
     @classmethod
@@ -100,7 +108,7 @@ class GenerationConfig:
         if not model and not method and "method" in recipe.model_fields_set:
             method = recipe.method
         chosen = cls._with_defaults(model, method, common, inherit=True)
-        changes = recipe.decode_changes(chosen.method) | dict(flags)
+        changes = recipe.decode_changes(chosen.method) | {"vllm": recipe.vllm} | dict(flags)
         chosen._refuse_ignored(changes, is_default_model=not model)
         return chosen.changed(changes, columns)
 
@@ -126,6 +134,7 @@ class GenerationConfig:
         """`columns` are for reading files of examples."""
         changes = dict(changes)
         constraints = custom.load_constraints(changes.pop("constraints", None) or ()) or self.constraints
+        vllm = validate(Recipe, {"vllm": changes.pop("vllm")}, "settings").vllm if "vllm" in changes else self.vllm
         settings = validate(DecodeSettings, merge(self.settings.model_dump(), changes), "decode settings")
         if (stated := settings.model_dump())["avoid_file"]:  # so that the job records the bans, and workers have them
             bans = [*stated["avoid"], *read_bans((), stated["avoid_file"], columns.encoding if columns else None)]
@@ -147,7 +156,9 @@ class GenerationConfig:
         if settings.identifier:
             identifier_model = identifier_model or _identifier_model(settings.identifier)
             settings = settings.model_copy(update={"identifier": identifier_model.reference})
-        return replace(self, settings=settings, identifier_model=identifier_model, constraints=constraints)
+        chosen = replace(self, settings=settings, identifier_model=identifier_model, constraints=constraints, vllm=vllm)
+        backends.check(chosen)
+        return chosen
 
     def _check_sampling(self, settings: DecodeSettings) -> None:
         for name, is_set in {"top_p": settings.top_p < 1, "mbr_samples": settings.mbr_samples}.items():
@@ -203,6 +214,7 @@ class GenerationConfig:
         """All that decides the text."""
         decode = self._stated | {"identifier": self.identifier_model and self.identifier_model.fingerprint}
         template = {"chat_template": fingerprint(self.chat_template)} if self.spec.takes_instruction else {}
+        decisive = {name: self.vllm[name] for name in IDENTITY_ARGUMENTS if name in self.vllm}
         weights = [one.weights_fingerprint for one in (self.bundle, self.identifier_model) if one]
         return {
             "model": self.bundle.fingerprint,
@@ -210,6 +222,7 @@ class GenerationConfig:
             "method": self.method,
             "decode": decode,
             **template,
+            "vllm": json.dumps(decisive),  # as text, so that an argument which only one job has is a difference
         }
 
     @property
@@ -241,7 +254,7 @@ class GenerationConfig:
 
     def for_workers(self) -> Callable[[], "GenerationConfig"] | None:
         """Return a small picklable function that rebuilds this on another machine, or None if one process suffices."""
-        settings = self.settings.model_dump() | {"constraints": self.constraints}
+        settings = self.settings.model_dump() | {"constraints": self.constraints, "vllm": self.vllm}
         return functools.partial(_rebuilt, self.bundle.reference, self.bundle.fingerprint, self.method, settings)
 
     @property

@@ -57,7 +57,7 @@ def _write_tokenizer(source: Path, tags: dict[str, int], config: Any, folder: Pa
         (folder / _TOKENIZER_CONFIG).write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **special}))
     if template := chat.read_template(source):
         (folder / _TEMPLATE).write_text(template, encoding="utf-8")
-    return {name: tokenizer.id_to_token(token) for name, token in tags.items()}
+    return {name: str(tokenizer.id_to_token(token)) for name, token in tags.items()}
 
 
 def _write(bundle: Bundle, folder: Path, tokenizer_folder: Path | None = None) -> None:

@@ -38,7 +38,9 @@ class ServerConfig(GenerationConfig):
             raise UsageError(f"{server.url}: name the model that it serves, with --model or server.model")
         if method not in (None, CHAT_METHOD):
             raise UsageError(f"{method} needs a model's weights. A server takes no --method.")
-        if unusable := [name for name in changes if name in DecodeSettings.model_fields.keys() - DECODE_SETTINGS]:
+        if unusable := [
+            name for name in changes if name in {"vllm", *DecodeSettings.model_fields} - {*DECODE_SETTINGS}
+        ]:
             raise UsageError(f"{unusable[0]} needs a model's weights. A server takes: {', '.join(DECODE_SETTINGS)}")
         settings = DecodeSettings(max_tokens=METHODS[CHAT_METHOD].defaults["max_tokens"])
         return cls(Bundle(server.model, Path()), CHAT_METHOD, settings, server=server).changed(changes, columns)
@@ -50,6 +52,8 @@ class ServerConfig(GenerationConfig):
         running = recipe.generate.model_dump(exclude_defaults=True, include=_WEIGHTS_ONLY)
         if unusable := [name for name, value in running.items() if value != "local"]:
             raise UsageError(f"{unusable[0]} is for a model's weights. With a server, set --concurrency.")
+        if recipe.vllm:
+            raise UsageError("the vllm section is for a model's weights. A server has settings of its own.")
         server = recipe.server.model_copy(update={"model": str(model)} if model else {})
         return cls.at(server, method, recipe.decode_changes(CHAT_METHOD) | dict(flags), columns)
 

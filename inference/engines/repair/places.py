@@ -3,6 +3,7 @@
 Costs are in nats. Each call that continues a prefix brings a new draft, whose places join those not yet tried.
 """
 
+import bisect
 import difflib
 import itertools
 import math
@@ -45,6 +46,8 @@ class Move:
     cut: int = 0
     is_final: bool = False
     """Whether the prefix is the whole text, so that it needs no call."""
+    discarded: int = 0
+    """How many of the draft's tokens are to be written again."""
 
 
 def _joined(before: str, word: str, *, is_english: bool = False) -> str:
@@ -79,6 +82,7 @@ class RepairPlanner:
     ) -> None:
         self.request, self.text, self.steps, self.made = request, text, steps, made
         self.matcher, self.spans = Matcher(request), request.locate(text, unfinished=True)
+        self._starts = sorted(steps)
         self.anywhere = replace(request, ordered=False).locate(text)
         # The span of a missing keyword is only a hint, so the text is good up to the first span of any other fault.
         banned = [one.span[0] for one in faults if one.span and one.rule not in ("keywords", "order")]
@@ -115,7 +119,9 @@ class RepairPlanner:
         if self.request.ends_with and not is_final:
             outlook += _REWRITTEN
         inherited = self.made.cost if cut > self.made.cut else 0.0
-        return Move(prefix, inherited + cost, outlook + _OUT_OF_TURN * early, len(unplaced), self.steps, cut, is_final)
+        outlook += _OUT_OF_TURN * early
+        discarded = 0 if is_final else len(self._starts) - bisect.bisect_left(self._starts, cut)
+        return Move(prefix, inherited + cost, outlook, len(unplaced), self.steps, cut, is_final, discarded)
 
     def _placings(self, cut: int, unplaced: Sequence[int]) -> Iterator[Move]:
         """A keyword that is due, in its likeliest form."""

@@ -66,7 +66,8 @@ class Repairer:
 
         def cost(move: Move) -> float:
             shortfall = 0 if move.is_final else _TOO_FEW_CALLS * max(0, move.unplaced + 1 - left)
-            return move.cost + urgency * move.outlook + shortfall
+            discarded = self.writer.token_cost * move.discarded
+            return move.cost + urgency * move.outlook + shortfall + discarded
 
         for move in sorted(self.moves, key=cost):
             if move.prefix in self.tried or not (move.is_final or may_call):

@@ -69,7 +69,7 @@ def read_reply(
         return Reply("", {}, f"the model refused ({said or ending})", is_refusal=True)
     found = _steps(tokens, own) if tokens else {}
     steps = {len(prefix) + at - start: found[at] for at in sorted(found) if start <= len(prefix) + at <= end}
-    if ending in ("length", "abort", "error"):
+    if ending in ("length", "abort", "error", "repetition"):
         cause = "Raise decode.max_tokens or the model's context" if ending == "length" else f"It ended in {ending!r}"
         return Reply(text, steps, f"the reply was cut off. {cause}")
     return Reply(text, steps, None if added.strip() else "the reply was empty, or had no answer in it")

@@ -21,6 +21,8 @@ class Writer(Protocol):
 
     most_attempts: int
     """How often it may be asked to write, before the row fails."""
+    token_cost: float
+    """In nats, what a repair is charged for each token that it throws away."""
     has_logprobs: bool
     has_chat: bool
 

@@ -17,6 +17,8 @@ from keystitch.requests.request import Request
 
 
 class _ServerWriter:
+    token_cost = 0.0
+
     def __init__(self, endpoint: Endpoint, decoding: ServerConfig, request: Request) -> None:
         self.endpoint, self.decoding, self.request = endpoint, decoding, request
         self.messages, self.protected = decoding.conversation(request), request.dictated
