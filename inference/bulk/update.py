@@ -71,7 +71,7 @@ class Update:
     def _paths(self) -> list[str]:
         return [self.out, *[review_sheet(self.out)] * self.catalogue.header().has_fields]
 
-    def _files(self) -> dict[str, str]:
+    def files(self) -> dict[str, str]:
         """Return the digest of each file that the output has now."""
         if self.folder == self.out:
             names = fnmatch.filter(storage.children(self.folder), summaries.PARTS)
@@ -139,7 +139,7 @@ class Update:
 
     def _commit(self, ledger: Ledger, files: dict[str, str], edited: dict[str, str]) -> dict[str, object]:
         def before_replacing() -> None:
-            if self._files() != files:
+            if self.files() != files:
                 raise _SavedMeanwhile
             for path in () if delta.is_table(self.out) else edited:
                 storage.copy(path, storage.join(self.folder, BACKUP, storage.name(path)))
@@ -148,7 +148,7 @@ class Update:
         return self.catalogue.write(ledger, before_replacing)
 
     def _try(self) -> summaries.Summary | None:
-        summary, files = summaries.read_summary(self.out), self._files()
+        summary, files = summaries.read_summary(self.out), self.files()
         written = summaries.digests(summary) if summary else set()
         edited = {path: digest for path, digest in files.items() if digest not in written}
         with (

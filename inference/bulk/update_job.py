@@ -109,9 +109,10 @@ def update(
         if not options and (summary := _finished(out, job, overwrite=overwrite)):
             console.skipped("generate")
             return summary
-        if (claims.recorded(folder) or {}).get("stage") != "generate" and not (options and options.on_text):
-            # The shards of an output that was copied without its records are adopted, as a single file is.
-            claims.claim(folder, job, overwrite=False, owned=[one for one in bulk.OWNED if one != summaries.PARTS])
-        runner = Runner(folder, recipe.generate, recipe.ray_address)
-        policy, reading = recipe.near_duplicates, decoding.columns(columns)
-        return Update(catalogue, out, job, decoding, reading, runner, policy, options).run()
+        runner, reading = Runner(folder, recipe.generate, recipe.ray_address), decoding.columns(columns)
+        work = Update(catalogue, out, job, decoding, reading, runner, recipe.near_duplicates, options)
+        # Files that no job has recorded may be anyone's, so they are claimed only once they have been adopted.
+        recorded, is_dry = claims.recorded(folder), options and options.on_text
+        if recorded["stage"] != "generate" if recorded else not (is_dry or work.files()):
+            claims.claim(folder, job, overwrite=False, owned=bulk.OWNED)
+        return work.run()

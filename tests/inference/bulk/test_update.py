@@ -206,6 +206,7 @@ def test_the_users_own_note_and_review_stay_theirs(shop):
 def test_what_cannot_be_understood_changes_nothing(shop):
     Path("mine.csv").write_text("name,text\nKettle,My own.\n")
     assert "no output of keystitch" in shop.run("--update", out="mine.csv", status=2).err
+    shop.run(out="mine.csv", status=2)
     shop.run()
     change_csv("out.csv", {"001": {"review": "maybe"}})
     before = Path("out.csv").read_bytes()
