@@ -48,7 +48,7 @@ def test_a_dataset_calls_its_server_only_when_it_is_read(ray_cluster):
 
 
 @pytest.mark.skipif(machine.cores() < 2, reason="needs two cores")
-def test_one_large_block_is_spread_over_the_actors(ray_cluster):
+def test_one_file_is_spread_over_the_actors_and_they_leave_room_to_write(ray_cluster, tmp_path):
     import ray.data
 
     def load(device):
@@ -58,7 +58,9 @@ def test_one_large_block_is_spread_over_the_actors(ray_cluster):
 
         return answer
 
-    requests = ray.data.from_arrow(pa.table({"number": range(20_000)}))
-    rows = ray_data.map_blocks(requests, load, GenerateSettings(actors=2, device="cpu")).take_all()
+    pq.write_table(pa.table({"number": range(20_000)}), tmp_path / "in.parquet")
+    requests = ray.data.read_parquet(str(tmp_path / "in.parquet"))
+    ray_data.map_blocks(requests, load, GenerateSettings(device="cpu")).write_parquet(str(tmp_path / "out"))
+    rows = pq.read_table(tmp_path / "out").to_pylist()
     assert sorted(row["number"] for row in rows) == list(range(20_000))
-    assert len({row["process"] for row in rows}) == 2
+    assert len({row["process"] for row in rows}) >= 2
