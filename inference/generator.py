@@ -18,6 +18,7 @@ from keystitch.files import frames, outputs
 from keystitch.files.requests import Columns, Row
 from keystitch.inference.engines.base import Engine
 from keystitch.inference.rows import RowWriter
+from keystitch.models import backends
 from keystitch.models.decoding import GenerationConfig
 from keystitch.models.identifiers.spacy_parser import SpacyParser
 from keystitch.models.served import ServerConfig
@@ -62,7 +63,7 @@ class Generator:
         `server` is the address of an OpenAI-compatible server that has `model`, or a recipe's whole `server` section.
         With `lazy`, the weights are loaded only when this process needs them, which for a Ray Dataset is never.
         `settings` are those of a recipe's `decode` section, such as `beam=1`. Among them, `constraints` may also
-        hold instances of `keystitch.Constraint`.
+        hold instances of `keystitch.Constraint`. `backend` chooses the engine, and `vllm` is a recipe's section.
         """
         if device not in ("auto", "cpu", "cuda") or (batch_size is not None and batch_size < 1):
             raise UsageError("device is one of auto, cpu and cuda, and batch_size is 1 or more")
@@ -125,19 +126,23 @@ class Generator:
         from keystitch.runtime import ray_data
 
         decoding, (device, *options) = self._decoding, self._options
-        if (configure := decoding.for_workers()) is None:
+        gpus_each, has_queue = 1, True
+        if configure := decoding.for_workers():
+            gpus_each, has_queue = backends.gpus_per_copy(decoding), backends.may_use_vllm(decoding)
+        else:
             if any(limits.values()):
                 raise UsageError("actors and gpus are for a model's weights. With a server, set its concurrency.")
             configure, limits, device = lambda: decoding, {"actors": 1}, "cpu"
         ray_data.send_modules_of(decoding.constraints)
         settings = validate(GenerateSettings, {**limits, "device": device}, "generate")
-        return ray_data.map_blocks(dataset, functools.partial(_load_in_actor, configure, options, columns), settings)
+        load = functools.partial(_load_in_actor, configure, options, columns)
+        return ray_data.map_blocks(dataset, load, settings, gpus_each=gpus_each, has_queue=has_queue)
 
 
 def _load_in_actor(
-    configure: Callable[[], GenerationConfig], options: Sequence[Any], columns: Columns, device: str
+    configure: Callable[[], GenerationConfig], options: Sequence[Any], columns: Columns, device: str, gpu_share: float
 ) -> Callable[[pa.Table], pa.Table]:
-    generator = Generator(configure(), device, *options)
+    generator = Generator(replace(configure(), gpu_share=gpu_share), device, *options)
 
     def row_of(record: dict[str, Any]) -> Row:
         """A Dataset's rows have no position. Without an id, the request itself seeds its random choices."""

@@ -9,11 +9,11 @@ import pyarrow as pa
 from keystitch.config.generate import GenerateSettings
 from keystitch.runtime import cluster
 
-#: Loads the model on a device, and returns what turns a block of requests into a block of outputs.
-Loader = Callable[[str], Callable[[pa.Table], pa.Table]]
+#: Loads the model on a device, within a share of each GPU, and returns what turns a block of requests into outputs.
+Loader = Callable[[str, float], Callable[[pa.Table], pa.Table]]
 
-#: So many rows keep a GPU or a server busy, and are all that the loss of an actor costs.
-_BLOCK_ROWS = 256
+#: The loss of an actor costs a block. But a queue, as vLLM and servers have, runs empty at the end of each.
+_BLOCK_ROWS, _QUEUED_BLOCK_ROWS = 256, 2048
 
 
 def send_modules_of(objects: Iterable[object]) -> None:
@@ -29,31 +29,35 @@ def send_modules_of(objects: Iterable[object]) -> None:
 class Generate:
     """Ray shows this name for the step."""
 
-    def __init__(self, load: Loader, device: str, threads: int, environment: dict[str, str]) -> None:
-        self._load, self._device, self._threads = load, device, threads
+    def __init__(self, load: Loader, device: str, share: cluster.Share, environment: dict[str, str]) -> None:
+        self._load, self._device, self._share = load, device, share
         self._answer: Callable[[pa.Table], pa.Table] | None = None
         cluster.become_worker(environment)
 
     def __call__(self, block: pa.Table) -> pa.Table:
         if self._answer is None:  # If the constructor failed, Ray would restart the actor and bury the message.
-            self._answer = self._load(self._device)
+            self._answer = self._load(self._device, min(self._share.gpus, 1) or 1)
             if torch := sys.modules.get("torch"):
-                torch.set_num_threads(self._threads)
+                torch.set_num_threads(self._share.threads)
         return self._answer(block)
 
 
-def map_blocks(dataset: Any, load: Loader, settings: GenerateSettings) -> Any:
+def map_blocks(
+    dataset: Any, load: Loader, settings: GenerateSettings, *, gpus_each: int = 1, has_queue: bool = False
+) -> Any:
     """Return the Dataset with one more step, whose pool of actors grows with its work."""
     import ray.data
 
-    share = cluster.divide(settings.actors, settings.device, may_share_gpus=True, gpus_wanted=settings.gpus)
+    share = cluster.divide(
+        settings.actors, settings.device, may_share_gpus=True, gpus_wanted=settings.gpus, gpus_each=gpus_each
+    )
     # The steps before and after need a core too, and Ray would wait for it for ever.
     cpus = min(share.cpus, max(ray.cluster_resources().get("CPU", 0) - 1, 0))
-    device = "cuda" if share.gpus else settings.device
-    return dataset.repartition(target_num_rows_per_block=_BLOCK_ROWS).map_batches(
+    device, rows = "cuda" if share.gpus else settings.device, _QUEUED_BLOCK_ROWS if has_queue else _BLOCK_ROWS
+    return dataset.repartition(target_num_rows_per_block=rows).map_batches(
         Generate,
-        fn_constructor_args=(load, device, share.threads, cluster.tracking_environment()),
-        batch_size=_BLOCK_ROWS,
+        fn_constructor_args=(load, device, share, cluster.tracking_environment()),
+        batch_size=rows,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=share.workers),
         num_cpus=cpus,

@@ -51,7 +51,7 @@ def test_a_dataset_calls_its_server_only_when_it_is_read(ray_cluster):
 def test_one_file_is_spread_over_the_actors_and_they_leave_room_to_write(ray_cluster, tmp_path):
     import ray.data
 
-    def load(device):
+    def load(device, gpu_share):
         def answer(block):
             time.sleep(0.5)
             return block.append_column("process", pa.array([os.getpid()] * len(block)))
