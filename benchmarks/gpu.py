@@ -1,4 +1,4 @@
-"""Checks and timings of training and of every method on a GPU. `make test-gpu` runs this file by its path."""
+"""The backends' speed, and checks of training and every method, on a GPU. `make test-gpu` runs this by its path."""
 
 import functools
 import math
@@ -15,6 +15,7 @@ import typer
 import keystitch
 from keystitch.config.methods import METHODS, RELATION_METHOD, pair_format_of, trained_as
 from keystitch.config.recipe import Recipe
+from keystitch.files.recipes import load_recipe
 from keystitch.inference.engines.local import LocalEngine
 from keystitch.models import bundle
 from keystitch.pipelines.job import prepare
@@ -22,7 +23,7 @@ from keystitch.training.job import train
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from benchmarks import options, output
+from benchmarks import backend_race, options, output
 from benchmarks.timing import wall_time
 from support import corpora, models, tasks
 
@@ -37,6 +38,9 @@ class Scale(NamedTuple):
     rows: int
     recipe: dict[str, Any]
     chat: dict[str, float]
+    race: dict[str, int]
+    """What the model of the race has otherwise than `chat`."""
+    race_rows: int
 
 
 #: On a GPU: the paper's Transformer base, and the layers of SmolLM2-360M.
@@ -56,8 +60,22 @@ SCALES = {
             "num_key_value_heads": 5,
             "initializer_range": 0.02,
         },
+        {"vocab_size": 49152},
+        8192,
     ),
-    "cpu": Scale(4, {"train": {"learning_rate": 1e-2}}, {}),
+    "cpu": Scale(
+        4,
+        {"train": {"learning_rate": 1e-2}},
+        {},
+        {
+            "vocab_size": 1024,
+            "hidden_size": 64,
+            "intermediate_size": 64,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+        },
+        4,
+    ),
 }
 
 
@@ -106,7 +124,7 @@ class Checks:
     def decode(self, method: str, model: str, requests: list[dict[str, Any]]) -> None:
         def load(device: str, precision: str) -> keystitch.Generator:
             return keystitch.Generator.load(
-                model, method=method, device=device, precision=precision, max_tokens=24, verify=False
+                model, method=method, backend="torch", device=device, precision=precision, max_tokens=24, verify=False
             )
 
         exact = [row["text"] for row in load("cpu", "float32").generate(requests[:_COMPARED])]
@@ -148,16 +166,33 @@ def gpu(
     device: Annotated[
         Literal["cuda", "cpu"], typer.Option(help="cpu takes the same path with tiny networks.")
     ] = "cuda",
+    only: Annotated[Literal["race", "checks"] | None, typer.Option(help="Run only this part.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A chat model for the race, in place of the one that is built.")
+    ] = None,
+    settings: options.Settings = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each table as one line of JSON.")] = False,
 ) -> None:
-    """Check and time training and every method, in bfloat16 and float16. It downloads nothing."""
+    """Race plain vLLM, vLLM with a grammar and both our backends. Then check and time training and every method.
+
+    It downloads nothing. `--set vllm.KEY=VALUE` gives vLLM an argument.
+    """
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("No check has run: PyTorch sees no GPU. `--device cpu` runs them with the CPU in its place.")
     with tempfile.TemporaryDirectory() as scratch:
-        checks = Checks(device, Path(scratch))
-        checks.run()
-    output.table("Training", checks.training, as_json=as_json)
-    output.table("GenerationConfig", checks.decoding, as_json=as_json)
+        checks, scale = Checks(device, Path(scratch)), SCALES[device]
+        if only != "checks":
+            model = model or backend_race.save_model(Path(scratch, "race"), scale.chat | scale.race)
+            speeds = backend_race.race(model, device, scale.race_rows, load_recipe(None, settings or ()).vllm)
+            output.table("Backends", speeds, as_json=as_json)
+            ours = {name: row["satisfied %"] for name, row in speeds.items() if name.startswith("keystitch")}
+            checks.failures += [
+                f"{name}: {share}% of rows succeed" for name, share in ours.items() if float(share) < 99
+            ]
+        if only != "race":
+            checks.run()
+            output.table("Training", checks.training, as_json=as_json)
+            output.table("Decoding", checks.decoding, as_json=as_json)
     sys.exit("\n".join(checks.failures) or 0)
 
 

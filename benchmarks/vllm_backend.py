@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from benchmarks import data, output, quality
-from benchmarks.chat_peers import MAX_TOKENS
 from benchmarks.data import Row
 from benchmarks.options import ChatModel, Rows, Settings, Show, Split
 from benchmarks.quality import Texts
@@ -17,6 +16,7 @@ from keystitch.inference.revision.verifier import Verifier
 from keystitch.requests.request import Request
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MAX_TOKENS = 128
 
 
 class Run(NamedTuple):
@@ -105,7 +105,7 @@ def vllm_backend(
     show: Show = False,
 ) -> None:
     """Compare the vLLM backend, without and with the revision loop, with the plain prompt."""
-    limit, arguments = max(MAX_TOKENS["commongen-dev"], MAX_TOKENS["e2e-dev"]), load_recipe(None, settings or ()).vllm
+    limit, arguments = _MAX_TOKENS, load_recipe(None, settings or ()).vllm
     generator = Generator.load(model, backend="vllm", vllm=arguments, max_tokens=limit, **data.decode_changes(settings))
     for name in ("commongen-dev", "e2e-dev"):
         requests = data.parse(sample := data.sample(name, split, rows))

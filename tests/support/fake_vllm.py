@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import importlib.machinery
 import sys
 import types
@@ -39,7 +40,7 @@ class FakeVllm:
         return SimpleNamespace(token_ids=written, logprobs=flat, finish_reason=reason)
 
     def start(self, arguments):
-        async def generate(prompt, params, request_id, priority):
+        async def generate(prompt, params, request_id, priority=0):
             self.calls.append(call := SimpleNamespace(prompt=prompt, **vars(params)))
             self.running += 1
             self.most_running = max(self.most_running, self.running)
@@ -48,11 +49,14 @@ class FakeVllm:
             engine.errored = engine.errored or self.kills(call)
             if engine.errored:
                 raise RuntimeError("EngineCore encountered an issue")
-            yield SimpleNamespace(outputs=[self._write(call.prompt, params)], num_cached_tokens=0)
+            yield SimpleNamespace(
+                outputs=[self._write(call.prompt, params)], prompt_token_ids=prompt, num_cached_tokens=0
+            )
 
         self.started.append(arguments)
         context = 2048 if arguments.max_model_len == -1 else arguments.max_model_len
         engine = SimpleNamespace(generate=generate, errored=False, shutdown=lambda: None)
+        engine.reset_prefix_cache = functools.partial(asyncio.sleep, 0)
         engine.model_config = SimpleNamespace(max_model_len=context, dtype="torch.float32")
         engine.vllm_config = SimpleNamespace(scheduler_config=SimpleNamespace(max_num_seqs=arguments.max_num_seqs or 8))
         return engine
@@ -64,7 +68,7 @@ def install(monkeypatch, logits):
     vllm.__spec__ = importlib.machinery.ModuleSpec("vllm", None)
     vllm.AsyncEngineArgs = dataclasses.make_dataclass("Args", [(name, object, None) for name in _ARGUMENTS.split()])
     vllm.AsyncLLMEngine = SimpleNamespace(from_engine_args=fake.start)
-    vllm.SamplingParams = SimpleNamespace
+    vllm.SamplingParams = functools.partial(SimpleNamespace, logit_bias=None, logprobs=0, seed=0)
     sampling.RepetitionDetectionParams = sampling.StructuredOutputsParams = SimpleNamespace
     sampling.RequestOutputKind = SimpleNamespace(FINAL_ONLY=2)
     monkeypatch.setitem(sys.modules, "vllm", vllm)
