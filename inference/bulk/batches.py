@@ -76,7 +76,7 @@ class Batches:
 
     def _run(self, decoding: GenerationConfig) -> None:
         name, rows = f"{len(storage.children(self._folder)):06}", self._open_rows
-        shards, size = self._shards(name), self._runner.settings.shard_rows or shard_size(rows)
+        shards, size = self._shards(name), self._runner.settings.shard_rows or shard_size(rows, decoding)
         self._asked.seek(0)
         for shard in range(count := math.ceil(rows / size)):
             storage.write_bytes(shards.requests_path(shard), b"".join(itertools.islice(self._asked, size)))

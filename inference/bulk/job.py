@@ -86,7 +86,7 @@ def _cut(shards: Shards, lines: IO[bytes], rows: int, shard_rows: int | None, de
         plan = storage.read_json(shards.plan_path)
     else:
         shard_rows = storage.read_json(shards.size_path) if storage.exists(shards.size_path) else shard_rows
-        size = shard_rows or shard_size(rows)
+        size = shard_rows or shard_size(rows, decoding)
         plan = {"shards": math.ceil(rows / size), "size": size, "rows": rows}
         plan |= {"columns": str(shards.passed), "model": decoding.bundle.reference}
     lines.seek(0)

@@ -1,12 +1,14 @@
 """Ray Data around the bulk job. Only shard numbers flow through it; each actor commits its own shards."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from keystitch.config.generate import GenerateSettings
 from keystitch.errors import KeystitchError, UsageError, message
 from keystitch.inference.bulk.shards import Shards
 from keystitch.inference.rows import RowWriter
+from keystitch.models import backends
 from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import cluster, ray_data
 from keystitch.storage import fences
@@ -21,6 +23,7 @@ class _Actor:
         environment: dict[str, str],
         settings: GenerateSettings,
         threads: int,
+        gpu_share: float,
     ) -> None:
         import torch
 
@@ -28,7 +31,7 @@ class _Actor:
         self.shards, self.fences, self.problem = shards, held, ""
         cluster.become_worker(environment)
         try:
-            self.writer = RowWriter(configure(), settings.device, settings.batch_size)
+            self.writer = RowWriter(replace(configure(), gpu_share=gpu_share), settings.device, settings.batch_size)
         except UsageError as error:  # raised here, Ray would restart the actor and bury the message
             self.problem = str(error)
 
@@ -53,7 +56,12 @@ def run_on_ray(
         import ray.data
 
         share = cluster.divide(
-            settings.actors, settings.device, most=len(todo), may_share_gpus=True, gpus_wanted=settings.gpus
+            settings.actors,
+            settings.device,
+            most=len(todo),
+            may_share_gpus=True,
+            gpus_wanted=settings.gpus,
+            gpus_each=backends.gpus_per_copy(decoding),
         )
         ray_data.send_modules_of(decoding.constraints)
         if share.gpus:  # an actor that cannot use its GPU must say so, not run on the CPU
@@ -70,6 +78,7 @@ def run_on_ray(
                 cluster.tracking_environment(),
                 settings,
                 share.threads,
+                min(share.gpus, 1) or 1,
             ),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=share.workers, max_tasks_in_flight_per_actor=1),

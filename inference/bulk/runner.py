@@ -12,6 +12,7 @@ from keystitch.errors import KeystitchError, UsageError
 from keystitch.inference.bulk import progress
 from keystitch.inference.bulk.shards import Shards
 from keystitch.inference.rows import RowWriter
+from keystitch.models import backends
 from keystitch.models.decoding import GenerationConfig
 from keystitch.models.served import ServerConfig
 from keystitch.runtime import console
@@ -19,12 +20,15 @@ from keystitch.runtime import console
 #: From here on, `--engine auto` finds Ray's start-up worth its time.
 RAY_FROM_ROWS = 5000
 _SHARDS_WANTED, _SMALLEST_SHARD, _LARGEST_SHARD = 32, 250, 5000
+_SMALLEST_VLLM_SHARD = 2500
 #: Takes a number of finished rows, the error codes among them, and the calls and tokens that they took.
 _Count = Callable[[int, Mapping[str, int], Mapping[str, int]], None]
 
 
-def shard_size(rows: int) -> int:
-    return min(max(math.ceil(rows / _SHARDS_WANTED), _SMALLEST_SHARD), _LARGEST_SHARD)
+def shard_size(rows: int, decoding: GenerationConfig | None = None) -> int:
+    """vLLM's queue runs empty at the end of each shard, so its shards are larger. Their rows are saved as they come."""
+    least = _SMALLEST_VLLM_SHARD if decoding and backends.may_use_vllm(decoding) else _SMALLEST_SHARD
+    return min(max(math.ceil(rows / _SHARDS_WANTED), least), _LARGEST_SHARD)
 
 
 class Stopped(KeystitchError):
