@@ -12,6 +12,7 @@ from keystitch.commands.options import (
     KeywordsColumns,
     RecipeName,
     given,
+    logged,
 )
 from keystitch.errors import UsageError
 
@@ -48,7 +49,7 @@ def check(
         column or (), keywords_column or (), separator=separator, encoding=encoding, defaults=defaults
     )
     total, failed, broken = 0, 0, Counter[str]()
-    with notices.sent_to(console.warn):
+    with logged(), notices.sent_to(console.warn):
         for verdict in check_files(files, text_column, columns, rules.settings, recipe=recipe, html=html):
             total, failed = total + 1, failed + (not verdict["satisfied"])
             broken.update(dict.fromkeys((one["rule"] for one in verdict["violations"]), 1))
