@@ -6,8 +6,10 @@ Each test goes on from the one before it, and compares the cluster's result with
 import pytest
 
 from keystitch import api, storage
+from keystitch.config.workflow import TrackingSettings
 from keystitch.files.dataset import Dataset
 from keystitch.runtime import mlflow_client
+from keystitch.workflows import lineage
 from support.cluster_jobs import PATIENCE_SECONDS, dated_sentences, is_training, logged_runs, receipts, rows, succeed
 from support.corpora import sentences
 from support.servers import wait_for
@@ -89,6 +91,8 @@ def test_bulk_generation(site):
     write_requests(KEYWORDS)
     written = generate_and_lose(site, site.hosts[1], "whole-generate", "whole-texts", ROWS / SHARD_ROWS)
     assert len(written) == ROWS and written == generate_here(site, "whole-unbroken")
+    [origin], _ = lineage.trace("s3://bucket/whole-texts", TrackingSettings(uri=site.tracking))
+    assert sorted(file["path"] for file in origin["corpus"]) == storage.expand([CORPUS])
 
 
 def test_an_update(site):
