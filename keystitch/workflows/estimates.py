@@ -34,7 +34,7 @@ _VERIFYING = 2
 #: Hypotheses that are decoded together on a CPU, and how many times as fast int8 is there.
 _HYPOTHESES, _INT8 = 240, 2
 _COUNTED_REQUESTS = 5000
-_RUNTIME_BYTES = 700_000_000
+_RUNTIME_BYTES = 1_000_000_000
 #: The activations that a layer keeps for a token, as a multiple of its width.
 _KEPT_PER_LAYER = 24
 

@@ -119,7 +119,8 @@ def _run(recipe: Recipe, out: str, start: Bundle | None, beam_options: Sequence[
                 branch, own, storage.join(out, shared), f"{recipe.name}-{shared}"
             )
             folders[method] = storage.join(out, method, "output") if compares else storage.join(out, "output")
-            decoding = GenerationConfig.choose(models[method], method, recipe.decode_changes(method), inherit=False)
+            changes = recipe.decode_changes(method) | {"vllm": recipe.vllm}
+            decoding = GenerationConfig.choose(models[method], method, changes, inherit=False)
             requests = recipe.generate.requests or [data.requests("test")]
             summaries.append(generate(branch, own, requests, folders[method], decoding, overwrite=True))
             if method == recipe.method:
