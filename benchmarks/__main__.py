@@ -17,6 +17,7 @@ BENCHMARKS = {
         "update": "Time and memory of an update of a million rows, of which 1% have changed.",
         "update-kills": "What an update loses when it is killed at random moments.",
     },
+    "vllm_backend": {"vllm-backend": "Quality and tokens of the vLLM backend against the plain prompt."},
     "publishing": {
         "shop": "Rows that succeed, and their cost, for a shop's meta descriptions and headlines.",
         "claims": "Errors that the claims checker finds, and true texts that it passes.",

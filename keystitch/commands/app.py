@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keystitch import __version__
-from keystitch.commands import check, distil, evaluate, generate, jobs, lineage, retrain, stages, status
+from keystitch.commands import check, distil, evaluate, export, generate, jobs, lineage, retrain, stages, status
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 command: Callable[..., None]
@@ -15,6 +15,7 @@ for command in (stages.run, stages.prepare, stages.train, generate.generate, che
 for command in (status.status, evaluate.review, lineage.lineage):
     app.command()(command)
 for command in (
+    export.export,
     distil.distil,
     stages.recipes,
     jobs.submit,

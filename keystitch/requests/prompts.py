@@ -85,7 +85,8 @@ def _length(request: Request) -> str:
     return f"Length: {', '.join(filter(None, parts))}" if any(parts) else ""
 
 
-def _is_short(request: Request) -> bool:
+def is_short(request: Request) -> bool:
+    """Return whether the request is for a few sentences at most."""
     least, most = request.least, request.most
     is_bounded = min(most.words, most.sentences) < math.inf or most.in_words < _SHORT_WORDS
     if not is_bounded and _LONG_FORM.search(request.instruction or ""):
@@ -117,7 +118,7 @@ def _subject(request: Request) -> str:
 
 def describe(request: Request) -> str:
     """Return the user's message for a request."""
-    is_one = _is_short(request) and request.least.sentences <= 1 and request.least.words <= _SHORT_WORDS / 2
+    is_one = is_short(request) and request.least.sentences <= 1 and request.least.words <= _SHORT_WORDS / 2
     task = (
         built_in.HEADLINE
         if request.is_phrase
@@ -166,7 +167,7 @@ def _is_copy(request: Request) -> bool:
 
 
 def _built_in_examples(request: Request) -> Sequence[Request]:
-    if not _is_short(request) or not request.language.lower().startswith("en") or request.draft:
+    if not is_short(request) or not request.language.lower().startswith("en") or request.draft:
         return ()
     if request.relations:
         return built_in.OF_RELATIONS

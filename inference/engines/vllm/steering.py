@@ -63,7 +63,7 @@ class SteeredWriter:
     def _next_strength(self) -> float:
         """A long text has room for its keywords, and a user's own is to be copied, so these are first left alone."""
         earlier, self._attempts = self._attempts, self._attempts + 1
-        if not earlier and (self.request.draft or not prompts._is_short(self.request)):
+        if not earlier and (self.request.draft or not prompts.is_short(self.request)):
             return 0.0
         return min(self._tuning.bias + _MORE_BIAS * earlier, _MOST_BIAS)
 
