@@ -83,11 +83,15 @@ class PackedBatch:
         coded = np.concatenate([np.zeros(start, np.int64), *(pair.target[1:] for pair in self.pairs)])
         labels = plain(coded)
         labels[:start] = IGNORED
-        depths, owners = np.zeros_like(coded), np.zeros_like(coded)
+        # Each pair's path is its branch, and then its target. All paths are handled at once, end to end.
+        sizes = np.array([[len(branch) for branch in self.branches], [len(pair.target) - 1 for pair in self.pairs]])
+        path = np.concatenate([*self.branches, np.arange(start, len(coded))])
+        pairs = np.tile(np.arange(len(self.pairs)), 2).repeat(sizes.ravel())
+        firsts = sizes.cumsum().reshape(2, -1) - sizes.cumsum(0)  # where in `path` a depth of 0 would be
+        depths, owners = np.empty_like(coded), np.empty_like(coded)
+        depths[path], owners[path] = np.arange(len(path)) - firsts.repeat(sizes.ravel()), pairs
         paths = np.full((len(self.pairs), len(coded)), -np.inf, np.float32)
-        for index, (pair, branch) in enumerate(zip(self.pairs, self.branches, strict=True)):
-            path = np.concatenate([branch, np.arange(start, start := start + len(pair.target) - 1)])
-            depths[path], owners[path], paths[index, path] = np.arange(len(path)), index, 0
+        paths[pairs, path] = 0
 
         def row(array: Any) -> torch.Tensor:
             return torch.from_numpy(array)[None].to(device)
