@@ -122,7 +122,8 @@ def _compare(
     report.write_report(files[1], systems, evaluation)
     scores = {one["name"]: one["metrics"] | one["speed"] for one in evaluation["systems"]}
     with parent.child("evaluate") as run:
-        stages.log_evaluation(run, recipe, {"metrics": scores}, files, student.bundle.description["data_fingerprint"])
+        stages.log_evaluation(run, recipe, {"metrics": scores}, files)
+        run.log_settings({"data_fingerprint": student.bundle.description["data_fingerprint"]})
     parent.log_metrics(scores)
     return Comparison(systems, evaluation)
 

@@ -204,15 +204,9 @@ def log_scores(run: Run, metrics: Mapping[str, Any], summary: summaries.Summary 
 
 
 def log_evaluation(
-    run: Run,
-    recipe: Recipe,
-    result: dict[str, Any],
-    files: Sequence[str],
-    lineage: Any = None,
-    summary: summaries.Summary | None = None,
+    run: Run, recipe: Recipe, result: dict[str, Any], files: Sequence[str], summary: summaries.Summary | None = None
 ) -> None:
-    lineage = summary["data_fingerprint"] if summary else lineage
-    run.log_settings({**recipe.evaluate.model_dump(mode="json"), "data_fingerprint": lineage})
+    run.log_settings(recipe.evaluate.model_dump(mode="json") | _picked(summary or {}, "data_fingerprint"))
     log_scores(run, result["metrics"], summary)
     for path in files:
         run.log_file(path)
