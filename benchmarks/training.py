@@ -64,9 +64,11 @@ def _worker(rank: int, recipe: Recipe, data: Dataset, out: str, results: "torch.
 def sharding(data: Data, recipe: RecipeName = "laptop", workers: int = 2, settings: Settings = None) -> None:
     """Train the same model with DDP and with FSDP, on worker processes of this machine's CPU.
 
-    Memory is the largest worker's peak resident size from loading to saving, less its size after its imports.
+    Memory is a worker's peak resident size from loading to saving, less its size after its imports. With DDP, the
+    largest is that of the worker that builds the checkpoints in memory.
     """
-    dataset, table = Dataset.open(data), {}
+    dataset = Dataset.open(data)
+    table: dict[str, dict[str, output.Cell]] = {}
     load = functools.partial(load_recipe, recipe, settings or ())
     for kind in ("none", "fsdp"):
         own = job.for_data(load({"train": {"engine": "ray", "workers": workers, "sharding": kind}}), dataset)
@@ -75,5 +77,6 @@ def sharding(data: Data, recipe: RecipeName = "laptop", workers: int = 2, settin
             torch.multiprocessing.spawn(_worker, (own, dataset, out, results), workers)
             peaks, seconds = zip(*(results.get() for _ in range(workers)), strict=True)
             loss = f"{bundle.read_history(out)[-1]['validation_loss']:.6f}"
-        table[kind] = {"peak_gb": max(peaks) / 1e9, "cpu_seconds": sum(seconds), "validation_loss": loss}
+        table[kind] = {"largest_gb": max(peaks) / 1e9, "smallest_gb": min(peaks) / 1e9}
+        table[kind] |= {"cpu_seconds": sum(seconds), "validation_loss": loss}
     output.table("train.sharding", table)

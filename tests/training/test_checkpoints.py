@@ -28,6 +28,16 @@ def test_a_former_owner_saves_nothing(tmp_path, model):
     assert not (tmp_path / "checkpoints").exists()
 
 
+def test_a_checkpoint_is_restored_from_an_object_store(model):
+    checkpoints, weight = Checkpoints("memory://checkpoints-test"), model[0]["weight"]
+    weight.sum().backward()
+    model[1].step()
+    checkpoints.save(State(step=10), *model)
+    fresh = {"weight": torch.nn.Parameter(torch.zeros(2))}
+    checkpoints.restore(fresh, optimizer := torch.optim.AdamW(fresh.values()))
+    torch.testing.assert_close((fresh["weight"], optimizer.state[fresh["weight"]]), (weight, model[1].state[weight]))
+
+
 @pytest.mark.parametrize("name", ["weights.safetensors", "optimizer.safetensors", "state.json"])
 def test_a_changed_byte_is_refused(tmp_path, model, name):
     model[0]["weight"].sum().backward()

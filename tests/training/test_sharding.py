@@ -8,12 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from keystitch import Generator, UsageError
 from keystitch.config.train import TrainSettings
+from keystitch.files.dataset import Dataset
+from keystitch.files.recipes import load_recipe
 from keystitch.models import bundle, deferred, loading, networks
 from keystitch.training import loop, models, ray_driver
+from keystitch.training.checkpoints import Checkpoints
 from keystitch.training.job import train
 from support import gloo
 from support.checker import check
@@ -21,6 +25,7 @@ from support.corpora import tiny_data, tiny_recipe
 from support.models import ARCHITECTURES, save_gemma3
 
 pytestmark = pytest.mark.engines
+STORED = Path(__file__).parents[1] / "stored"
 ALONE = {"accumulation": 2}
 SHARDED = {"engine": "ray", "workers": 2, "sharding": "fsdp"}
 
@@ -132,7 +137,7 @@ def test_weights_that_cannot_be_read_by_layer_are_refused(tmp_path):
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parents[1] / "stored/5cbf48e", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED / "5cbf48e", tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     return tmp_path
@@ -142,3 +147,69 @@ def test_an_adapter_is_merged_into_deferred_weights(released):
     start = loading.resolve(released / "adapter")
     deferred.materialise(model := networks.load_generator(start, defer=True))
     torch.testing.assert_close(model.state_dict(), networks.load_generator(start).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_hub_model_is_saved_alone_with_its_best_weights(released, monkeypatch):
+    def run_job(job):
+        def work(process_group):
+            import huggingface_hub.constants as hub
+
+            hub.HF_HUB_CACHE, hub.HF_HUB_OFFLINE = str(released / "hub"), True
+            loop.Trainer.mean_loss = scripted()
+            job.work(process_group)
+
+        gloo.run(work, 2)
+
+    def scripted():
+        losses = iter([9.0, 5.0, 4.0, 4.5])
+        return lambda *_: next(losses)
+
+    monkeypatch.setattr(ray_driver, "run_on_ray", run_job)
+    monkeypatch.setattr(loop.Trainer, "mean_loss", scripted())
+    for name, workers in (("one", ALONE), ("two", SHARDED)):
+        changes = {"train": workers | {"max_steps": 3, "validate_every_steps": 1, "warmup_steps": 1}}
+        recipe, data = (
+            load_recipe(str(released / "adapter.yaml"), changes=changes),
+            Dataset.open(str(released / "data")),
+        )
+        assert train(recipe, data, str(released / name))["training"]["best_step"] == 2
+    one, two = (load_file(released / name / "adapter/adapter_model.safetensors") for name in ("one", "two"))
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-5)
+
+
+def test_a_released_checkpoint_is_restored_into_slices():
+    recipe = load_recipe(str(STORED / "v1/recipe.yaml"), changes={"train": SHARDED})
+    data, folder = Dataset.open(str(STORED / "v1/data")), STORED / "v1/model/checkpoints"
+
+    def restore(process_group):
+        generator = models.build_generator(recipe, recipe.method, (folder / "tokenizer.json").read_text())
+        trainer = loop.Trainer(
+            generator.sharded_spec(data, recipe.train, process_group), recipe.train, 0, process_group
+        )
+        assert Checkpoints(str(folder.parent)).restore(trainer.weights, trainer.optimizer).step == 2
+        saved, moments = (load_file(folder / f"step-000000002/{name}.safetensors") for name in ("weights", "optimizer"))
+        for name, weight in trainer.weights.items():
+            assert weight.full_tensor().equal(saved[name])
+            assert trainer.optimizer.state[weight]["exp_avg"].full_tensor().equal(moments[f"{name}/exp_avg"])
+
+    gloo.run(restore, 2)
+
+
+@pytest.mark.parametrize("damaged", [None, "index.json", "optimizer-2-of-2-0000.safetensors"])
+def test_a_stored_sharded_checkpoint_resumes_on_one_worker(tmp_path, damaged):
+    out = shutil.copytree(
+        STORED / "v2-sharded", tmp_path / "model", ignore=shutil.ignore_patterns("generator", bundle.FILE)
+    )
+    recipe, data = (
+        load_recipe(str(STORED / "v1/recipe.yaml"), changes={"train": ALONE}),
+        Dataset.open(str(STORED / "v1/data")),
+    )
+    if damaged:
+        path = out / "checkpoints/step-000000002" / damaged
+        path.write_bytes(path.read_bytes().replace(b"0", b"1", 1))
+        with pytest.raises(UsageError, match=f"{damaged}: is damaged"):
+            train(recipe, data, str(out))
+        return
+    train(recipe, data, str(out))
+    torch.testing.assert_close(weights(out), weights(STORED / "v2-sharded"), rtol=0, atol=0)
