@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from keystitch.constraints.base import Constraint, Violation
+from keystitch.constraints.base import NOTHING, Constraint, Violation
 from keystitch.constraints.fields import Field, as_text, invalid
 from keystitch.text.languages import base_language, language_name
 
 if TYPE_CHECKING:
     from keystitch.requests.request import Request
 
+_SENTENCE_WORDS = 30
 _HELP = "The language to write in, as a code such as de or pt-BR. Its rules count sentences and read numbers."
 
 
@@ -24,21 +25,23 @@ def _parse(value: Any, field: str) -> str:
 
 @dataclass(frozen=True)
 class Language(Constraint):
-    code: str
-    from_facts: bool
-    """Whether sentences are to be written from facts, which may be in another language."""
+    request: "Request"
 
     fields = (Field("language", str, _parse, _HELP, "job"),)
 
     @classmethod
     def of(cls, request: "Request") -> Iterator[Self]:
-        if code := request.settings.get("language"):
-            yield cls(code, bool(request.facts) and not request.is_phrase)
+        if request.settings.get("language"):
+            yield cls(request)
 
     def violations(self, text: str) -> Iterable[Violation]:
         return ()
 
     def describe(self) -> str:
-        """A small model that translates as it writes makes most of its mistakes in long lists of features."""
-        plainly = self.from_facts and base_language(self.code) != "en"
-        return f"Write in {language_name(self.code)}." + " Use short, complete sentences and everyday words." * plainly
+        """A small model that writes from facts in another language makes most of its mistakes in lists of features."""
+        request, name = self.request, language_name(self.request.language)
+        if not request.facts or request.is_phrase or base_language(request.language) == "en":
+            return f"Write in {name}."
+        is_short = request.most.in_words <= _SENTENCE_WORDS and request.least == NOTHING
+        form = "one plain, complete sentence" if is_short else "plain, complete sentences"
+        return f"Write in {name}. Write {form}, in everyday {name} words."
