@@ -122,8 +122,6 @@ class Site:
             command += ["--head", "--num-cpus=0", f"--dashboard-host={host.address}"]
         else:
             command += [f"--address={self.head.address}:6379", "--num-cpus=1"]
-        # Ray waits only 15 seconds for an agent that chooses its own port.
-        command += ["--dashboard-agent-grpc-port=9001", "--runtime-env-agent-port=9002", "--metrics-export-port=9003"]
         command += ["--object-store-memory=100000000"]
         host.start([*_SUPERVISED, *command], "ray.log", **_RAY)
 
