@@ -1,5 +1,6 @@
 """Attention for packed tokens, over each slot's own cache columns and over a prefix that all slots share."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -72,9 +73,25 @@ class Packing:
         from_prefix = (on_prefix.flatten(1, 2) @ prefix[1]).unflatten(1, (tokens, -1))
         return (mixed.unflatten(1, (stack.key_heads, -1)) + from_prefix.transpose(0, 1)).flatten(1, 2)
 
+    def _merged(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, prefix: Tensor) -> Tensor:
+        """Attend to the slot and to the prefix apart, and weigh the two by their softmaxes' sums.
+
+        The CPU's flash kernel gives those sums, and never holds the scores of all tokens, which would leave the cache.
+        """
+        assert mask.prefix is not None
+        flash = functools.partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, scale=self.stack.scale)
+        own, own_sums = flash(self.grid(queries), keys, values, attn_mask=mask.own)
+        grouped = queries.unflatten(1, (self.stack.key_heads, -1)).transpose(0, 1)  # (key heads, tokens, group, size)
+        visible = mask.prefix.expand(-1, grouped.shape[2], -1).flatten(0, 1)
+        both = flash(grouped.flatten(1, 2)[None], prefix[:1], prefix[1:], attn_mask=visible)
+        shared, sums = (one[0].unflatten(1, grouped.shape[1:3]).transpose(0, 1).flatten(1, 2) for one in both)
+        return self._packed(own).lerp(shared, (sums - self._packed(own_sums)).sigmoid_()[..., None].to(own.dtype))
+
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, prefix: Tensor | None = None) -> Tensor:
         """Return attention's output for each token. `prefix` is (keys or values, key heads, columns, size)."""
         stack = self.stack
+        if prefix is not None and queries.is_cpu and not stack.attention_cap:
+            return self._merged(queries, keys, values, mask, prefix).flatten(1)
         if prefix is not None or stack.attention_cap:
             return self._by_hand(queries, keys, values, mask, prefix).flatten(1)
         mixed = functional.scaled_dot_product_attention(

@@ -12,8 +12,9 @@ from keystitch.inference.runner.prefixes import best_prefix, common_length
 from keystitch.inference.runner.stacks import Network, Stack
 
 _GROWTH = 32
-#: Prompts are read in groups of about this many tokens, which bounds the memory that attention takes.
-_PREFILL_TOKENS = 8192
+#: Prompts are read in groups of about this many tokens, which bounds the memory that attention takes. On a CPU, the
+#: temporaries of a larger group would leave the cache, and be mapped afresh for every layer.
+_PREFILL_TOKENS, _PREFILL_TOKENS_ON_CPU = 8192, 384
 
 
 class Feed(NamedTuple):
@@ -115,7 +116,7 @@ class CachedDecoder:
 
     def _cache_prefix(self, prefix: Sequence[int]) -> None:
         """Prefill the shared prefix. This borrows the first slot, so no slot may be in use."""
-        self._prefill_group([prefix])
+        self._prefill([prefix])
         known = int(self.prefix_lengths[0])
         new = self.cache[:, :, 0, :, : len(prefix) - known]
         self.prefix_cache = torch.cat((self.prefix_cache[:, :, :, :known], new), 3) if known else new.clone()
@@ -126,8 +127,16 @@ class CachedDecoder:
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         if not self.network.encoder and not self.used and (prefix := best_prefix(prompts, self.prefix)) != self.prefix:
             self._cache_prefix(prefix)
+        self._prefill(prompts)
+
+    def _prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         self.cache = _widened(self.cache, 2, self.used + len(prompts), spare=0)
-        for start in range(0, len(prompts), group := max(1, _PREFILL_TOKENS // max(map(len, prompts)))):
+        longest = max(len(prompt) - common_length(self.prefix, prompt[:-1]) for prompt in prompts)
+        group = max(1, (_PREFILL_TOKENS_ON_CPU if self.like.is_cpu else _PREFILL_TOKENS) // longest)
+        self._reserve(1 if self.network.encoder else longest)
+        if self.network.encoder:
+            self.encoder_kv = _widened(_widened(self.encoder_kv, 2, self.cache.shape[2], spare=0), 4, longest)
+        for start in range(0, len(prompts), group):
             self._prefill_group(prompts[start : start + group])
 
     def _prefill_group(self, prompts: Sequence[Sequence[int]]) -> None:
@@ -153,15 +162,12 @@ class CachedDecoder:
                 self.cache[layer, 0, new, :, :longest], self.cache[layer, 1, new, :, :longest] = keys, values
             return packing.attend(queries, keys, values, masks[stack.layers[layer].window], self._prefix_of(layer))
 
-        self.cache = _widened(self.cache, 2, new.stop, spare=0)
-        self._reserve(1 if encoder else longest)
         hidden = stack(tokens, positions, attend)
         self.used = new.stop
         self.rewind(new)
         if not encoder:
             self.column_positions[new, :longest] = columns + self.prefix_lengths[new, None]
             return
-        self.encoder_kv = _widened(_widened(self.encoder_kv, 2, self.cache.shape[2], spare=0), 4, longest)
         for index, layer in enumerate(decoder.layers):
             assert layer.encoder_kv
             both = layer.encoder_kv(hidden).unflatten(1, (2, decoder.key_heads, decoder.head_size))

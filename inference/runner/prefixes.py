@@ -1,6 +1,7 @@
 """Finding the start that a batch's prompts share, such as a system message and worked examples."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 #: A shorter one saves less than the slower attention costs.
@@ -8,7 +9,8 @@ _SHORTEST = 32
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+    differences = itertools.compress(itertools.count(), map(operator.ne, one, other))
+    return next(differences, min(len(one), len(other)))
 
 
 def best_prefix(prompts: Sequence[Sequence[int]], present: Sequence[int]) -> Sequence[int]:
