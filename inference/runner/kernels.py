@@ -2,8 +2,10 @@
 
 import functools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +22,8 @@ _CHUNK = 1 << 17
 _ROTATION_SIZE = 64
 #: Without VNNI instructions, sums of eight-bit products overflow, so activations get seven bits everywhere.
 _ACTIVATION_LEVELS, _WEIGHT_LEVELS = 63, 127
+#: Bounds the matrices that are being packed, each of which is in memory twice.
+_packing = threading.Semaphore(8)
 
 
 def is_x86() -> bool:
@@ -68,17 +72,26 @@ def _row_sizes(rows: Tensor) -> Tensor:
     return rows.abs().amax(1, keepdim=True).clamp_min_(1e-12)
 
 
-def _int8(weights: Sequence[Tensor], bias: Tensor | None, *, rotate: bool) -> Transform:
-    levels, scales = [], []
+def _quantized(weights: Sequence[Tensor], *, rotate: bool) -> Tensor:
+    levels = torch.empty(sum(map(len, weights)), weights[0].shape[1], dtype=torch.int8)
+    scales, start = torch.empty(len(levels), 1), 0
     for chunk in _chunks(weights, _CHUNK):
+        rows, start = slice(start, start + len(chunk)), start + len(chunk)
         chunk = _rotated(chunk.float()) if rotate else chunk.float()
-        scales.append(_row_sizes(chunk) / _WEIGHT_LEVELS)
-        levels.append((chunk / scales[-1]).round_().to(torch.int8))
-    steps = torch.cat(scales)[:, 0].double()
+        scales[rows] = _row_sizes(chunk) / _WEIGHT_LEVELS
+        levels[rows] = (chunk / scales[rows]).round_()
+    zeros = torch.zeros(len(levels), dtype=torch.long)
     with warnings.catch_warnings(action="ignore"):  # deprecated, with no successor in PyTorch that is as fast
-        zeros = torch.zeros(len(steps), dtype=torch.long)
-        quantized = torch._make_per_channel_quantized_tensor(torch.cat(levels), steps, zeros, 0)
-        packed = torch.ops.quantized.linear_prepack(quantized, None)
+        return torch._make_per_channel_quantized_tensor(levels, scales[:, 0].double(), zeros, 0)
+
+
+def _int8(weights: Sequence[Tensor], bias: Tensor | None, *, rotate: bool) -> Transform:
+    # Packing takes twice as long as quantising, and uses one core. So it runs beside the loading of the next layers.
+    quantized, packer = _quantized(weights, rotate=rotate), ThreadPoolExecutor(1)
+    _packing.acquire()
+    packed = packer.submit(torch.ops.quantized.linear_prepack, quantized, None)
+    packed.add_done_callback(lambda _: _packing.release())
+    packer.shutdown(wait=False)
     with_fixed_scale = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
     has_fixed_scale = is_x86()
 
@@ -87,9 +100,9 @@ def _int8(weights: Sequence[Tensor], bias: Tensor | None, *, rotate: bool) -> Tr
         rows = _rotated(rows) if rotate else rows
         sizes = _row_sizes(rows)
         if has_fixed_scale:
-            product = with_fixed_scale(rows / sizes, 1 / _ACTIVATION_LEVELS, _ACTIVATION_LEVELS + 1, packed)
+            product = with_fixed_scale(rows / sizes, 1 / _ACTIVATION_LEVELS, _ACTIVATION_LEVELS + 1, packed.result())
         else:
-            product = torch.ops.quantized.linear_dynamic(rows / sizes, packed, True)
+            product = torch.ops.quantized.linear_dynamic(rows / sizes, packed.result(), True)
         return product.mul_(sizes) if bias is None else torch.addcmul(bias, product, sizes, out=product)
 
     return linear
