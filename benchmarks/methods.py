@@ -9,12 +9,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 import torch
 import typer
 
-from benchmarks import data, output
+from benchmarks import data, output, tiny
 from benchmarks.data import Row
 from benchmarks.options import Cache, Corpus, Rows, Settings, Turns
 from benchmarks.quality import Texts, generate, speed_and_quality
@@ -44,7 +44,7 @@ _AS_PEER: dict[str, Any] = {"length_penalty": 2, "shortfall_penalty": 0}
 #: Peers bar repeated tokens within a segment, and we bar words across them, so the race on equal terms has neither.
 _PLAIN = _AS_PEER | {"no_repeat_words": 0}
 _BULK_ROWS_PER_CORE, _BULK_SHARD_ROWS = 200, 100
-_AVOIDED_PHRASES = 1000
+_AVOIDED_PHRASES, _HOST_BATCH = 1000, 256
 _ALONE = ProcessGroup(torch.device("cpu"))
 
 
@@ -172,34 +172,45 @@ class _Stopwatch:
 
     def run(self, rows: Sequence[Row]) -> Timed[dict[str, float]]:
         self.in_network, self.steps = 0.0, 0
-        seconds = generate(self.generator, rows).seconds
-        on_host = seconds - self.in_network
-        return Timed(seconds, {"host_seconds": on_host, "host_ms_per_step": 1000 * on_host / self.steps})
+        seconds, texts, _ = generate(self.generator, rows)
+        on_host, bleu = seconds - self.in_network, speed_and_quality(rows, 0, texts)["bleu_4"]
+        return Timed(
+            seconds, {"host_seconds": on_host, "host_ms_per_step": 1000 * on_host / self.steps, "bleu_4": bleu}
+        )
 
 
 def host(
-    rows: Rows = 256,
+    rows: Rows = 512,
     turns: Turns = 3,
-    corpus: Corpus = data.ONE_BILLION_WORD,
-    cache: Cache = data.CACHE,
-    settings: Settings = None,
+    method: Annotated[
+        Literal["single-pass", "guided"], typer.Option(help="The method of the tiny model.")
+    ] = "single-pass",
+    model: Annotated[str | None, typer.Option(help="A model to run instead of the tiny one.")] = None,
 ) -> None:
-    """Time what is left of a step if the network costs nothing, as it nearly does on a GPU, and with 1,000 bans."""
+    """Time what is left of a step if the network costs nothing, as it nearly does on a GPU, and with 1,000 bans.
+
+    The tiny model has random weights, and writes 24 tokens at beam 5, in batches of 256.
+    """
     everything = data.read_set("obw-test")
-    plain = [{"keywords": row["keywords"]} for row in everything[:rows]]
-    pairs = (" ".join(row["reference"].split()[at : at + 2]) for at in (3, 6) for row in everything[rows:])
+    pairs = (" ".join(row["reference"].split()[at : at + 2]) for at in (3, 6) for row in reversed(everything))
     avoided = list(dict.fromkeys(pair for pair in pairs if pair.replace(" ", "").isalpha()))[:_AVOIDED_PHRASES]
-    decoding = _Models(corpus, cache, settings).decoding("single-pass", {"precision": "int8", "shortlist": 2048})
     torch.set_num_threads(1)
-    watch = _Stopwatch(Generator(decoding, "cpu", rows))
-    contestants = {
-        "no phrases avoided": lambda: watch.run(plain),
-        f"{len(avoided)} avoided": lambda: watch.run([row | {"avoid": avoided} for row in plain]),
-    }
-    table = {name: {"cpu_seconds": seconds, **row} for name, (seconds, row) in race(contestants, turns).items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {} if model else tiny.save(Path(scratch), method) | {"beam": 5, "max_tokens": 24}
+        watch = _Stopwatch(
+            Generator.load(model or scratch, device="cpu", batch_size=_HOST_BATCH, verify=False, **settings)
+        )
+
+        def contestant(**fields: Any) -> Contestant[dict[str, float]]:
+            upcoming = itertools.cycle(everything)
+            return lambda: watch.run([row | fields for row in itertools.islice(upcoming, rows)])
+
+        watch.run(everything[-rows // 3 :])  # fills the tables of tokens, as a job's first shard does
+        contestants = {"no bans": contestant(), f"{len(avoided)} bans": contestant(avoid=avoided)}
+        table = {name: {"cpu_seconds": seconds, **row} for name, (seconds, row) in race(contestants, turns).items()}
     none, many = (row["cpu_seconds"] for row in table.values())
-    output.table(f"One Billion Word, {len(plain)} rows", table)
-    output.figures({"avoiding_vs_none": many / none})
+    output.table(f"One Billion Word, {rows} rows", table)
+    output.figures({"bans_vs_none": many / none})
 
 
 class _TrainingSample:

@@ -12,7 +12,7 @@ import typer
 
 from benchmarks import data, output, quality, t5_peers
 from benchmarks.chat_peers import MAX_TOKENS, CTranslate2Peer, TransformersPeer, prompter_of, split_prompts
-from benchmarks.options import ChatModel, Rows, Turns
+from benchmarks.options import SMALL_CHAT_MODEL, ChatModel, Rows, Turns
 from benchmarks.quality import Texts
 from benchmarks.timing import Contestant, Timed, cpu_time, race, wall_time
 from keystitch import Generator
@@ -86,7 +86,7 @@ class _CostRace:
         others = {self.transformers.precision, "int8" if with_ctranslate2 else self.default} - {self.default}
         self.ours = {self.default: generator} | {precision: load(precision=precision) for precision in sorted(others)}
 
-    def contestants(self, rows: Sequence[data.Row], limit: int) -> dict[str, Contestant[Texts]]:
+    def contestants(self, rows: Sequence[data.Row], limit: int, *, with_retries: bool) -> dict[str, Contestant[Texts]]:
         requests, passes = data.parse(rows), list[Timed[Texts]]()
 
         def greedy() -> Timed[Texts]:
@@ -104,19 +104,21 @@ class _CostRace:
         contestants: dict[str, Contestant[Texts]] = {
             f"Transformers, one pass, {self.transformers.precision}": greedy,
             **{f"keystitch, {precision}": _ours(generator, rows) for precision, generator in self.ours.items()},
-            f"Transformers, with retries, {self.transformers.precision}": retries,
         }
+        if with_retries:
+            contestants[f"Transformers, with retries, {self.transformers.precision}"] = retries
         if peer := self.ctranslate2:
             contestants["CTranslate2, one pass, int8"] = lambda: cpu_time(lambda: peer.write(requests, limit))
         return contestants | {f"bare products of one pass, {self.default}": products}
 
 
 def cost(
-    model: ChatModel = DEFAULT_MODEL,
+    model: ChatModel = SMALL_CHAT_MODEL,
     sets: Annotated[list[SetName] | None, typer.Option(help="Run only this set; may be repeated.")] = None,
     rows: Rows = 32,
     turns: Turns = 1,
     ctranslate2: Annotated[bool, typer.Option(help="Leaving it out also spares converting the model.")] = True,
+    retries: Annotated[bool, typer.Option(help="Also let Transformers retry the rows that fall short.")] = True,
 ) -> None:
     """Compare the rows per CPU second of `guided` with those of prompting the same model, on one thread.
 
@@ -127,7 +129,7 @@ def cost(
     field = _CostRace(model, with_ctranslate2=ctranslate2)
     for name in sets or get_args(SetName):
         sample = data.sample(name, "even", rows)
-        outcomes, table = race(field.contestants(sample, MAX_TOKENS[name]), turns), {}
+        outcomes, table = race(field.contestants(sample, MAX_TOKENS[name], with_retries=retries), turns), {}
         for system, (seconds, texts) in outcomes.items():
             table[system] = {"CPU seconds a row": seconds / len(sample)}
             if texts:
@@ -137,7 +139,11 @@ def cost(
         _print_ratios({system: len(sample) / seconds for system, (seconds, _) in outcomes.items()}, field.default)
 
 
-def translation(rows: Rows = 48, turns: Turns = 3) -> None:
+def translation(
+    rows: Rows = 48,
+    turns: Turns = 3,
+    float32: Annotated[bool, typer.Option(help="Also race Transformers, and keystitch in float32.")] = True,
+) -> None:
     """Compare words per CPU second as t5-small translates news into German, at beam 5 and on one thread.
 
     The peers translate freely. Our keyword is the longest word of Transformers' translation.
@@ -160,9 +166,11 @@ def translation(rows: Rows = 48, turns: Turns = 3) -> None:
         beam=_BEAM,
         max_tokens=_TRANSLATION_TOKENS,
     )
-    contestants: dict[str, Contestant[Texts]] = {
-        "Transformers, float32": lambda: cpu_time(on_transformers),
-        "keystitch, float32": _ours(load(precision="float32"), requests),
+    contestants: dict[str, Contestant[Texts]] = {}
+    if float32:
+        contestants["Transformers, float32"] = lambda: cpu_time(on_transformers)
+        contestants["keystitch, float32"] = _ours(load(precision="float32"), requests)
+    contestants |= {
         "CTranslate2, int8": lambda: cpu_time(on_ctranslate2),
         "keystitch, int8": _ours(load(precision="int8"), requests),
         f"keystitch, beam_margin={_MARGIN}, int8": _ours(load(precision="int8", beam_margin=_MARGIN), requests),
@@ -176,7 +184,9 @@ def translation(rows: Rows = 48, turns: Turns = 3) -> None:
             "BLEU against Transformers": sacrebleu.corpus_bleu(texts, [free], force=True).score,
         }
     output.table(f"{len(sources)} sentences", table)
-    _print_ratios({system: row["words per CPU second"] for system, row in table.items()}, "float32")
+    _print_ratios(
+        {system: row["words per CPU second"] for system, row in table.items()}, "float32" if float32 else "int8"
+    )
 
 
 def first_sentence(model: ChatModel = DEFAULT_MODEL, turns: Turns = 3) -> None:
