@@ -28,6 +28,7 @@ from keystitch.inference.matching.columns import (
     ObjectRows,
     Objects,
     fitted,
+    hashes,
     put,
     stack,
     where,
@@ -71,6 +72,7 @@ class Texts(NamedTuple):
     """The last character's code point."""
     last_kind: Ints = pieces.NONE
     tail: Ints = 0
+    digest: Ints = 0
     hides_letters: Bools = False
     keyword_end: Ints = _NO_KEYWORD_END
     last_keyword: Ints = -1
@@ -89,6 +91,11 @@ class Texts(NamedTuple):
     @property
     def after_space(self) -> Bools:
         return self.last_kind == pieces.SPACE
+
+    @property
+    def identity(self) -> Ints:
+        """A hash of the search and of all that has been written."""
+        return hashes(self.search, self.digest, where(self.is_partial, hash, self.partial, otherwise=0))
 
     @property
     def filler_words(self) -> Floats:
@@ -275,6 +282,7 @@ class BatchMatcher:
             np.where(grows, traits["last"], before.last),
             np.where(grows, traits["last_kind"], before.last_kind),
             pieces.longer_tails(before.tail, traits),
+            pieces.longer_digests(before.digest, traits),
             before.hides_letters | traits["hides_letters"],
             before.keyword_end.copy(),
             before.last_keyword.copy(),

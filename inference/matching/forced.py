@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from keystitch.constraints.base import Violation
+from keystitch.constraints.keywords import Keywords as KeywordConstraint
 from keystitch.inference.matching import pieces
 from keystitch.inference.matching.batch import BatchMatcher, Texts, Written, indices_of
-from keystitch.inference.matching.columns import BoolRows, Bools, Ints, Objects, padded, put, take, where
+from keystitch.inference.matching.columns import BoolRows, Bools, Ints, Objects, put, stack, take, where
 from keystitch.inference.matching.matcher import Matcher, PartialText
 from keystitch.requests.request import Request
 from keystitch.text import mentions, scripts, sentences
@@ -20,6 +20,7 @@ class ForcedMatcher(Matcher):
         """`keywords` include `starts_with` and `ends_with`. They are none for a method that guarantees none."""
         super().__init__(request, keywords)
         self.opening = 0 if keywords[:1] == ((request.starts_with,),) else None
+        self._others = [one for one in self.checked if not isinstance(one, KeywordConstraint)]
 
     def due(self, state: PartialText) -> Sequence[int]:
         return [0] if self.opening in state.missing else super().due(state)
@@ -28,8 +29,9 @@ class ForcedMatcher(Matcher):
         """Return the keywords that may follow one entry of a batch."""
         return self.due(self.start._replace(missing=indices_of(text.missing)))
 
-    def violations(self, text: str) -> list[Violation]:
-        return [one for one in super().violations(text) if self.keywords or one.rule not in ("keywords", "order")]
+    def breaks_other_rules(self, text: str) -> bool:
+        """Return whether a finished text breaks any constraint but the keywords."""
+        return any(True for constraint in self._others for _ in constraint.violations(text))
 
     def stands_alone(self, text: str, form: str) -> bool:
         """Return whether the `form` that `text` ends in is a whole word, in a place where it counts."""
@@ -46,9 +48,8 @@ class ForcedMatcher(Matcher):
         return -1
 
     def has_added_capital(self, index: int, form: str) -> bool:
-        """Return whether this is a relation's word, which may take a capital only at the start of a sentence."""
-        is_related = index >= len(self.keywords) - self.request.relation_words
-        return is_related and form[0].isupper() and form != self.keywords[index][0]
+        """Return whether a relation's word has been given a capital, which it may have only where a sentence starts."""
+        return form[0].isupper() and form != self.keywords[index][0]
 
 
 def _invites_glue(text: str, keyword_end: int) -> bool:
@@ -59,6 +60,8 @@ def _invites_glue(text: str, keyword_end: int) -> bool:
 class _Spacing(NamedTuple):
     is_unspaced: BoolRows
     """For each keyword, whether one of its forms may follow any text directly."""
+    own_keywords: Ints
+    """The others are the words of relations."""
 
 
 class PlacingMatcher(BatchMatcher):
@@ -69,8 +72,14 @@ class PlacingMatcher(BatchMatcher):
         self._spacing: Any = None
 
     def admit(self, searches: Ints, matchers: Sequence[Matcher], texts: Texts) -> Texts:
-        flags = [[any(map(scripts.needs_no_space, forms)) for forms in one.keywords] for one in matchers]
-        self._spacing = put(self._spacing, searches, _Spacing(padded(flags, bool)))
+        entries = [
+            _Spacing(
+                [any(map(scripts.needs_no_space, forms)) for forms in one.keywords],
+                len(one.keywords) - one.request.relation_words,
+            )
+            for one in matchers
+        ]
+        self._spacing = put(self._spacing, searches, stack(entries))
         return super().admit(searches, matchers, texts)
 
     def write(self, before: Texts, added: Objects, partial: Objects, allowed: Bools) -> Written:
@@ -99,7 +108,13 @@ class PlacingMatcher(BatchMatcher):
         """Return where these forms may follow the flagged texts, with a space between unless they are `glued`."""
         flags = flags & (texts.last != ord(" ")) & (glued | (texts.last != ord("\n")))
         matchers, is_inside = self.requests.matcher[texts.search], flags & (texts.chars > 0)
-        has_capital = where(is_inside, ForcedMatcher.has_added_capital, matchers, keywords, forms)
+        has_capital = where(
+            is_inside & (keywords >= self._spacing.own_keywords[texts.search]),
+            ForcedMatcher.has_added_capital,
+            matchers,
+            keywords,
+            forms,
+        )
         flags &= where(has_capital, sentences.ends_sentence, texts.text, otherwise=True)
         is_uninvited = flags & glued & ~self._invites_glue(texts, flags & glued)
         flags &= where(is_uninvited, scripts.needs_no_space, forms, otherwise=True)
@@ -132,11 +147,7 @@ class PlacingMatcher(BatchMatcher):
         texts.keyword_end[rows], texts.last_keyword[rows] = texts.chars[rows], keywords
 
     def can_end(self, texts: Texts, flags: Bools) -> Bools:
-        """Return which of the flagged texts pass the final check."""
+        """Return which of the flagged texts may end. Their keywords are located only if they are given out."""
         flags = flags & (texts.missing_count == 0) & ~texts.is_partial & (texts.last_kind > pieces.SPACE)
         flags &= ~texts.lacking.is_any
-        return flags & ~where(flags, _is_faulty, self.requests.matcher[texts.search], texts.text)
-
-
-def _is_faulty(matcher: ForcedMatcher, text: str) -> bool:
-    return bool(matcher.violations(text))
+        return flags & ~where(flags, ForcedMatcher.breaks_other_rules, self.requests.matcher[texts.search], texts.text)

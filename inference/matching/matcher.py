@@ -1,12 +1,13 @@
 """The matcher: a request's constraints, enforced on a text while it is written. It knows no model and no search.
 
 It decides only what is legal. It accepts every beginning of a text that passes the final check, in any tokenisation,
-and lets no other text end. What a search prefers is in `style`, and how it plans for the keywords is in `planner`.
+and lets no other text end. It takes one text at a time, and `batch` does the same for all hypotheses of a search. What
+a search prefers is in `style`, and how it plans for the keywords is in `planner`.
 """
 
 import codecs
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from keystitch.constraints.base import NOTHING, UNLIMITED, Budget, Violation
@@ -47,12 +48,23 @@ def decode(partial: bytes, spelling: bytes) -> tuple[str, bytes] | None:
     return piece, content[used:]
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _size(forms: tuple[str, ...], length: Callable[[str], int]) -> Budget:
+    spaced = [(form, not scripts.needs_no_space(form)) for form in forms]
+    return Budget(
+        min(length(form) + space for form, space in spaced),
+        min(len(form.split()) - 1 + space for form, space in spaced),
+    )
+
+
 class Matcher:
     """A keyword counts wherever the text has it, however it was tokenised."""
 
     def __init__(self, request: Request, keywords: Keywords | None = None) -> None:
         """`keywords` are what a search has to place. By default they are the request's, and then `ends_with`."""
         self.request, self._constraints = request, request.incremental
+        #: What the final check asks, less the constraints that only the loop above the engines can see to.
+        self.checked = [one for one in request.constraints if one not in request.custom or one in self._constraints]
         self.keywords = edges.with_ending(request) if keywords is None else keywords
         #: The keywords that stand for `starts_with` and `ends_with`. Only `ForcedMatcher` has the first.
         self.opening: int | None = None
@@ -65,16 +77,7 @@ class Matcher:
         self._upper = [(at, one) for at, one in enumerate(self._constraints) if one.room(0, "") != UNLIMITED]
         self.length = char_counter(request).finished
         #: The characters and words that each keyword takes, with the space before it if its script has spaces.
-        self.sizes = [
-            Budget(
-                min(self.length(form) + (not scripts.needs_no_space(form)) for form in forms),
-                min(len(form.split()) - scripts.needs_no_space(form) for form in forms),
-            )
-            for forms in self.keywords
-        ]
-        self._size_of = functools.cache(
-            lambda missing: Budget(*map(sum, zip(NOTHING, *(self.sizes[index] for index in missing), strict=True)))
-        )
+        self.sizes = [_size(forms, self.length) for forms in self.keywords]
         count = len(self.keywords)
         self.start = PartialText("", (None,) * count, tuple(range(count)), (0,) * len(self._constraints))
 
@@ -126,11 +129,6 @@ class Matcher:
         )
         return longer if spans is state.spans else self._with_spans(longer, spans)
 
-    def accept(self, state: PartialText, spelling: bytes) -> PartialText | None:
-        """Return the state after a token that writes these bytes, or None if it may not follow."""
-        decoded = decode(state.partial, spelling)
-        return decoded and self.write(state, *decoded)
-
     def due(self, state: PartialText) -> Sequence[int]:
         """Return the missing keywords that may come next."""
         if not (inner := [index for index in state.missing if index != self.ending]):
@@ -151,7 +149,8 @@ class Matcher:
 
     def keyword_size(self, state: PartialText) -> Budget:
         """Return the room that the missing keywords take."""
-        return self._size_of(state.missing)
+        sizes = [self.sizes[index] for index in state.missing]
+        return Budget(sum([size.chars for size in sizes]), sum([size.words for size in sizes]))
 
     def filler_words(self, state: PartialText) -> float:
         """Return how many words the text still needs beside its missing keywords."""
@@ -169,11 +168,4 @@ class Matcher:
         return Budget(chars, room.words - size.words - filler, room.sentences)
 
     def violations(self, text: str) -> list[Violation]:
-        """Return what the final check finds, less the faults that only the loop above the engines can see to."""
-        own = (one for one in self.request.constraints if one not in self.request.custom or one in self._constraints)
-        return [violation for constraint in own for violation in constraint.violations(text)]
-
-    def can_end(self, state: PartialText) -> bool:
-        if state.partial or not state.text or state.text[-1].isspace() or self.lacking(state) != NOTHING:
-            return False
-        return not self.violations(state.text)
+        return [violation for constraint in self.checked for violation in constraint.violations(text)]

@@ -17,6 +17,8 @@ NONE, SPACE, MARK, LETTER, DIGIT = range(5)
 #: A text's tail is its last letters, packed into one integer.
 _TAIL_LETTERS, _LETTER_BITS = 8, 7
 _SUFFIX_MASKS = (1 << _LETTER_BITS * np.arange(_TAIL_LETTERS + 1)) - 1
+#: A text's digest is a polynomial hash, which is the same however the text was cut into pieces.
+_DIGEST_BASE = 0x9E3779B97F4A7C15
 _ONE_WORD = regex.compile(rf" ?(?:(?!{scripts.UNSPACED})[\p{{Lu}}\p{{Ll}}\p{{Lo}}\p{{Nd}}])+")
 _FIELDS = {
     "chars": "q",
@@ -26,6 +28,8 @@ _FIELDS = {
     "last_kind": "q",
     "tail": "q",
     "tail_bits": "q",
+    "digest": "Q",
+    "digest_scale": "Q",
     "has_gap": "?",  # starts with white space
     "has_space": "?",  # starts with a plain space
     "is_word": "?",  # no word can end inside it
@@ -45,6 +49,13 @@ def _tail(letters: str) -> int:
     return packed
 
 
+def _digest(piece: str) -> int:
+    digest = 0
+    for character in piece:
+        digest = (digest * _DIGEST_BASE + ord(character) + 1) % (1 << 64)
+    return digest
+
+
 def _kind(last: str) -> int:
     return (
         LETTER if last.isalpha() else DIGIT if last.isdigit() else SPACE if last.isspace() else MARK if last else NONE
@@ -62,6 +73,8 @@ def _traits(piece: str) -> bytes:
         _kind(piece[-1:]),
         _tail(letters),
         _LETTER_BITS * min(len(letters), _TAIL_LETTERS),
+        _digest(piece),
+        pow(_DIGEST_BASE, len(piece), 1 << 64),
         piece[:1].isspace(),
         piece.startswith(" "),
         _ONE_WORD.fullmatch(piece),
@@ -80,6 +93,10 @@ def traits_of(pieces: Objects) -> Any:
 
 def longer_tails(tails: Ints, traits: Any) -> Ints:
     return (tails << traits["tail_bits"] | traits["tail"]) & _SUFFIX_MASKS[-1]
+
+
+def longer_digests(digests: Ints, traits: Any) -> Ints:
+    return digests * traits["digest_scale"].view(np.int64) + traits["digest"].view(np.int64)
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,7 +8,6 @@ import regex
 
 from keystitch.config.generate import DecodeSettings
 from keystitch.constraints.base import CHARS_PER_WORD
-from keystitch.constraints.figures import FIGURE
 from keystitch.inference.matching import pieces
 from keystitch.inference.matching.batch import Texts, Written
 from keystitch.inference.matching.columns import Bools, Floats, Ints, Objects, put, stack, where
@@ -48,8 +47,9 @@ class Style:
         self._too_many_marks = marks and regex.compile(rf"(?r)(?:{_MARK} ?){{{marks + 1}}}$")
         words = [word for choices in request.keywords for word in choices]
         self._keyword_stems = {word[:_STEM_LETTERS] for word in " ".join(words).lower().split()}
-        needed = {pair for phrase in (*words, request.ends_with or "") for pair in _word_pairs(phrase)[1:]}
-        self.earlier_pairs = {pair for text in earlier for pair in _word_pairs(text)} - needed
+        self.earlier_pairs = {pair for text in earlier for pair in _word_pairs(text)}
+        for phrase in (*words, request.ends_with or "") if earlier else ():  # which the text needs
+            self.earlier_pairs.difference_update(_word_pairs(phrase)[1:])
 
     def opens_well(self, text: str, old: int) -> bool:
         """Return whether `text[old:]` opens the text as a sentence, where it must, and opens no unwanted second one."""
@@ -63,11 +63,13 @@ class Style:
 
     def repeats(self, text: str) -> bool:
         """Return whether `text` ends in a run of `no_repeat_words` words that it already has."""
-        size = self.settings.no_repeat_words
-        parts = text.rsplit(" ", size)
-        if not size or len(parts) <= size or not parts[-1]:
+        size, padded = self.settings.no_repeat_words, " " + text.lower()
+        if not size or padded.find(padded[-size - 1 :], 0, -1) < 0:  # most texts end in characters that are new
             return False
-        padded, run = " " + text.lower(), " " + text[len(parts[0]) + 1 :].lower()
+        parts = text.rsplit(" ", size)
+        if len(parts) <= size or not parts[-1]:
+            return False
+        run = " " + text[len(parts[0]) + 1 :].lower()
         start = padded.find(run)
         while start + len(run) < len(padded):  # the last match is the run itself
             if not padded[start + len(run)].isalnum():
@@ -81,11 +83,6 @@ class Style:
             return False
         last, recent = match[0].lower(), text[-_STUTTER_CHARS:].lower()
         return recent.count(last) > 2 and sum(word.startswith(last) for word in recent.split()[-_STUTTER_WORDS:]) > 2
-
-    def penalty(self, text: str, old: int) -> float:
-        """Return the nats charged for what the model has written from `old` on."""
-        figures = self.settings.figure_penalty and self.settings.figure_penalty * len(FIGURE.findall(text, old))
-        return figures + self.discouragement(text, old) + self.repetition(text) + self.sameness(text)
 
     def discouragement(self, text: str, old: int) -> float:
         """Return the nats charged for the discouraged phrases that end after `old`."""
@@ -165,6 +162,7 @@ class BatchStyle:
         return where(flags, Style.sameness, self.styles.style[texts.search], texts.text, otherwise=0.0)
 
     def penalty(self, before: Texts, written: Written, flags: Bools) -> Floats:
+        """Return the nats charged for the pieces that the model has just written."""
         after, settings, traits = written.texts, self.settings, written.traits
         penalty, styles = settings.figure_penalty * traits["figures"] * flags, self.styles.style[after.search]
         if settings.discourage:

@@ -77,8 +77,10 @@ class TokenTable:
         return flags
 
     def __getitem__(self, tokens: Tokens) -> NDArray[np.void]:
-        tokens = np.where((tokens < 0) | (tokens >= len(self._table)), len(self._table) - 1, tokens)
-        for token in set(tokens[~self._table["is_known"][tokens]].tolist()):
+        tokens = np.minimum(tokens, len(self._table) - 1)
+        if (traits := self._table.take(tokens))["is_known"].all():
+            return traits
+        for token in set(tokens[~traits["is_known"]].tolist()):
             self._table[token] = _traits(self.spellings.get(token, b""))
         return self._table.take(tokens)
 

@@ -12,7 +12,7 @@ from keystitch.requests.request import Request
 
 
 def valid_texts(model: LoadedModel, request: Request, results: Sequence[Finished], count: int) -> list[Candidate]:
-    """Return the distinct texts, best first. Those that verification would fail come after the others."""
+    """Return the distinct texts that have their keywords, best first. Those that verification would fail come last."""
     by_met = bool(model.relation_models) and model.settings.prefer_met
 
     def rank(finished: Finished) -> tuple[bool, int, float]:
@@ -26,8 +26,11 @@ def valid_texts(model: LoadedModel, request: Request, results: Sequence[Finished
 
     distinct: dict[str, Candidate] = {}
     for score, _, _, state in sorted(results, key=rank):
-        distinct.setdefault(state.text, Candidate(state.text, score, None, state.is_cut_off, state.stops))
-    return list(distinct.values())[:count]
+        if len(distinct) == count:
+            break
+        if state.text not in distinct and (not model.spec.guarantees_keywords or all(request.locate(state.text))):
+            distinct[state.text] = Candidate(state.text, score, None, state.is_cut_off, state.stops)
+    return list(distinct.values())
 
 
 def best_candidates(

@@ -24,9 +24,10 @@ from keystitch.inference.matching.paths import Steps
 from keystitch.inference.matching.planner import GuidedState, Mask, Plan, Planner
 from keystitch.inference.matching.style import BatchStyle
 from keystitch.inference.matching.tokens import TokenTable
+from keystitch.inference.methods.rules import FinishedText
 from keystitch.inference.runner.scores import Scores
 from keystitch.inference.search import groups
-from keystitch.inference.search.cohorts import Ending, Hypotheses, Needs
+from keystitch.inference.search.cohorts import Ending, Hypotheses, Needs, by_search
 from keystitch.inference.search.ranking import Children, Choose, Ranked, best_first
 from keystitch.inference.search.selection import Sampler, best_places
 from keystitch.text import sentences
@@ -44,15 +45,6 @@ CUT_SHORT = 1.5
 #: Below this log-probability, a token is not the model's own choice.
 UNLIKELY = -4.0
 _LAST_ARTICLE = regex.compile(r"(?r)(?<![\w'’-])[Aa]n?$")
-
-
-class GuidedText(NamedTuple):
-    """A finished text."""
-
-    text: str
-    is_cut_off: bool
-    stops: tuple[int, ...]
-    met: int
 
 
 class Candidates(NamedTuple):
@@ -198,7 +190,7 @@ class GuidedRules:
         )
         score = parents.score + values - penalty
         children = Hypotheses(parents.search, score, parents.length + 1, tokens, candidates.rows[rows], after)
-        return Children(children, allowed, penalty, hashes(match.search, match.text, match.partial), allowed & False)
+        return Children(children, allowed, penalty, match.identity, allowed & False)
 
     def best(self, candidates: Candidates, keys: FloatRows, choose: Choose, count: int) -> Hypotheses:
         """Return the children that `choose` takes, given them by key. Most searches need about `count` of them."""
@@ -212,7 +204,8 @@ class GuidedRules:
         def apply(rows: Ints, columns: Ints) -> Children:
             return self._children(candidates, rows, columns)
 
-        return best_first(keys, candidates.beam.search, apply, choose_distinct, count)[0].hypotheses
+        parts, _ = best_first(keys, candidates.beam.search, apply, choose_distinct, count)
+        return by_search([part.hypotheses for part in parts])
 
     def is_cut_off(self, candidates: Candidates, closings: Objects) -> Bools:
         """Return where ending the text here with its closing would stop the model in the middle of it."""
@@ -230,7 +223,7 @@ class GuidedRules:
         search, states = int(beam.search[row]), beam.state
         if (text := self.planner.plans.plan[search].finish(states.match.text[row], closing)) is None:
             return None
-        finished = GuidedText(text, bool(is_cut_off), states.stops[row], int(states.met[row]))
+        finished = FinishedText(text, bool(is_cut_off), int(states.met[row]), states.stops[row])
         return Ending(search, float(beam.score[row] + gain), int(beam.length[row]) + 1, finished, text)
 
     def kinds(self, states: GuidedState) -> Ints:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from keystitch.config.generate import DecodeSettings
-from keystitch.inference.matching.columns import FloatRows, Ints, Objects, hashes, stack, take, unstack
+from keystitch.inference.matching.columns import BoolRows, FloatRows, IntRows, Ints, Objects, hashes, stack, take
 from keystitch.inference.matching.tokens import TokenTable
 from keystitch.inference.methods.builder import SearchBuilder, row_seed
 from keystitch.inference.methods.rules import DecodeState, DecodingRules, Placement, Task
@@ -117,6 +117,9 @@ class _Tokens:
         gains = np.where(is_forced, extra_logprobs[:, :1], -math.inf)
         return Moves(gains, self._next, self._next, np.where(is_forced[:, 0], -math.inf, 0.0))
 
+    def mask(self, states: _Read, rows: Ints, tokens: IntRows) -> BoolRows:
+        return tokens >= 0
+
     def apply(self, states: _Read, rows: Ints, tokens: Ints, actions: Ints) -> Outcomes:
         states = take(states, rows)
         longer = [(*before, token) for before, token in zip(states.tokens, tokens.tolist(), strict=True)]
@@ -125,6 +128,9 @@ class _Tokens:
         return Outcomes(
             states, np.ones(len(rows), bool), np.zeros(len(rows)), (tokens == self.end) | np.array(is_full, bool)
         )
+
+    def results(self, states: _Read) -> Sequence[tuple[int, ...]]:
+        return list(states.tokens)
 
     def identity(self, states: _Read) -> Ints:
         return hashes(states.search, states.tokens)
@@ -179,7 +185,7 @@ class _Networks:
     def propose(self, left: Words, right: Words, seed: int) -> Job[tuple[Word, float] | None]:
         drawing = self._gap(left, right)._replace(rules=self._token_rules, task=(), selector=Sampler(1, 1, (seed,)))
         [found] = yield [drawing]
-        *tokens, last = found[0].state.tokens if found else [-1]
+        *tokens, last = found[0].state if found else [-1]
         text = b"".join(self.vocabulary.spellings.get(token, b"") for token in tokens).decode(errors="replace")
         # Any other spelling of a word is turned down, so that `chance` has just one to read.
         is_word = last == self.end and split_words(text) == [text] and self.vocabulary.encode(text) == tokens
@@ -221,7 +227,7 @@ class _Networks:
         if not self._rules.can_end(state, np.ones(1, bool))[0]:
             return Point(words, value - _LACKING * (1 + float(state.match.filler_words[0])), edits)
         score = value / length**model.settings.length_penalty
-        return Point(words, value, edits, Finished(score, value, length, unstack(state)[0]))
+        return Point(words, value, edits, Finished(score, value, length, self._rules.results(state)[0]))
 
 
 def load_classifier(bundle: Bundle, device: torch.device) -> Any:

@@ -69,9 +69,14 @@ class DecodeState(NamedTuple):
     def text(self) -> Any:
         return self.match.text
 
-    @property
-    def stops(self) -> tuple[int, ...]:
-        return ()
+
+class FinishedText(NamedTuple):
+    """What the search of any method gives out."""
+
+    text: str
+    is_cut_off: bool
+    met: int
+    stops: tuple[int, ...] = ()
 
 
 def first_state(matcher: ForcedMatcher, queue: tuple[int, ...] = ()) -> DecodeState:
@@ -186,8 +191,10 @@ class DecodingRules:
         return states._replace(match=self.matcher.admit(searches, [task.matcher for task in tasks], states.match))
 
     def identity(self, states: DecodeState) -> Ints:
-        match = states.match
-        return hashes(match.search, match.text, match.missing, match.partial, states.queued, states.met)
+        return hashes(states.match.identity, states.match.missing, states.queued, states.met)
+
+    def results(self, states: DecodeState) -> Sequence[Any]:
+        return list(map(FinishedText, states.text, states.is_cut_off.tolist(), states.met.tolist()))
 
     def banks(self, states: DecodeState) -> tuple[Ints, Ints]:
         return -states.match.missing_count, np.zeros_like(states.written)
@@ -335,6 +342,12 @@ class DecodingRules:
         tightness = np.minimum(np.maximum(1 - words / (_EASY_WORDS + match.missing_count), 0), 1)
         penalty = _MAX_WORD_PENALTY * tightness * (match.filler_words + match.lacking.chars == 0)
         return np.where((match.filler_words == 0) & (match.room.words - match.missing_words < 1), BARRED, penalty)
+
+    def mask(self, states: DecodeState, rows: Ints, tokens: IntRows) -> BoolRows:
+        match, traits = states.match, self.table[tokens]
+        ends_in_keyword = (match.keyword_end == match.chars) & match.in_word & (match.last < 128) & ~match.is_partial
+        is_well_formed = traits["is_plain"] & (traits["is_continuation"] == match.is_partial[rows, None])
+        return is_well_formed & ~(traits["joins"] & ends_in_keyword[rows, None])
 
     def _is_barred(self, before: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Bools:
         """Return where a token may not be written as the model's own, since a move stands for it."""

@@ -39,6 +39,8 @@ def _with_writes(moves: Moves, gains: FloatRows, tokens: IntRows) -> Moves:
 class SinglePass(ForcedKeywordRules):
     """The end mark says when a segment is over. The keyword's first token says how well it fits, and which one."""
 
+    offers_firsts = True
+
     def __init__(self, table: TokenTable, settings: DecodeSettings, max_surprise: float) -> None:
         """`max_surprise` is the most that a keyword's first token counts against placing it."""
         super().__init__(table, settings)
@@ -75,9 +77,6 @@ class SinglePass(ForcedKeywordRules):
         mark, fits, fit = self._fits(extra_logprobs)
         rest = np.log(np.maximum(1 - np.exp(np.minimum(mark - fit, 0)), _LEAST_SHARE)) + self.offers.free_gain
         return _with_writes(super().moves(states, extra_logprobs), fits + rest[:, None], self.offers.firsts)
-
-    def _is_barred(self, before: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Bools:
-        return ((actions == FREE) & self._is_first(rows, tokens)) | super()._is_barred(before, rows, tokens, actions)
 
 
 class Retrieving(SinglePass):

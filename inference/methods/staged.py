@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keystitch.inference.matching.batch import indices_of
-from keystitch.inference.matching.columns import Ints
+from keystitch.inference.matching.columns import Ints, unstack
 from keystitch.inference.methods.builder import SearchBuilder
-from keystitch.inference.methods.rules import DecodeState, DecodingRules, Placement, Task, first_state
+from keystitch.inference.methods.rules import DecodeState, DecodingRules, FinishedText, Placement, Task, first_state
 from keystitch.inference.search.scheduler import Finished, Job
 from keystitch.inference.search.selection import Outcomes, Sampler
 from keystitch.text import pairs
@@ -19,6 +19,10 @@ class Stage(DecodingRules):
         index, form = task.detail
         ends = {False: self.eos, True: self.tags[pairs.GLUE.kind]}
         return [Placement(index, form, glued, (end,)) for glued, end in ends.items() if form]
+
+    def results(self, states: DecodeState) -> Sequence[DecodeState]:
+        """The next stage goes on from the whole state."""
+        return unstack(states)
 
     def apply(self, states: DecodeState, rows: Ints, tokens: Ints, actions: Ints) -> Outcomes:
         outcomes = super().apply(states, rows, tokens, actions)
@@ -53,4 +57,4 @@ def search(builder: SearchBuilder) -> Job[list[Finished]]:
         kept = ranked[: builder.selector.width if builder.rescue else min(settings.outputs, builder.selector.width)]
         if not kept:
             break
-    return kept
+    return [one._replace(state=FinishedText(one.state.text, one.state.is_cut_off, 0)) for one in kept]

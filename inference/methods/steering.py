@@ -17,7 +17,6 @@ from keystitch.inference.matching.columns import (
     Floats,
     Ints,
     Objects,
-    concatenate,
     is_given,
     put,
     stack,
@@ -29,7 +28,7 @@ from keystitch.inference.methods.greedy_pass import Draft
 from keystitch.inference.methods.guided_rules import CUT_SHORT, TOP_TOKENS, UNLIKELY, Candidates, GuidedRules
 from keystitch.inference.runner.scores import Scores
 from keystitch.inference.search import groups
-from keystitch.inference.search.cohorts import Ending, Hypotheses
+from keystitch.inference.search.cohorts import Ending, Hypotheses, by_search
 from keystitch.inference.search.ranking import Children, Ranked
 from keystitch.inference.search.selection import Sampler
 from keystitch.text import sentences
@@ -255,7 +254,7 @@ class _SteeredSelection:
         def choose(ranked: Ranked, children: Children) -> tuple[Ints, Floats]:
             return self._choose(searches, ranked, children)
 
-        count = 2 * int(self.courses.width[searches].max())
+        count = int(self.courses.width[searches].max()) + 3
         return self.rules.best(candidates, self._keys(candidates, closings), choose, count)
 
     def select(self, beam: Hypotheses, scores: Scores) -> tuple[Hypotheses, list[Ending]]:
@@ -273,8 +272,7 @@ class _SteeredSelection:
             rows = (search == stuck).nonzero()[0]
             everything = self.rules.candidates(beam, scores, rows, courses.sampler, scores.vocabulary_size)
             parts.append(self._beam(everything, closings[rows]))
-        children = concatenate(parts)
-        return take(children, children.search.argsort(kind="stable")), endings
+        return by_search(parts), endings
 
 
 def _is_provisional(states: GuidedState) -> Bools:

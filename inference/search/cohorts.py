@@ -28,6 +28,12 @@ class Hypotheses(NamedTuple):
     """A record of arrays. Only the rules look inside it."""
 
 
+def by_search(parts: Sequence[Hypotheses]) -> Hypotheses:
+    """Join hypotheses, and sort them by search. A search's own keep their order."""
+    joined = concatenate(parts)
+    return joined if (np.diff(joined.search) >= 0).all() else take(joined, joined.search.argsort(kind="stable"))
+
+
 class Ending(NamedTuple):
     """A hypothesis that has finished."""
 
@@ -127,7 +133,7 @@ class Cohort:
     @property
     def top_tokens(self) -> int:
         """How many tokens to fetch for each hypothesis. A selector fetches more for those that run out."""
-        return self._asked_tokens or min(max(2 * self._widest + 2, _LEAST_TOKENS // self.size), _MOST_TOP_TOKENS)
+        return self._asked_tokens or min(max(3 * self._widest + 5, _LEAST_TOKENS // self.size), _MOST_TOP_TOKENS)
 
     def admit(self, numbers: Ints, searches: Sequence[Search], results: Sequence[list[Finished]]) -> None:
         """Start these searches. Each one's finished hypotheses are added to its list in `results`."""
@@ -141,8 +147,7 @@ class Cohort:
         scores = np.array([-search.total_credit for search in searches], np.float64)
         tokens, zeros = np.array([search.first_token for search in searches]), np.zeros_like(numbers)
         beam = Hypotheses(numbers, scores, zeros, tokens, zeros, states)
-        beam = concatenate([self.beam, beam]) if self.beam else beam
-        self.beam = take(beam, beam.search.argsort(kind="stable"))
+        self.beam = by_search([self.beam, beam] if self.beam else [beam])
 
     def feed(self) -> IntRows:
         """Return the hypotheses' searches, their places in the beams, their parents' places and their tokens."""

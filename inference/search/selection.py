@@ -18,7 +18,6 @@ from keystitch.inference.matching.columns import (
     put,
     stack,
     take,
-    unstack,
 )
 from keystitch.inference.runner.scores import BARRED, Scores
 from keystitch.inference.search import groups
@@ -56,17 +55,23 @@ class MoveRules(Rules, Protocol):
 
     def moves(self, states: Any, extra_logprobs: FloatRows) -> Moves: ...
 
+    def mask(self, states: Any, rows: Ints, tokens: IntRows) -> BoolRows:
+        """Return False for free tokens that `apply` is sure to refuse. This only saves work."""
+
     def apply(self, states: Any, rows: Ints, tokens: Ints, actions: Ints) -> Outcomes:
         """Return where each action leads from one of the step's states. It may be called several times in a step."""
 
     def identity(self, states: Any) -> Ints:
         """Return a hash that differs between searches. Of candidates that share one, only the best is kept."""
 
+    def results(self, states: Any) -> Sequence[Any]:
+        """Return what a search gives out for each of these finished states."""
+
     def banks(self, states: Any) -> tuple[Ints, Ints]:
         """Return how much of the constraints is met, and the same for lesser ones, which share a bank's places."""
 
 
-def _parted(parts: Sequence[Children]) -> tuple[Hypotheses, list[Ending]]:
+def _parted(rules: MoveRules, parts: Sequence[Children]) -> tuple[Hypotheses, list[Ending]]:
     """Return the children that go on, sorted by search, and those that have finished."""
     children = concatenate(parts)
     order = children.hypotheses.search.argsort(kind="stable")
@@ -74,7 +79,7 @@ def _parted(parts: Sequence[Children]) -> tuple[Hypotheses, list[Ending]]:
     if not len(done):
         return take(children.hypotheses, alive), []
     ended = take(children.hypotheses, done)
-    columns = ended.search.tolist(), ended.score.tolist(), ended.length.tolist(), unstack(ended.state)
+    columns = ended.search.tolist(), ended.score.tolist(), ended.length.tolist(), rules.results(ended.state)
     return take(children.hypotheses, alive), list(map(Ending, *columns, children.identity[done].tolist()))
 
 
@@ -85,6 +90,8 @@ class _Cells(NamedTuple):
     gains: FloatRows
     ranks: FloatRows
     """What they are ranked by, beside their hypothesis's score."""
+    beyond: Floats
+    """The most that any further token's rank can be."""
 
 
 class _Limits(NamedTuple):
@@ -122,9 +129,11 @@ class _BeamSelection:
         return is_chosen.nonzero()[0], groups.greatest(floors[is_chosen], search[is_chosen], searches)
 
     def _cells(self, beam: Hypotheses, moves: Moves, scores: Scores, rows: Ints, depth: int) -> _Cells:
-        log_probabilities, free_tokens = scores.ranked(rows, depth)
-        gains = np.concatenate((moves.gains[rows], log_probabilities + moves.free_gain[rows, None]), 1)
-        return _Cells(np.concatenate((moves.tokens[rows], free_tokens), 1), gains, gains.copy())
+        log_probabilities, tokens = scores.ranked(rows, depth)
+        free, own = log_probabilities + moves.free_gain[rows, None], moves.gains.take(rows, 0)
+        masked = np.where(self.rules.mask(beam.state, rows, tokens), free, -math.inf)
+        tokens = np.concatenate((moves.tokens.take(rows, 0), tokens), 1)
+        return _Cells(tokens, np.concatenate((own, free), 1), np.concatenate((own, masked), 1), free[:, -1])
 
     def _children(
         self, beam: Hypotheses, moves: Moves, rows: Ints, tokens: Ints, actions: Ints, gains: Floats
@@ -137,9 +146,9 @@ class _BeamSelection:
 
     def _at_depth(
         self, beam: Hypotheses, moves: Moves, scores: Scores, rows: Ints, depth: int
-    ) -> tuple[Children, Bools, Bools]:
+    ) -> tuple[list[Children], Bools, Bools]:
         """Choose for these rows from their moves and so many tokens. Also return which need more, and which all."""
-        tokens, gains, ranks = self._cells(beam, moves, scores, rows, depth)
+        tokens, gains, ranks, beyond = self._cells(beam, moves, scores, rows, depth)
         values = np.where(gains > -BARRED / 2, ranks + beam.score[rows, None], -math.inf)
         searches, count = beam.search[rows], moves.gains.shape[1]
         has_child = np.zeros(len(rows), bool)
@@ -154,26 +163,27 @@ class _BeamSelection:
             return self._choose(searches, count, ranked, children)
 
         widest = int(self.limits.width[searches].max())
-        children, floors = best_first(values, searches, apply, choose, widest + 2, self._required(values, count))
-        needs_more = (values[:, -1] >= floors) & (values[:, -1] > -math.inf) & (depth < scores.vocabulary_size)
+        children, floors = best_first(values, searches, apply, choose, widest + 1, self._required(values, count))
+        needs_more = (beyond + beam.score[rows] >= floors) & (beyond > -BARRED / 2) & (depth < scores.vocabulary_size)
         return children, needs_more, needs_more & self._is_stuck(searches, has_child)
 
     def select(self, beam: Hypotheses, scores: Scores) -> tuple[Hypotheses, list[Ending]]:
         """A search whose likeliest tokens do not decide its children is done again, with more of them."""
         moves, rows = self.rules.moves(beam.state, scores.extra_logprobs), np.arange(len(beam.search))
         parts: list[Children] = []
-        for depth in (scores.top_values.shape[1], _DEPTH):
+        for depth in (scores.top_values.shape[1], _DEPTH // 4, _DEPTH):
             children, needs_more, is_stuck = self._at_depth(beam, moves, scores, rows, depth)
             is_open = is_stuck if depth == _DEPTH else needs_more
             if not is_open.any():
-                return _parted([*parts, children])
-            unsettled = np.unique(beam.search[rows[is_open]])
-            parts.append(take(children, np.isin(children.hypotheses.search, unsettled, invert=True).nonzero()[0]))
-            rows = rows[np.isin(beam.search[rows], unsettled)]
-        for search in unsettled:  # one at a time, since each has the whole vocabulary
+                return _parted(self.rules, parts + children)
+            unsettled = np.zeros(beam.search[-1] + 1, bool)
+            unsettled[beam.search[rows[is_open]]] = True
+            parts += [take(part, (~unsettled[part.hypotheses.search]).nonzero()[0]) for part in children]
+            rows = rows[unsettled[beam.search[rows]]]
+        for search in unsettled.nonzero()[0]:  # one at a time, since each has the whole vocabulary
             own = rows[beam.search[rows] == search]
-            parts.append(self._at_depth(beam, moves, scores, own, scores.vocabulary_size)[0])
-        return _parted(parts)
+            parts += self._at_depth(beam, moves, scores, own, scores.vocabulary_size)[0]
+        return _parted(self.rules, parts)
 
 
 @dataclass(frozen=True)
@@ -319,7 +329,7 @@ class _SampleSelection(_BeamSelection):
             if len(values):
                 best = best_places(drawn[: len(values)], cells.gains.shape[1] - count)
                 cells.gains[own, count:], cells.ranks[own, count:] = gains[best], drawn[best]
-                cells.tokens[own, count:] = tokens[best]
+                cells.tokens[own, count:], cells.beyond[own] = tokens[best], drawn[best[-1]]
         return cells
 
     def _children(

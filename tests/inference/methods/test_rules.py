@@ -75,7 +75,7 @@ def test_a_discouraged_phrase_counts_once_when_its_last_letter_is_written():
     style = Style(parse_request({"keywords": ["ferry"]}, 0), DecodeSettings(discourage=("according to",)))
     text, counts = "", []
     for piece in ("Accord", "ing", " to", " him", ", according", " today", " according to them"):
-        counts.append(style.penalty(text + piece, len(text)) / 3)
+        counts.append(style.discouragement(text + piece, len(text)) / 3)
         text += piece
     assert counts == [0, 0, 1, 0, 0, 0, 1]
 

@@ -44,6 +44,12 @@ class Plain:
         longer = (own if token == END else (*own, token) for own, token in zip(states.tokens, tokens, strict=True))
         return Outcomes(states._replace(tokens=np.fromiter(longer, object)), done | (tokens != END), 0.0 * rows, done)
 
+    def mask(self, states, rows, tokens):
+        return tokens >= 0
+
+    def results(self, states):
+        return states.tokens
+
     def identity(self, states):
         return hashes(*states)
 
@@ -86,7 +92,7 @@ def test_the_search_matches_a_plain_one(random_model, architecture, width, lengt
     # Three places for five searches, so that some join others in mid-course.
     for index, results in Generator.load(folder, batch_size=3)._engine.scheduler.run(map(job, prompts)):
         expected = reference_beam_search(model.eval(), prompts[index], PAD, width, length_penalty)
-        assert [result.state.tokens for result in results] == [tokens for _, tokens in expected]
+        assert [result.state for result in results] == [tokens for _, tokens in expected]
         assert [result.score for result in results] == pytest.approx([score for score, _ in expected], abs=1e-4)
 
 

@@ -11,9 +11,11 @@ from keystitch.inference.matching import paths, planner
 from keystitch.inference.matching.columns import unstack
 from keystitch.inference.matching.matcher import PartialText
 from keystitch.inference.methods.greedy_pass import Draft
-from keystitch.inference.methods.guided_rules import TOP_TOKENS, GuidedText
+from keystitch.inference.methods.guided_rules import TOP_TOKENS
+from keystitch.inference.methods.rules import FinishedText
 from keystitch.inference.search.cohorts import Finished
 from keystitch.text import mentions, scripts, sentences
+from support.reference.strings import accept, can_end, style_penalty
 
 
 class State(NamedTuple):
@@ -55,7 +57,7 @@ class Guide:
 
     def advance(self, state, token):
         """The match after a token, the steps under way and the penalty, or None."""
-        if (match := self.matcher.accept(state.match, self.table.spellings[token])) is None:
+        if (match := accept(self.matcher, state.match, self.table.spellings[token])) is None:
             return None
         before, text, style = state.match.text, match.text, self.style
         taken = [at for at in (*state.under_way, *self.firsts(state.match)) if self.steps[at].token == token]
@@ -67,7 +69,7 @@ class Guide:
         if not style.opens_well(text, len(before)) or (is_bad and not taken) or (doubles and style.is_strict):
             return None
         under_way = tuple(at + 1 for at in taken if self.steps[at].tokens_left)
-        penalty = style.sameness(text) if taken else style.penalty(text, len(before))
+        penalty = style.sameness(text) if taken else style_penalty(style, text, len(before))
         if not under_way and match.keyword_end != len(text):
             penalty += 5 * self.plan.is_out_of_turn(text, [not span for span in match.spans])
         return match, under_way, penalty * (text != before)
@@ -187,10 +189,10 @@ class View:
     def finished(self, gain):
         matcher, state = self.guide.matcher, self.state
         match = matcher.write(matcher.start, state.match.text.rstrip() + self.closing)
-        if not match or not matcher.can_end(match):
+        if not match or not can_end(matcher, match):
             return None
         value, length = state.score + gain, len(state.tokens) + 1
-        text = GuidedText(match.text, self.is_cut_off, state.stops, 0)
+        text = FinishedText(match.text, self.is_cut_off, 0, state.stops)
         return Finished(value / length**self.guide.search.length_penalty, value, length, text)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from keystitch.inference.matching.matcher import Matcher, PartialText
 from keystitch.inference.search.selection import Banks
 from keystitch.text import mentions, scripts, sentences
+from support.reference.strings import can_end, style_penalty
 
 
 class State(NamedTuple):
@@ -109,7 +110,7 @@ class Rules:
         for index, form in () if partial else self.forms(match):
             if claimed := self.matcher.claim(match, index, form):
                 return after._replace(match=claimed), -self.task.credit
-        return after, self.word_penalty(state) * adds_word + self.style.penalty(match.text, len(text))
+        return after, self.word_penalty(state) * adds_word + style_penalty(self.style, match.text, len(text))
 
     def children(self, parent, values):
         """Every candidate that is allowed. `values` are the next token's log-probabilities."""
@@ -147,7 +148,7 @@ class Rules:
                     yield child(values[tokens[0]] + shift + task.credit, tokens[0], after)
         elif not match.partial:
             is_whole = not state.brackets and sentences.may_end(match.text)
-            if (is_whole or not self.needs_end) and matcher.can_end(match):
+            if (is_whole or not self.needs_end) and can_end(matcher, match):
                 shortfall = self.style.settings.shortfall_penalty * max(task.wanted_words - match.words, 0)
                 yield child(values[eos], eos, state, shortfall, done=True)
             lacking = matcher.lacking(match)
