@@ -196,7 +196,7 @@ def host(
     avoided = list(dict.fromkeys(pair for pair in pairs if pair.replace(" ", "").isalpha()))[:_AVOIDED_PHRASES]
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        settings = {} if model else tiny.save(Path(scratch), method) | {"beam": 5, "max_tokens": 24}
+        settings: dict[str, Any] = {} if model else tiny.save(Path(scratch), method) | {"beam": 5, "max_tokens": 24}
         watch = _Stopwatch(
             Generator.load(model or scratch, device="cpu", batch_size=_HOST_BATCH, verify=False, **settings)
         )

@@ -2,6 +2,8 @@ import itertools
 import math
 import random
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -144,3 +146,12 @@ def test_draws_depend_on_the_seed_and_the_id_alone(trained):
     assert texts("db", batch_size=1) == {id: together[id] for id in "db"} and texts("abcd", seed=1) != together
     with pytest.raises(UsageError, match="takes no temperature"):
         Generator.load(trained[0], temperature=1)
+
+
+def test_random_networks_keep_the_guarantee(random_model):
+    generator = Generator.load(random_model("t5", "mcmc"), beam=1, mcmc_steps=8)
+    anywhere = SimpleNamespace(chances=lambda words: np.ones((len(words) + 1, len(Edit))))
+    generator._engine.model = replace(generator._engine.model, classifier=anywhere)
+    asked = [{"keywords": ["nurse", "wall"]}, {"keywords": ["天气", "boat"], "avoid": ["the"], "max_words": 3}]
+    for request, row in zip(asked, generator.generate(asked), strict=True):
+        check(request, row)

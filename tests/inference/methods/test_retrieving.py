@@ -74,7 +74,7 @@ def test_the_mixture_is_a_distribution(with_datastore, monkeypatch):
         return select(self, beam, scores)
 
     monkeypatch.setattr(selection._SampleSelection, "select", recording)
-    generator = Generator.load(with_datastore("llama"), datastore_weight=30, temperature=1.0, max_tokens=30)
+    generator = Generator.load(with_datastore("llama"), datastore_weight=1000, temperature=1.0, max_tokens=40)
     generator.generate([["mayor"], ["nurse"], ["orchestra"]])
     assert len(totals) > 5 and totals == pytest.approx([1] * len(totals), abs=1e-4)
 
