@@ -8,7 +8,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from keystitch.config.generate import DecodeSettings
 from keystitch.errors import RowError, UsageError
@@ -20,6 +20,7 @@ from keystitch.requests.request import Request
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
+_Finished: TypeAlias = tuple[int, Outcome | None, Exception | None]
 
 
 class EventLoop:
@@ -55,14 +56,21 @@ class EventLoop:
         After an exception no further item starts, and it is raised once those under way have been yielded.
         """
         waiting, under_way, failure = deque(enumerate(items)), 0, None
-        finished: queue.SimpleQueue[tuple[int, Outcome | None, Exception | None]] = queue.SimpleQueue()
+        finished: queue.SimpleQueue[list[_Finished[Outcome]]] = queue.SimpleQueue()
+        fresh: list[_Finished[Outcome]] = []
         tasks: dict[int, asyncio.Task[None]] = {}
+
+        def hand_over() -> None:
+            finished.put(fresh.copy())
+            fresh.clear()
 
         async def run(index: int, item: Item) -> None:
             try:
-                finished.put((index, await work(item), None))
+                fresh.append((index, await work(item), None))
             except Exception as error:
-                finished.put((index, None, error))
+                fresh.append((index, None, error))
+            if len(fresh) == 1:  # those of one turn of the loop go together, since a switch of threads is costly
+                self._loop.call_soon(hand_over)
             del tasks[index]
 
         def start(batch: list[tuple[int, Item]]) -> None:
@@ -78,7 +86,7 @@ class EventLoop:
                     self._loop.call_soon_threadsafe(start, batch)
                 if not under_way:
                     break
-                for index, outcome, error in [finished.get() for _ in range(max(finished.qsize(), 1))]:
+                for index, outcome, error in finished.get():
                     under_way, failure = under_way - 1, failure or error
                     if outcome is not None:
                         yield index, outcome
