@@ -101,7 +101,7 @@ def resolve(reference: storage.Location, *, weights: bool = True) -> Bundle:
         raise UsageError(f"{name}: no such folder")
     else:
         folder = download_from_hub(name, weights=weights)
-        if not weights and (folder / FILE).exists():
+        if not weights and any((folder / marker).exists() for marker in (FILE, _ADAPTER_CONFIG)):
             folder = download_from_hub(name)
     if (folder / FILE).exists():
         return Bundle(name, folder, bundle.read_description(str(folder))).checked()

@@ -50,6 +50,7 @@ def _teacher(recipe: Recipe, columns: Columns) -> GenerationConfig:
         if server.url and not server.model:
             raise UsageError(f"{server.url}: name the model that it serves, with --teacher or server.model")
         return ServerConfig.at(server, None, changes, columns)
+    changes |= {"vllm": recipe.vllm}
     teacher = GenerationConfig.choose(recipe.distil.teacher, None if recipe.distil.teacher else CHAT_METHOD, changes)
     if not teacher.spec.guarantees_keywords or teacher.identifying:
         raise UsageError(

@@ -33,6 +33,8 @@ _NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1"}
 _ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 #: A job stops when one call has been under way at so many of the engine's deaths, since it may be their cause.
 _MAX_DEATHS = 3
+#: The most tokens for which vLLM takes a logit bias.
+_MAX_BIASED = 1024
 
 
 class Call(NamedTuple):
@@ -68,6 +70,7 @@ class Core:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._arguments, self._ids = arguments, itertools.count()
         self.engine: Any = None
+        self._failure: str | None = None
         self.usage = Counter(calls=0, prompt_tokens=0, completion_tokens=0)
         """Of the prompts' tokens, only those that were not in the cache are counted."""
 
@@ -85,10 +88,15 @@ class Core:
 
     async def _restart(self, dead: Any) -> None:
         """Every call that was under way asks for this, and the first one does it."""
-        if self.engine is dead:
+        if self.engine is dead and not self._failure:
             logging.getLogger(__name__).warning("vLLM's engine has died, and is started again")
             dead.shutdown()
-            await self.start()
+            try:
+                await self.start()
+            except Exception as error:  # vLLM raises whatever its loader or the GPU does
+                self._failure = f"vLLM's engine has died, and did not start again ({first_line(error)})"
+        if self._failure:
+            raise KeystitchError(self._failure)
 
     async def close(self) -> None:
         if self.engine:
@@ -98,7 +106,7 @@ class Core:
         return vllm.SamplingParams(
             **call.params._asdict(),
             stop_token_ids=list(call.stop_tokens),
-            logit_bias=dict(call.logit_bias) if call.logit_bias else None,
+            logit_bias=dict(itertools.islice(call.logit_bias.items(), _MAX_BIASED)) if call.logit_bias else None,
             structured_outputs=StructuredOutputsParams(grammar=call.grammar) if call.grammar else None,
             repetition_detection=RepetitionDetectionParams(min_pattern_size=4, max_pattern_size=32, min_count=3),
             logprobs=TOP_LOGPROBS,

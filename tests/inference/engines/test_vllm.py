@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -118,7 +119,7 @@ def test_a_dead_engine_is_started_again_and_no_row_is_lost(vllm, chat):
 
 def test_an_engine_that_keeps_dying_stops_the_job_which_then_resumes(vllm, chat, cli, tmp_path):
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    job = ["generate", "in.jsonl", "--model", chat, "--set=decode.backend=vllm", "--set=decode.verify=false"]
+    job = ["generate", "in.jsonl", "--model", chat, "--backend=vllm", "--set=decode.verify=false"]
     job += ["--batch-size", 1, "--out", "out.jsonl"]
     vllm.kills = lambda call: " w5," in b"".join(VOCABULARY.spellings.get(one, b"") for one in call.prompt).decode()
     stopped = cli(*job)
@@ -128,6 +129,14 @@ def test_an_engine_that_keeps_dying_stops_the_job_which_then_resumes(vllm, chat,
     assert cli(*job, "--set=vllm.max_num_seqs=2").status == 0
     for request, line in zip(ROWS, (tmp_path / "out.jsonl").read_text().splitlines(), strict=True):
         check(request, json.loads(line))
+
+
+def test_an_engine_that_does_not_start_again_is_tried_once(vllm, chat, monkeypatch):
+    generator, vllm.kills = load(chat), lambda call: True
+    monkeypatch.setattr("vllm.AsyncLLMEngine.from_engine_args", start := mock.Mock(side_effect=RuntimeError("no GPU")))
+    with pytest.raises(KeystitchError, match=r"did not start again \(no GPU"):
+        generator.generate(ROWS)
+    assert start.call_count == 1
 
 
 def test_a_prompt_that_overflows_the_context_fails_its_row_alone(vllm, chat):
