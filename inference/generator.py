@@ -126,9 +126,9 @@ class Generator:
         from keystitch.runtime import ray_data
 
         decoding, (device, *options) = self._decoding, self._options
-        gpus_each, has_queue = 1, True
+        needs, has_queue = ray_data.Needs(), True
         if configure := decoding.for_workers():
-            gpus_each, has_queue = backends.gpus_per_copy(decoding), backends.may_use_vllm(decoding)
+            needs, has_queue = ray_data.Needs(*backends.needs_of_a_copy(decoding)), backends.may_use_vllm(decoding)
         else:
             if any(limits.values()):
                 raise UsageError("actors and gpus are for a model's weights. With a server, set its concurrency.")
@@ -136,13 +136,13 @@ class Generator:
         ray_data.send_modules_of(decoding.constraints)
         settings = validate(GenerateSettings, {**limits, "device": device}, "generate")
         load = functools.partial(_load_in_actor, configure, options, columns)
-        return ray_data.map_blocks(dataset, load, settings, gpus_each=gpus_each, has_queue=has_queue)
+        return ray_data.map_blocks(dataset, load, settings, needs, has_queue=has_queue)
 
 
 def _load_in_actor(
-    configure: Callable[[], GenerationConfig], options: Sequence[Any], columns: Columns, device: str, gpu_share: float
+    configure: Callable[[], GenerationConfig], options: Sequence[Any], columns: Columns, device: str, memory_share: float
 ) -> Callable[[pa.Table], pa.Table]:
-    generator = Generator(replace(configure(), gpu_share=gpu_share), device, *options)
+    generator = Generator(replace(configure(), memory_share=memory_share), device, *options)
 
     def row_of(record: dict[str, Any]) -> Row:
         """A Dataset's rows have no position. Without an id, the request itself seeds its random choices."""

@@ -18,7 +18,7 @@ from keystitch.config.methods import METHODS
 from keystitch.config.recipe import Recipe
 from keystitch.constraints import JOB_FIELDS, avoid, fields, keywords
 from keystitch.errors import ErrorCode
-from keystitch.files import examples, lines, outputs, parquet, recipes, records, sheets, workbooks
+from keystitch.files import delta, examples, lines, outputs, parquet, recipes, records, sheets, workbooks
 from keystitch.inference.bulk import scan
 from keystitch.requests.request import FIELDS
 from keystitch.text import mentions
@@ -198,8 +198,9 @@ def outputs_page() -> Iterator[str]:
     yield "## Error codes"
     yield table(("Code", "Meaning"), ((code(name), ERROR_CODES[name]) for name in get_args(ErrorCode)))
     yield "## Formats"
-    yield "The ending of `--out` chooses a single file, in input order. Any other name is a folder of Parquet shards."
+    yield "The ending of `--out` chooses a single file, in input order."
     yield table(("Ending", "Content"), ((code(suffix), OUTPUT_FORMATS[suffix]) for suffix in outputs.SUFFIXES))
+    yield f"The ending `{delta.SUFFIX}` gives a Delta table. Any other name is a folder of Parquet shards."
 
 
 def field_limits() -> Iterator[tuple[str, int]]:
@@ -250,7 +251,7 @@ def recipes_page() -> Iterator[str]:
     yield "# Shipped recipes"
     yield "`keystitch recipes NAME` prints a recipe with every [setting](settings.md) filled in."
     paths = sorted(recipes.SHIPPED.glob("*.yaml"), key=lambda path: path.stem)
-    yield table(("Recipe", "What it trains"), ((code(path.stem), opening_comment(path)) for path in paths))
+    yield table(("Recipe", "What it does"), ((code(path.stem), opening_comment(path)) for path in paths))
 
 
 def call(name: str, function: Any) -> str:

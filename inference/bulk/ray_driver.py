@@ -22,16 +22,16 @@ class _Actor:
         configure: Callable[[], GenerationConfig],
         environment: dict[str, str],
         settings: GenerateSettings,
-        threads: int,
-        gpu_share: float,
+        share: cluster.Share,
     ) -> None:
         import torch
 
-        torch.set_num_threads(threads)
+        torch.set_num_threads(share.threads)
         self.shards, self.fences, self.problem = shards, held, ""
         cluster.become_worker(environment)
         try:
-            self.writer = RowWriter(replace(configure(), gpu_share=gpu_share), settings.device, settings.batch_size)
+            decoding = replace(configure(), memory_share=share.memory)
+            self.writer = RowWriter(decoding, settings.device, settings.batch_size)
         except UsageError as error:  # raised here, Ray would restart the actor and bury the message
             self.problem = str(error)
 
@@ -55,14 +55,7 @@ def run_on_ray(
         cluster.check_shared(address, shards.folder)
         import ray.data
 
-        share = cluster.divide(
-            settings.actors,
-            settings.device,
-            most=len(todo),
-            may_share_gpus=True,
-            gpus_wanted=settings.gpus,
-            gpus_each=backends.gpus_per_copy(decoding),
-        )
+        share = ray_data.divide(settings, ray_data.Needs(*backends.needs_of_a_copy(decoding)), most=len(todo))
         ray_data.send_modules_of(decoding.constraints)
         if share.gpus:  # an actor that cannot use its GPU must say so, not run on the CPU
             settings = settings.model_copy(update={"device": "cuda"})
@@ -77,8 +70,7 @@ def run_on_ray(
                 decoding.for_workers(),
                 cluster.tracking_environment(),
                 settings,
-                share.threads,
-                min(share.gpus, 1) or 1,
+                share,
             ),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=share.workers, max_tasks_in_flight_per_actor=1),

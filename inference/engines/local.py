@@ -54,12 +54,12 @@ def _datastore(decoding: GenerationConfig) -> datastore.Datastore | None:
     return datastore.Datastore.read(path) if path else None
 
 
-def _searches_in_memory(network: Network, tokens: int, device: torch.device) -> int:
-    """How many searches of this many tokens have room for their caches in a quarter of the device's memory."""
+def _searches_in_memory(network: Network, tokens: int, device: torch.device, share: float) -> int:
+    """How many searches of this many tokens have room for their caches in a quarter of a share of the memory."""
     stack = network.decoder
     per_token = 2 * len(stack.layers) * stack.key_heads * stack.head_size * network.like.element_size()
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine.memory_bytes()
-    return int(memory / 4 / (per_token * tokens))
+    return int(share * memory / 4 / (per_token * tokens))
 
 
 def _plain_prompt(loaded: loading.Loaded, tokenizer_json: str) -> PlainPrompt:
@@ -97,7 +97,7 @@ class LocalEngine:
         width = 1 if settings.temperature else max(settings.beam, settings.outputs)
         capacity = _HYPOTHESES[place.type] // max(width, 2)
         if network and decoding.spec.takes_instruction:
-            capacity = min(capacity, _searches_in_memory(network, settings.max_tokens, place))
+            capacity = min(capacity, _searches_in_memory(network, settings.max_tokens, place, decoding.memory_share))
         self.scheduler = Scheduler(
             CachedDecoder(network) if network else TransformersDecoder(model),
             Head(network, kernels, set_aside, _shortlist(decoding, vocabulary)),

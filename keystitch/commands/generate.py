@@ -161,12 +161,14 @@ def generate(
         list[str] | None, typer.Option("-r", "--relation", help="A triple: 'chased obj dog', or 'head | label | tail'.")
     ] = None,
     out: Annotated[
-        str | None, typer.Option(help="A .jsonl, .csv, .tsv, .xlsx, .txt or .parquet file, or a folder for shards.")
+        str | None,
+        typer.Option(help="A .jsonl, .csv, .tsv, .xlsx, .txt or .parquet file, a .delta table or a folder for shards."),
     ] = None,
     model: Annotated[
         str | None,
         typer.Option(
-            help="A folder, hub name, URI, starter, starter-chat or models:/name@alias. [default: a chat model]"
+            help="A folder, hub name, URI or models:/name@alias. The small `starter` writes only news, and "
+            "`starter-chat` only news, everyday scenes and restaurants. [default: a chat model]"
         ),
     ] = None,
     method: Annotated[

@@ -156,7 +156,7 @@ class GenerateSettings(Settings):
     engine: Literal["auto", "local", "ray"] = "auto"
     """`auto` stays in-process for small inputs."""
     actors: PositiveInt | None = None
-    """Ray actors, each with a copy of the model. Unset, one per GPU, or else one per core."""
+    """Ray actors, each with a copy of the model. Unset, one per GPU, or else one per core as far as memory allows."""
     gpus: PositiveInt | None = None
     """GPUs that the actors share. Unset, all that the cluster has."""
     device: Device = "auto"

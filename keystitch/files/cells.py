@@ -155,6 +155,8 @@ def split_keywords(cell: str, separator: str | None = None, *, split: bool = Tru
 def flattened(value: Any) -> list[Any]:
     """Return the entries of a list of bans, in which alternatives are all banned."""
     entries = value if isinstance(value, list | tuple) else [value]
+    if set(map(type, entries)) == {str}:  # as a rule, and then each of a thousand bans needs no look
+        return list(entries)
     return [ban for entry in entries for ban in (entry if isinstance(entry, list | tuple) else [entry])]
 
 

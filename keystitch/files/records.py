@@ -110,7 +110,8 @@ def likely_encoding(path: str, fallback: str | None) -> str | None:
 def too_deep(value: Any, room: int = MAX_NESTING) -> bool:
     if not isinstance(value, _NESTED):
         return False
-    return not room or any(too_deep(part, room - 1) for part in (value.values() if isinstance(value, dict) else value))
+    parts = value.values() if isinstance(value, dict) else value
+    return not room or (set(map(type, parts)) != {str} and any(too_deep(part, room - 1) for part in parts))
 
 
 def _json_record(place: str, value: Any) -> Record:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 #: The range of the extra `vllm`.
 VLLM_VERSIONS = SpecifierSet(">=0.36,<0.37")
+_PROCESS_BYTES = 1_000_000_000
 
 
 def _search_setting(decoding: "GenerationConfig") -> str | None:
@@ -105,3 +106,11 @@ def may_use_vllm(decoding: "GenerationConfig") -> bool:
 def gpus_per_copy(decoding: "GenerationConfig") -> int:
     """Return how many GPUs one copy of the model takes, which is more than one under vLLM's parallelism."""
     return math.prod(decoding.vllm.get(name, 1) for name in PARALLEL_ARGUMENTS) if may_use_vllm(decoding) else 1
+
+
+def needs_of_a_copy(decoding: "GenerationConfig") -> tuple[int, int]:
+    """Return its GPUs, and its bytes on cores. Twice the files hold 16-bit weights in float32, or int8 and caches."""
+    from keystitch.models import networks
+
+    stored = sum(file.stat().st_size for file in networks.weights_folder(decoding.bundle).glob("*.safetensors"))
+    return gpus_per_copy(decoding), _PROCESS_BYTES + 2 * stored

@@ -57,8 +57,8 @@ class GenerationConfig:
     """The user's own: those that `settings.constraints` named, and any that a program gave."""
     vllm: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """A recipe's section of that name, which `changed` takes under the key `vllm`."""
-    gpu_share: float = 1.0
-    """The part of each of its GPUs that this copy of the model may fill."""
+    memory_share: float = 1.0
+    """The part of its device's memory that is this copy of the model's."""
 
     @classmethod
     def choose(

@@ -217,6 +217,8 @@ class Share(NamedTuple):
     cpus: float
     gpus: float
     threads: int
+    memory: float = 1.0
+    """The part of its GPUs' memory, or else of its node's, that is a worker's."""
 
 
 def _torch_has_gpu() -> bool:
@@ -236,6 +238,13 @@ def settled(device: str) -> str:
     return device if device != "auto" else "cuda" if any(answers) else "cpu"
 
 
+def _places_on_cores(nodes: Sequence[Mapping[str, float]], bytes_each: int) -> float:
+    """Ray places workers by their cores, so the node with the least memory for each core sets the number for all."""
+    nodes = [node for node in nodes if node.get("CPU")]
+    fitting = (max(node["memory"] // bytes_each, 1) / node["CPU"] for node in nodes if bytes_each)
+    return round(sum(node["CPU"] for node in nodes) * min([1, *fitting]))
+
+
 def divide(
     workers: int | None,
     device: str,
@@ -244,10 +253,12 @@ def divide(
     may_share_gpus: bool = False,
     gpus_wanted: int | None = None,
     gpus_each: int = 1,
+    bytes_each: int = 0,
 ) -> Share:
     """Divide the cluster among `workers`: by default one per GPU, or else one per core, up to `most`.
 
-    With `gpus_each` above 1, a worker gets that many whole GPUs of one node.
+    With `gpus_each` above 1, a worker gets that many whole GPUs of one node. On cores, the default is also no more
+    than each node has `bytes_each` for.
     """
     import ray
 
@@ -257,7 +268,8 @@ def divide(
     gpus_each = gpus_each if on_gpus else 1
     if gpus_each > 1:
         gpus, may_share_gpus = sum(node.get("GPU", 0) // gpus_each * gpus_each for node in nodes), False
-    workers = int(min(workers or max((gpus_wanted or gpus) // gpus_each if on_gpus else cpus, 1), most))
+    places = (gpus_wanted or gpus) // gpus_each if on_gpus else _places_on_cores(nodes, bytes_each)
+    workers = int(min(workers or max(places, 1), most))
     if gpus_each > 1 and gpus_wanted and gpus_wanted < workers * gpus_each:
         raise UsageError(f"{workers} workers of {gpus_each} GPUs each need more than the {gpus_wanted} GPUs given")
     needed = workers * gpus_each if gpus_each > 1 else gpus_wanted or (1 if may_share_gpus else workers)
@@ -276,4 +288,5 @@ def divide(
     # Threads that share cores with other work spin for each other, and run many times slower than one would.
     limit = _thread_limit()
     threads = max(1, int(min(each, int(limit)) if limit.isdecimal() else each))
-    return Share(workers, min(each, 1) if on_gpus else each, math.floor(100 * gpu) / 100, threads)
+    gpu = math.floor(100 * gpu) / 100
+    return Share(workers, min(each, 1) if on_gpus else each, gpu, threads, min(gpu, 1) if on_gpus else 1 / per_node)

@@ -1,19 +1,41 @@
 """Adding a step with a model to a user's own Ray Dataset, which stays lazy."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from keystitch.config.generate import GenerateSettings
 from keystitch.runtime import cluster
 
-#: Loads the model on a device, within a share of each GPU, and returns what turns a block of requests into outputs.
+#: Loads the model on a device, within a share of its memory, and returns what turns a block of requests into outputs.
 Loader = Callable[[str, float], Callable[[pa.Table], pa.Table]]
 
 #: The loss of an actor costs a block. But a queue, as vLLM and servers have, runs empty at the end of each.
 _BLOCK_ROWS, _QUEUED_BLOCK_ROWS = 256, 2048
+
+
+class Needs(NamedTuple):
+    """What one copy of a model takes."""
+
+    gpus: int = 1
+    memory_bytes: int = 0
+    """On cores."""
+
+
+def divide(settings: GenerateSettings, needs: Needs, most: float = math.inf) -> cluster.Share:
+    """Divide the cluster among actors that generate."""
+    return cluster.divide(
+        settings.actors,
+        settings.device,
+        most=most,
+        may_share_gpus=True,
+        gpus_wanted=settings.gpus,
+        gpus_each=needs.gpus,
+        bytes_each=needs.memory_bytes,
+    )
 
 
 def send_modules_of(objects: Iterable[object]) -> None:
@@ -36,21 +58,19 @@ class Generate:
 
     def __call__(self, block: pa.Table) -> pa.Table:
         if self._answer is None:  # If the constructor failed, Ray would restart the actor and bury the message.
-            self._answer = self._load(self._device, min(self._share.gpus, 1) or 1)
+            self._answer = self._load(self._device, self._share.memory)
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(self._share.threads)
         return self._answer(block)
 
 
 def map_blocks(
-    dataset: Any, load: Loader, settings: GenerateSettings, *, gpus_each: int = 1, has_queue: bool = False
+    dataset: Any, load: Loader, settings: GenerateSettings, needs: Needs, *, has_queue: bool = False
 ) -> Any:
     """Return the Dataset with one more step, whose pool of actors grows with its work."""
     import ray.data
 
-    share = cluster.divide(
-        settings.actors, settings.device, may_share_gpus=True, gpus_wanted=settings.gpus, gpus_each=gpus_each
-    )
+    share = divide(settings, needs)
     # The steps before and after need a core too, and Ray would wait for it for ever.
     cpus = min(share.cpus, max(ray.cluster_resources().get("CPU", 0) - 1, 0))
     device, rows = "cuda" if share.gpus else settings.device, _QUEUED_BLOCK_ROWS if has_queue else _BLOCK_ROWS

@@ -23,6 +23,7 @@ _LETTER = rf"(?:(?!{scripts.UNSPACED}|[ʹʻʼ])[\p{{Alphabetic}}\p{{Nd}}])"
 _IN_WORD = rf"(?:{_LETTER}|{_HIDDEN}|(?!{scripts.UNSPACED})\p{{M}})"
 _PIECE = regex.compile(rf"{_LETTER}{_IN_WORD}*|\s+|\p{{Lo}}[ﾞﾟ\u3099\u309a]|.")
 _ASCII_PIECE = re.compile(r"[A-Za-z0-9]+|[ \t-\r]+|.")
+_ASCII_WORD = re.compile("[a-z0-9]+")
 _INSIDE_WORD = regex.compile(rf"(?={_IN_WORD})(?<={_LETTER}{_IN_WORD}*?)")
 _INSIDE_KEY = regex.compile(rf"(?<={scripts.WORD})(?={scripts.WORD})")
 
@@ -99,6 +100,11 @@ def _has_same_letters(phrase: str, found: str) -> bool:
     )
 
 
+def _first_with_prefix(ordered: list[str], prefix: str) -> str | None:
+    index = bisect.bisect_left(ordered, prefix)
+    return ordered[index] if index < len(ordered) and ordered[index].startswith(prefix) else None
+
+
 class Phrases:
     """Phrases that match as whole words, whatever the case, width, spaces, dashes, apostrophes or inline markup.
 
@@ -114,9 +120,12 @@ class Phrases:
                 self._by_key.setdefault(spelling.key, []).append((phrase, spelling))
         self.keys = sorted(self._by_key)
         self._longest = max(map(len, self.keys), default=0)
+        self._letters = sorted(set(map(letters, self.keys)))
 
     def spans(self, text: str, start: int = 0) -> Iterator[tuple[int, int]]:
         """Yield the longest match at each place from `start` on. Matches may overlap."""
+        if text.isascii() and not HIDES_LETTERS.search(text) and not self._has_letters_of_a_phrase(text, start):
+            return
         if "`" in text:
             text = _BACKTICK_IN_WORD.sub("'", text)
         pattern = _ASCII_PIECE if text.isascii() else _PIECE
@@ -138,9 +147,20 @@ class Phrases:
         text = scripts.trim(text)
         return (0, len(text)) in self.spans(text)
 
+    def _has_letters_of_a_phrase(self, text: str, start: int) -> bool:
+        """Return whether some run of words has them. Few texts do, and this is far quicker than matching."""
+        runs: list[str] = []
+        for word in _ASCII_WORD.findall(text.lower(), start):
+            longer, runs = [run + word for run in runs] + [word], []
+            for run in longer:
+                if found := _first_with_prefix(self._letters, run):
+                    if found == run:
+                        return True
+                    runs.append(run)
+        return self._letters[:1] == [""]
+
     def _starts_a_key(self, prefix: str) -> bool:
-        index = bisect.bisect_left(self.keys, prefix)
-        return index < len(self.keys) and self.keys[index].startswith(prefix)
+        return _first_with_prefix(self.keys, prefix) is not None
 
     def _longest_match(self, text: str, low: int, pattern: "re.Pattern[str] | regex.Pattern[str]") -> int:
         """Return the end of the longest match that starts at `low`, or 0 if there is none."""

@@ -98,7 +98,7 @@ def test_t5_decodes_in_float16_although_its_residual_stream_overflows(tmp_path):
 @pytest.mark.parametrize(("is_recent", "expected"), [(True, torch.bfloat16), (False, None)])
 def test_training_never_takes_float16_unasked(monkeypatch, is_recent, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: is_recent)
-    assert loop._mixed_type(TrainSettings(), torch.device("cuda")) == expected
+    assert loop.mixed_type(TrainSettings(), torch.device("cuda")) == expected
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])

@@ -93,3 +93,17 @@ def test_a_worker_that_needs_several_gpus_gets_them_on_one_node(monkeypatch, cap
     assert not capfd.readouterr().err
     cluster.divide(None, "cuda", gpus_each=6)
     assert "6 GPUs are needed in groups of 6 and the cluster has 0" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "workers", "cpus", "memory"),
+    [([256], 16, 1, 1 / 16), ([33], 4, 4, 1 / 4), ([4], 1, 16, 1), ([17, 256], 4, 8, 1 / 2)],
+)
+def test_a_node_gets_no_more_copies_of_a_model_than_its_memory_holds(monkeypatch, gigabytes, workers, cpus, memory):
+    import ray
+
+    nodes = [{"Alive": True, "Resources": {"CPU": 16, "memory": size * 1e9}} for size in gigabytes]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    share = cluster.divide(None, "cpu", bytes_each=8 * 10**9)
+    assert (share.workers, share.cpus, share.memory) == (workers, cpus, memory)
+    assert cluster.divide(16, "cpu", bytes_each=8 * 10**9).workers == 16

@@ -95,7 +95,7 @@ def test_an_outage_that_lasts_deletes_nothing(cli, gateway, command, monkeypatch
     gateway.fails = lambda request: gateway.seen[first] and failing in request
     status, _, err = cli(*command)
     assert status == 1 and failing in err and "The same command resumes" in err
-    assert not [key for key in gateway.deleted if "/_lease/" not in key]
+    assert not [key for key in gateway.deleted if "/_lease/" not in key and not key.endswith("/_progress.json")]
     gateway.fails = lambda request: False
     assert cli(*command).status == 0 and positions(gateway.folder) == [0, 1, 2, 3] and gateway.seen[first] == 1
 

@@ -79,7 +79,7 @@ def test_a_damaged_shard_of_an_output_is_named_and_alone_made_again(cli, command
     assert status == 0 and "part-000001.parquet" in err
     assert pq.read_table(tmp_path / "out").drop_columns("score") == rows
     changed = {path.name for path, content in contents(tmp_path / "out").items() if before[path] != content}
-    assert changed == {"part-000001.parquet", "_summary.json"}
+    assert changed == {"part-000001.parquet", "_summary.json", "_ledger.jsonl.gz"}
 
 
 def test_an_output_without_receipts_is_counted_and_made_again_whole(cli, commands, tmp_path):

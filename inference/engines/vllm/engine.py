@@ -25,7 +25,7 @@ class VllmEngine(RepairEngine):
     def __init__(self, decoding: GenerationConfig, batch_size: int | None) -> None:
         super().__init__(decoding.settings)
         self.decoding, self.format, self._rows = decoding, TokenFormat(decoding), itertools.count()
-        own = {"dtype": decoding.settings.precision, "gpu_memory_utilization": GPU_MEMORY_SHARE * decoding.gpu_share}
+        own = {"dtype": decoding.settings.precision, "gpu_memory_utilization": GPU_MEMORY_SHARE * decoding.memory_share}
         self.core = Core(engine_arguments(export.plain_folder(decoding.bundle), own | dict(decoding.vllm)))
         weakref.finalize(self, self.loop.close, self.core.close)
         try:

@@ -252,6 +252,7 @@ def test_an_update_that_dies_at_any_write_loses_nothing(shop, monkeypatch, out):
     class Died(BaseException):
         pass
 
+    monkeypatch.setattr("keystitch.storage.claims.LEASE_SECONDS", 0.6)  # each death leaves a lease to wait for
     shop.run(out=out)
     made = [{name: row[name] for name in ("text_id", "text")} for row in rows_of(out)]
     lines = [made[0] | {"text": "My Kettle."}, made[1] | {"review": "rejected"}, made[2] | {"review": "approved"}]

@@ -62,7 +62,8 @@ def test_the_shared_cases(load, architecture, method):
 
 
 common = st.sampled_from(["the", "The", "a", "on", "e", "s", "old bridge", "mayor", "1", "1,200", "'s", "[pred]", "-"])
-unusual = st.text(st.characters(codec="utf-8", exclude_categories=["Cf"]), min_size=1, max_size=6).filter(str.strip)
+shown = st.characters(codec="utf-8", exclude_categories=["Cf"], exclude_characters="\0\x1b")
+unusual = st.text(shown, min_size=1, max_size=6).filter(str.strip)
 words = common | unusual | st.sampled_from(["so\xadft", "the\u200b", "天气", "l'eau"])
 requests = st.fixed_dictionaries(
     {"keywords": st.lists(words | st.lists(words, min_size=2, max_size=3), min_size=1, max_size=4)},

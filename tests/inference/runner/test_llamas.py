@@ -166,6 +166,6 @@ def test_a_chat_model_writes_without_importing_transformers(tmp_path):
     program = (
         "import sys; from keystitch import Generator;"
         "[row] = Generator.load(sys.argv[1], max_tokens=8).generate([['storm']]);"
-        "sys.exit('storm' not in row['text'] or 'transformers' in sys.modules)"
+        "sys.exit('storm' not in (row['text'] or row['rejected_text']) or 'transformers' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, models.save_chat_model(tmp_path)], check=True)
