@@ -140,7 +140,11 @@ class Generator:
 
 
 def _load_in_actor(
-    configure: Callable[[], GenerationConfig], options: Sequence[Any], columns: Columns, device: str, memory_share: float
+    configure: Callable[[], GenerationConfig],
+    options: Sequence[Any],
+    columns: Columns,
+    device: str,
+    memory_share: float,
 ) -> Callable[[pa.Table], pa.Table]:
     generator = Generator(replace(configure(), memory_share=memory_share), device, *options)
 

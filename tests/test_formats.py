@@ -134,7 +134,8 @@ def test_a_chat_model_and_an_adapter_generate(released, model):
 
 @pytest.mark.parametrize("model", ["chat", "adapter"])
 def test_a_trained_chat_model_is_up_to_date(released, cli, model):
-    status, _, err = cli("train", "--data", "data", "--recipe", f"{model}.yaml", "--out", model)
+    no_report = "--set=evaluate.before_after_rows=0"
+    status, _, err = cli("train", "--data", "data", "--recipe", f"{model}.yaml", "--out", model, no_report)
     assert status == 0 and "train: up to date" in err, err
 
 

@@ -18,8 +18,7 @@ from keystitch.config.methods import METHODS
 from keystitch.config.recipe import Recipe
 from keystitch.constraints import JOB_FIELDS, avoid, fields, keywords
 from keystitch.errors import ErrorCode
-from keystitch.files import delta, examples, lines, outputs, parquet, recipes, records, sheets, workbooks
-from keystitch.inference.bulk import scan
+from keystitch.files import column_types, delta, examples, lines, outputs, parquet, recipes, records, sheets, workbooks
 from keystitch.requests.request import FIELDS
 from keystitch.text import mentions
 
@@ -226,7 +225,7 @@ def limits_page() -> Iterator[str]:
         "Bytes of a line": lines.MAX_LINE_BYTES,
         "Levels of nesting in JSON or in a cell": records.MAX_NESTING,
         "Bytes of a JSON array (JSON Lines has no limit)": records.MAX_JSON_ARRAY_BYTES,
-        "Columns that pass through": scan.MAX_PASSED_COLUMNS,
+        "Columns that pass through": column_types.MAX_PASSED_COLUMNS,
         "Times its size that a Parquet file may expand to": parquet.MAX_EXPANSION,
         "Bytes that any Parquet file may expand to": parquet.FREE_BYTES,
         "Times its size that a workbook may unpack to": workbooks.MAX_EXPANSION,

@@ -64,9 +64,7 @@ class Generate:
         return self._answer(block)
 
 
-def map_blocks(
-    dataset: Any, load: Loader, settings: GenerateSettings, needs: Needs, *, has_queue: bool = False
-) -> Any:
+def map_blocks(dataset: Any, load: Loader, settings: GenerateSettings, needs: Needs, *, has_queue: bool = False) -> Any:
     """Return the Dataset with one more step, whose pool of actors grows with its work."""
     import ray.data
 

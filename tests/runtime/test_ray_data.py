@@ -60,7 +60,9 @@ def test_one_file_is_spread_over_the_actors_and_they_leave_room_to_write(ray_clu
 
     pq.write_table(pa.table({"number": range(20_000)}), tmp_path / "in.parquet")
     requests = ray.data.read_parquet(str(tmp_path / "in.parquet"))
-    ray_data.map_blocks(requests, load, GenerateSettings(device="cpu"), ray_data.Needs()).write_parquet(str(tmp_path / "out"))
+    ray_data.map_blocks(requests, load, GenerateSettings(device="cpu"), ray_data.Needs()).write_parquet(
+        str(tmp_path / "out")
+    )
     rows = pq.read_table(tmp_path / "out").to_pylist()
     assert sorted(row["number"] for row in rows) == list(range(20_000))
     assert len({row["process"] for row in rows}) >= 2

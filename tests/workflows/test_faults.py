@@ -148,6 +148,7 @@ def test_a_killed_prepare_leaves_no_data_set_and_keeps_its_work(cli, program, tm
     assert pq.read_table(out / "train").equals(pq.read_table(tmp_path / "whole/train"))
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_the_mlflow_server_is_dead(program, tmp_path):
     data, port, out = tiny_data(tmp_path), servers.free_port(), tmp_path / "out"
     train = {"max_steps": 400, "validate_every_steps": 50, "checkpoint_every_steps": 5}

@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+import threading
 from pathlib import Path
 
 import openpyxl
@@ -252,7 +253,6 @@ def test_an_update_that_dies_at_any_write_loses_nothing(shop, monkeypatch, out):
     class Died(BaseException):
         pass
 
-    monkeypatch.setattr("keystitch.storage.claims.LEASE_SECONDS", 0.6)  # each death leaves a lease to wait for
     shop.run(out=out)
     made = [{name: row[name] for name in ("text_id", "text")} for row in rows_of(out)]
     lines = [made[0] | {"text": "My Kettle."}, made[1] | {"review": "rejected"}, made[2] | {"review": "approved"}]
@@ -262,7 +262,8 @@ def test_an_update_that_dies_at_any_write_loses_nothing(shop, monkeypatch, out):
         left = iter(range(allowed))
 
         def dying(left=left):
-            if storage.fences.current() and next(left, None) is None:
+            is_the_job = threading.current_thread() is threading.main_thread()  # others renew and release the lease
+            if is_the_job and storage.fences.current() and next(left, None) is None:
                 raise Died
             check()
 
