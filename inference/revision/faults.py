@@ -23,10 +23,11 @@ _ABOUT_THE_TASK = regex.compile(
     r"|\b(?:the|this|that) (?:paragraph|sentence) (?:reads|provides|adheres|uses)\b|\bspecified word count\b"
     r"|copy this draft|^(?:facts|length|end with):"
 )
-#: Keywords such as `and` are then strung together, or named, and not used.
+#: Keywords such as `and` strung together, or named and not used, or a space left out to fit a bound.
 _WORD_SALAD = regex.compile(
     r"\b(?:(?:[Tt]he|an) (?:the|an?|and|as|at|but|by|for|if|is|it|of|or|that|to|was|with)|a (?:the|an?)"
-    r"|(?i:(and|as|at|but|by|for|from|if|of|or|was|with) \1))\b(?![-'’.]\w)"
+    r"|(?i:(and|as|at|but|by|for|from|if|of|or|was|with) \1)"
+    r"|(?<= )(?:[Aa]nd|[Ff]or|in|of|[Tt]he|to|[Ww]ith)\p{Lu}\p{Ll}+)\b(?![-'’.]\w|\()"
 )
 _TASK = regex.compile(r"[^.:!?\n]*")
 #: A text with this many words of a built-in example, none of them from its request, has been taken from it.
