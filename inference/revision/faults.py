@@ -23,12 +23,13 @@ _ABOUT_THE_TASK = regex.compile(
     r"|\b(?:the|this|that) (?:paragraph|sentence) (?:reads|provides|adheres|uses)\b|\bspecified word count\b"
     r"|copy this draft|^(?:facts|length|end with):"
 )
-#: Keywords such as `and` strung together, or named and not used, or a space left out to fit a bound.
+#: Keywords such as `and` are then strung together, or named, and not used.
 _WORD_SALAD = regex.compile(
     r"\b(?:(?:[Tt]he|an) (?:the|an?|and|as|at|but|by|for|if|is|it|of|or|that|to|was|with)|a (?:the|an?)"
-    r"|(?i:(and|as|at|but|by|for|from|if|of|or|was|with) \1)"
-    r"|(?<= )(?:[Aa]nd|[Ff]or|in|of|[Tt]he|to|[Ww]ith)\p{Lu}\p{Ll}+)\b(?![-'’.]\w|\()"
+    r"|(?i:(and|as|at|but|by|for|from|if|of|or|was|with) \1))\b(?![-'’.]\w)"
 )
+#: A model leaves out a space to fit a bound.
+_RUN_TOGETHER = regex.compile(r"(?<= )(?:[Aa]nd|[Ff]or|in|of|[Tt]he|to|[Ww]ith)\p{Lu}\p{Ll}+\b(?!\()")
 _TASK = regex.compile(r"[^.:!?\n]*")
 #: A text with this many words of a built-in example, none of them from its request, has been taken from it.
 _BORROWED_WORDS, _BORROWED_RUN = 3, 5
@@ -78,6 +79,8 @@ def answer_faults(request: Request, text: str) -> Iterator[Violation]:
     is_english = request.language.startswith("en") and sentences.ENGLISH_WORD.search(text)
     if is_english and (salad := _WORD_SALAD.search(text)) and salad[0].casefold() not in quotable:
         yield Violation(RULE, f"the text is not grammatical ({salad[0]!r})", salad.span())
+    if (joined := _RUN_TOGETHER.search(text)) and joined[0].casefold() not in given:
+        yield Violation(RULE, f"the text lacks a space ({joined[0]!r})", joined.span())
     if _borrows(text, given):
         yield Violation(RULE, "the text is taken from the prompt's example")
     if "language" in request.settings:

@@ -87,7 +87,8 @@ def test_a_worker_that_needs_several_gpus_gets_them_on_one_node(monkeypatch, cap
     share = cluster.divide(None, "cuda", may_share_gpus=True, gpus_each=2)
     assert (share.workers, share.gpus) == (3, 2)
     assert cluster.divide(None, "cuda", gpus_wanted=5, gpus_each=2).workers == 2
-    assert cluster.divide(None, "cpu", gpus_each=2)[::2] == (16, 0)
+    share = cluster.divide(None, "cpu", gpus_each=2)
+    assert (share.workers, share.gpus) == (16, 0)
     with pytest.raises(UsageError, match="3 workers of 2 GPUs each need more than the 4 GPUs given"):
         cluster.divide(3, "cuda", gpus_wanted=4, gpus_each=2)
     assert not capfd.readouterr().err

@@ -81,7 +81,7 @@ def test_a_phrase_ends_where_the_model_would_put_a_full_stop():
         ({"keywords": ["but", "it"]}, "The but was it, to me.", "not grammatical"),
         ({"keywords": ["the"]}, "The sun set over the the horizon.", "not grammatical"),
         ({"keywords": ["if"]}, "If if they had left, the day was lost.", "not grammatical"),
-        ({"keywords": ["Short"]}, "A Short withIllustrated Design.", "not grammatical"),
+        ({"keywords": ["Short"]}, "A Short withIllustrated Design.", "lacks a space"),
         ({"keywords": ["topic"]}, "The paragraph provides an account of the topic.", "talks about its task"),
         ({"keywords": ["am"]}, "I am a careful writer.", "talks about its task"),
         ({"keywords": ["and"]}, "Rest and read the map before crossing the bridge.", "prompt's example"),
