@@ -292,8 +292,9 @@ class Sampler:
 
     def noise(self, gains: Floats, position: Sequence[int]) -> Floats:
         """Return noise such that ranking by it and the gains is a draw at the temperature (the Gumbel-max trick)."""
-        waits = np.random.default_rng([*self.seed, *position]).standard_exponential(len(gains), np.float32)
-        noise = -self.temperature * np.log(np.maximum(waits, 1e-30))
+        # In float32, one wait in eight million is zero, which would let any token win every few dozen steps.
+        waits = np.random.default_rng([*self.seed, *position]).standard_exponential(len(gains))
+        noise = -self.temperature * np.log(waits)
         if self.top_p < 1 and gains.max() > -math.inf:
             descending = np.sort(gains)[::-1]
             weights = np.exp((descending - descending[0]) / self.temperature).cumsum()

@@ -151,3 +151,9 @@ def test_a_sample_that_would_end_too_soon_is_given_up(may_end, end_token, expect
     alive, ended = selection.select(Hypotheses(searches, 0.0 * zeros, zeros, zeros, zeros, states), scores)
     tokens = [*alive.token.tolist(), *(END if math.isfinite(one.log_probability) else None for one in ended)]
     assert {token: tokens.count(token) / 1000 for token in set(tokens)} == pytest.approx(expected, abs=0.04)
+
+
+def test_no_token_of_a_large_vocabulary_is_drawn_against_all_odds():
+    gains = np.full(128_000, -30.0)
+    gains[0], sampler = 0, Sampler(0.7, 1.0, (0,))
+    assert not any((gains + sampler.noise(gains, [step])).argmax() for step in range(500))
