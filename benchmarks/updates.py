@@ -32,7 +32,7 @@ Cells = dict[str, str]
 
 
 def _text(name: str, seed: str) -> str:
-    return f"The {name} is a {' '.join(random.Random(seed).choices(_WORDS, k=16))} for the home."
+    return f"The {name} is a {' '.join(random.Random(seed).sample(_WORDS, 16))} for the home."
 
 
 def _product(number: int, version: int = 0) -> Cells:
