@@ -23,9 +23,10 @@ _ABOUT_THE_TASK = regex.compile(
     r"|\b(?:the|this|that) (?:paragraph|sentence) (?:reads|provides|adheres|uses)\b|\bspecified word count\b"
     r"|copy this draft|^(?:facts|length|end with):"
 )
-#: Keywords such as `and` are then strung together, or named, and not used.
+#: Keywords such as `and` are then strung together, or named, and not used. Where `a` is banned, `an` stands in for it.
 _WORD_SALAD = regex.compile(
     r"\b(?:(?:[Tt]he|an) (?:the|an?|and|as|at|but|by|for|if|is|it|of|or|that|to|was|with)|a (?:the|an?)"
+    r"|an [bcdfgjklmnpqrstvw][chlprt]?[aeiou][a-z]+"
     r"|(?i:(and|as|at|but|by|for|from|if|of|or|was|with) \1))\b(?![-'’.]\w)"
 )
 #: A model leaves out a space to fit a bound.
