@@ -52,7 +52,7 @@ def run_on_ray(
     """Yield the number of shards that are done, as it grows."""
     with cluster.session():
         cluster.connect(address)
-        cluster.check_shared(address, shards.folder)
+        cluster.check_shared(address, shards.folder, shards.plan_path)  # an update's batch has no claim
         import ray.data
 
         share = ray_data.divide(settings, ray_data.Needs(*backends.needs_of_a_copy(decoding)), most=len(todo))

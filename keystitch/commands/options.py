@@ -73,7 +73,7 @@ def exit_on_errors(summary: Mapping[str, Any], max_error_rate: float) -> None:
     from keystitch.runtime import console
 
     if revisions := summary.get("revisions"):
-        console.say(f"{revisions:,} texts failed verification and were written again")
+        console.say(f"texts that failed verification and were written again: {revisions:,}")
     if summary["failed"]:
         causes = ", ".join(f"{code} {count:,}" for code, count in summary["errors"].items())
         failed = f"{summary['failed']:,} of {summary['rows']:,} rows failed ({causes})"

@@ -159,12 +159,16 @@ def unshared(paths: Sequence[str]) -> str | None:
     return None
 
 
-def check_shared(address: str | None, folder: str) -> None:
-    """Check that every node of the user's cluster, if any, sees a claimed folder. Call it inside a `session`."""
+def check_shared(address: str | None, folder: str, witness: str | None = None) -> None:
+    """Check that every node of the user's cluster, if any, sees a folder. Call it inside a `session`.
+
+    The nodes look for the file `witness`, or else for the folder's claim.
+    """
     if external_address(address):
         connect(address)
-        if problem := unshared([storage.join(folder, claims.FILE)]):
-            raise UsageError(f"{problem}. Every node needs the same storage.")
+        witness = witness or storage.join(folder, claims.FILE)
+        if problem := unshared([witness]):
+            raise UsageError(f"{problem.replace(witness, folder)}. Every node needs the same storage.")
 
 
 def tracking_environment() -> dict[str, str]:

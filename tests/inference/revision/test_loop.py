@@ -142,7 +142,7 @@ def test_a_templates_columns_are_facts_and_the_summary_counts_causes_and_revisio
     with serving(lambda words, prefix, body: f"A red {words[0]}.", "plain") as server:
         job = ["--server", server.url, "--model", "tiny", "--set", "decode.revisions=1", "--out", "out.jsonl"]
         status, _, err = cli("generate", "in.csv", "--template", "Describe one in {Colour}.", *job)
-    assert status == 3 and "(unsupported_claim 1)" in err and "1 texts failed verification" in err
+    assert status == 3 and "(unsupported_claim 1)" in err and "were written again: 1" in err
     rows = read_jsonl(tmp_path / "out.jsonl")
     assert [(row["text"], row["rejected_text"]) for row in rows] == [("A red hat.", None), (None, "A red cap.")]
 
