@@ -1,5 +1,6 @@
 """Local weights in vLLM, under the same repair as a server's."""
 
+import atexit
 import itertools
 import weakref
 from collections import Counter
@@ -27,7 +28,8 @@ class VllmEngine(RepairEngine):
         self.decoding, self.format, self._rows = decoding, TokenFormat(decoding), itertools.count()
         own = {"dtype": decoding.settings.precision, "gpu_memory_utilization": GPU_MEMORY_SHARE * decoding.memory_share}
         self.core = Core(engine_arguments(export.plain_folder(decoding.bundle), own | dict(decoding.vllm)))
-        weakref.finalize(self, self.loop.close, self.core.close)
+        # At exit, multiprocessing waits for vLLM's process. Registered after that, this runs before it.
+        atexit.register(weakref.finalize(self, self.loop.close, self.core.close))
         try:
             self.loop.wait_for(self.core.start())
         except Exception as error:  # vLLM raises whatever its configuration, its loader or the GPU does

@@ -39,6 +39,13 @@ def test_an_adapter_keeps_the_guarantee_although_the_engine_is_killed():
         check(request, row)
 
 
+def test_the_program_ends_when_its_job_is_done(tmp_path):
+    (requests := tmp_path / "requests.csv").write_text("keywords\nviolin\nsoup\n")
+    command = [sys.executable, "-m", "keystitch", "generate", requests, "--model=starter-chat", "--backend=vllm"]
+    command += [f"--set=vllm={json.dumps(SMALL)}", f"--out={tmp_path}/texts.csv"]
+    assert subprocess.run(command, timeout=900).returncode == 0
+
+
 def test_the_race_has_all_four():
     command = [sys.executable, Path(__file__).parents[3] / "benchmarks/gpu.py", "--device=cpu", "--only=race", "--json"]
     command += [f"--set=vllm.{name}={json.dumps(value)}" for name, value in SMALL.items()]
