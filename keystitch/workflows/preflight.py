@@ -195,9 +195,7 @@ def check(
             raise UsageError(f"{out}: holds the output of `keystitch {owner}`. Choose another folder.")
         check_tracking(recipe)
         if on is None and cluster.external_address(recipe.ray_address):
-            cluster.connect(recipe.ray_address)
-            if problem := cluster.unshared([written]):
-                raise UsageError(f"{problem.replace(written, out)}. Every node needs the same storage.")
+            cluster.check_shared(recipe.ray_address, out, written)
             on = cluster.resources()
     placement.check([*recipe.beam_options, *beam_options], paths)
     resources = on or own_resources()
