@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keystitch.constraints.base import UNLIMITED
-from keystitch.inference.matching.columns import Bools, FloatRows, Floats, Ints, Objects, is_given, put, stack
+from keystitch.inference.matching.columns import Bools, FloatRows, Floats, Ints, Objects, is_given, put, stack, take
+from keystitch.inference.matching.pieces import DIGIT
 from keystitch.inference.methods.guided_rules import CUT_SHORT, TOP_TOKENS, Candidates, GuidedRules
 from keystitch.inference.runner.scores import Scores
 from keystitch.inference.search import groups
@@ -105,6 +106,20 @@ class _GreedySelection:
 
         return self.rules.best(candidates, np.where(is_open, keys, -math.inf), choose, 1)
 
+    def _without_bent_words(self, candidates: Candidates, children: Hypotheses, is_leader: Bools) -> Hypotheses:
+        """Give up where a rule stops a word halfway, as when `Des` becomes `Desired` because `Designed` is barred.
+
+        Only a beam can go back to the start of that word.
+        """
+        match = candidates.beam.state.match
+        is_halfway = is_leader & match.in_word & (match.last_kind != DIGIT) & candidates.mask.traits["joins"][:, 0]
+        parents, tokens = children.parent, children.token[:, None]
+        is_meant = (candidates.tokens[parents, :1] == tokens) | (candidates.steps.token[parents] == tokens)
+        is_bent = is_halfway[parents] & ~is_meant.any(1)
+        if not is_bent.any():
+            return children
+        return take(children, (~np.isin(children.search, children.search[is_bent])).nonzero()[0])
+
     def select(self, beam: Hypotheses, scores: Scores) -> tuple[Hypotheses, list[Ending]]:
         search, match, passes = beam.search, beam.state.match, self.passes
         candidates = self.rules.candidates(beam, scores, np.arange(len(search)), passes.sampler, TOP_TOKENS)
@@ -118,6 +133,7 @@ class _GreedySelection:
         children = self._children(
             candidates, ~(gives_up | candidates.top_token_over_budget)[leaders] & ~has_ended[search]
         )
+        children = self._without_bent_words(candidates, children, is_leader)
         goes_on, ran_out = np.zeros_like(has_ended), self.planner.is_out_of_tokens(beam.state)
         goes_on[children.search] = True
         for row in (is_leader & ~goes_on[search]).nonzero()[0].tolist():

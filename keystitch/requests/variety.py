@@ -9,13 +9,11 @@ from dataclasses import dataclass, replace
 
 import regex
 
-from keystitch.constraints.avoid import Avoid
 from keystitch.constraints.ban import Ban
 from keystitch.constraints.base import NOTHING, UNLIMITED, Constraint, Incremental, Violation
 from keystitch.constraints.min_chars import MinChars
 from keystitch.requests.examples import BY_NAME, OPENINGS
 from keystitch.requests.request import Request
-from keystitch.text import phrases
 from keystitch.text.function_words import FUNCTION_WORDS
 from keystitch.text.mentions import Span
 
@@ -28,6 +26,7 @@ _STOCK_WORDS = (
 )
 _SAYS_HOW_TO_START = regex.compile(r"(?i)\b(?:start|begin|open|lead)\w* (?:\w+ ){0,2}(?:with|by)\b")
 _ECHO = regex.compile(r"(?i)\b([a-z]{4})\w*(?:[ ,-]+\w+){0,2}?[ ,-]+\1")
+_LONG_WORD = regex.compile(r"\p{L}{5,}")
 
 
 @dataclass(frozen=True)
@@ -46,17 +45,27 @@ class _OpensOtherwise(Incremental):
 
 
 @dataclass(frozen=True)
-class _NoEcho(Ban):
-    """Bars a word right after another of its family, as in `comfy and comfortable`."""
+class _Worn(Ban):
+    """Bars worn words, and their longer forms too. A model would otherwise write `Experiences the` to get by."""
 
-    rule, complaint = "variety", "echoes a word before it"
+    stock: tuple[str, ...]
 
-    def matches(self, text: str, start: int = 0) -> Iterator[Span]:
-        return (
-            echo.span()
-            for echo in _ECHO.finditer(text, start, overlapped=True)
-            if echo[1].lower() not in FUNCTION_WORDS
-        )
+    rule, complaint = "variety", "is a stock word, or echoes a word before it"
+
+    def _words(self, text: str) -> Iterator[Span]:
+        """Find the stock words, and the long words that the text has already used, unless the request dictates them."""
+        dictated, worn = " ".join(self.request.dictated).casefold(), self.stock
+        for match in regex.finditer(r"\p{L}+", text):
+            word = match[0].casefold()
+            if word.startswith(worn):
+                yield match.span()
+            elif _LONG_WORD.match(word) and word not in FUNCTION_WORDS and word not in dictated:
+                worn += (word,)
+
+    def matches(self, text: str, start: int = 0) -> list[Span]:
+        """An echo is a word right after another of its family, as in `comfy and comfortable`."""
+        echoes = (one.span() for one in _ECHO.finditer(text, overlapped=True) if one[1].lower() not in FUNCTION_WORDS)
+        return sorted(span for span in (*echoes, *self._words(text)) if span[0] >= start)
 
     def lookback(self, text: str, position: int) -> int:
         return 0
@@ -80,7 +89,7 @@ def varied(request: Request) -> Request:
     own = _STOCK_WORDS[_turn(request) // len(OPENINGS) % len(_STOCK_WORDS)]
     given = f"{request.instruction} {request.evidence}".casefold()
     barred = tuple(word for words in _STOCK_WORDS for word in words if word not in own and word not in given)
-    rules: list[Constraint] = [_NoEcho(request), *([Avoid(request, phrases.of(barred))] if barred else [])]
+    rules: list[Constraint] = [_Worn(request, barred)]
     if opening(request) not in ("", BY_NAME):
         rules.append(_OpensOtherwise(("The ", "This ", "Introducing ", *request.dictated)))
     is_only_in_chars = request.least == NOTHING and request.most == UNLIMITED._replace(chars=request.most.chars)

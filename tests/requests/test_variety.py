@@ -68,3 +68,15 @@ def test_a_word_does_not_follow_another_of_its_family():
     row = product(starts_with="A", keywords=["Duran Duran Hat"])
     assert not allows(row, "A Duran Duran Hat is comfy, and comfortable.")
     assert allows(row, "A Duran Duran Hat goes with or without a coat.")
+
+
+def test_a_stock_word_is_barred_with_its_longer_forms():
+    rows = [product(number) for number in range(20)]
+    short, long = ([allows(row, f"{word} the Oslo Hat.") for row in rows] for word in ("Experience", "Experiences"))
+    assert short == long and not all(short)
+
+
+def test_a_long_word_is_used_once_unless_it_is_dictated():
+    row = product(starts_with="Get", keywords=["Winter Hat"])
+    assert not allows(row, "Get the comfort of the Winter Hat, with even more comfort.")
+    assert allows(row, "Get winter comfort from the Winter Hat, which is warm and snug, and which lasts all winter.")

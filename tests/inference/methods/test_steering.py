@@ -37,6 +37,11 @@ def test_an_avoided_word_bars_only_itself():
     assert model.write({"keywords": ["ferry"], "avoid": ["the"]}) == "See our ferry."
 
 
+def test_a_ban_does_not_bend_a_word_that_the_model_has_begun():
+    texts = (0.7, "Des|igned| for| rain|."), (0.02, "Des|ired| for| rain|."), (0.28, "Made| for| rain|.")
+    assert ScriptedChat(script(*texts)).write({"keywords": ["rain"], "avoid": ["designed"]}) == "Made for rain."
+
+
 def test_a_bound_ends_the_text_at_a_sentence():
     model = ScriptedChat(script((1, "The| ferry| sailed|.| It| came| back| late|.")))
     assert model.write({"keywords": ["ferry"], "max_words": 5}) == "The ferry sailed."
