@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from keystitch.requests.checking import check
     from keystitch.text.relations import RelationIdentifier, RelationQuery
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 __all__ = [
     "Constraint",
     "Generator",
