@@ -151,9 +151,19 @@ def _resumed(job: _DatasetJob, identity: claims.JobIdentity) -> _DatasetJob:
     return job
 
 
+def _identity(recipe: Recipe, inputs: Inputs) -> claims.JobIdentity:
+    return {"stage": "prepare", "rules": _RULES_VERSION, "inputs": inputs.fingerprint, **data_settings(recipe)}
+
+
+def finished(recipe: Recipe, out: str) -> Dataset | None:
+    """Return the data set in `out`, if it is whole and `prepare` would not replace it."""
+    if not storage.exists(storage.join(out, dataset.MANIFEST)):
+        return None
+    return None if claims.differences(out, _identity(recipe, Inputs.of(recipe, out))) else Dataset.open(out)
+
+
 def _claim(recipe: Recipe, inputs: Inputs, out: str, *, overwrite: bool, ledger: Ledger | None = None) -> _DatasetJob:
-    settings, paths = data_settings(recipe), list(inputs.digests)
-    identity = {"stage": "prepare", "rules": _RULES_VERSION, "inputs": inputs.fingerprint, **settings}
+    settings, paths, identity = data_settings(recipe), list(inputs.digests), _identity(recipe, inputs)
     claims.claim(out, identity, overwrite=overwrite, owned=_owned(out, recipe.task))
     sizes = list(map(lakes.data_bytes, paths))
     files = [dataset.CorpusFile(path=credentials.hidden(path), digest=inputs.digests[path]) for path in paths]
@@ -204,6 +214,9 @@ def prepare(recipe: Recipe, out: str, *, beam_options: Sequence[str] = (), overw
     out = storage.absolute(out)
     inputs = Inputs.of(recipe, out)
     with claims.exclusively(out, console.say):
+        if overwrite and claims.recorded(out) and claims.differences(out, _identity(recipe, inputs)):
+            # The old data set stays if the job cannot start.
+            placement.check([*recipe.beam_options, *beam_options], list(inputs.digests)[:CHECKED_FILES])
         _make([_claim(recipe, inputs, out, overwrite=overwrite)], recipe, beam_options)
         return _announce_losses(Dataset.open(out))
 

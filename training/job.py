@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from keystitch import storage
 from keystitch.config.methods import RELATION_METHOD, trained_as
@@ -207,31 +207,50 @@ def train(
         return _describe(recipe, out)
 
 
+class _Plan(NamedTuple):
+    start: bundle.Bundle | None
+    identifier_model: bundle.Bundle | None
+    identities: dict[Part, dict[str, Any]]
+    """Of each network, with the generator last."""
+    whole: dict[str, Any]
+    """The identity of the model's folder."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, data: Dataset, out: str) -> "_Plan":
+        start = loading.resolve(recipe.model.pretrained) if recipe.model.pretrained else None
+        identifier_model = parts.borrowed(recipe)
+        if start is None and recipe.model.lora_rank:
+            raise UsageError("model.lora_rank: an adapter needs model.pretrained")
+        start, others = _as_recorded(recipe, data, out, start), parts.auxiliary_parts(recipe, data)
+        identities = {part: _identity(recipe, data, part, start, identifier_model) for part in (*others, GENERATOR)}
+        whole = identities[GENERATOR] | {part.name: identities[part] for part in others}
+        if TASKS[recipe.task].has_relations or others:
+            whole["companions"] = [part.name for part in others]
+            whole["borrowed"] = identifier_model and identifier_model.fingerprint
+        return cls(start, identifier_model, identities, whole)
+
+
+def is_finished(recipe: Recipe, data: Dataset, out: str) -> bool:
+    """Tell whether `out` has a finished model that `train` would not replace."""
+    if not storage.exists(storage.join(out, bundle.FILE)):
+        return False
+    return not claims.differences(out, _Plan.of(for_data(recipe, data), data, out).whole)
+
+
 def _train(recipe: Recipe, data: Dataset, out: str, overwrite: bool, on_point: Callable[[Point], None]) -> None:
-    start, identifier_model = (
-        loading.resolve(recipe.model.pretrained) if recipe.model.pretrained else None,
-        parts.borrowed(recipe),
-    )
-    if start is None and recipe.model.lora_rank:
-        raise UsageError("model.lora_rank: an adapter needs model.pretrained")
-    start, others = _as_recorded(recipe, data, out, start), parts.auxiliary_parts(recipe, data)
-    identities = {part: _identity(recipe, data, part, start, identifier_model) for part in (*others, GENERATOR)}
+    start, identifier_model, identities, whole = _Plan.of(recipe, data, out)
+    *others, _ = identities
     recipe = _resolved(recipe, start, identifier_model)
     sources = [one for one in (start, identifier_model) if one]
     inputs = [str(one.folder) if storage.is_local(one.reference) else one.reference for one in sources]
     if any(storage.is_same(folder, out) for folder in inputs):
         raise UsageError(f"{out}: training cannot replace the model that it starts from. Choose another folder.")
     inputs.append(data.folder)
-    if not TASKS[recipe.task].has_relations and not others:
-        _claim(out, identities[GENERATOR], _OWNED, inputs, overwrite=overwrite)
+    if "companions" not in whole:
+        _claim(out, whole, _OWNED, inputs, overwrite=overwrite)
         _run(_as_begun(recipe, out), data, out, GENERATOR, on_point)
         return
     # Each network has a folder of its own, so that a change to one leaves the others as they are.
-    whole = identities[GENERATOR] | {part.name: identities[part] for part in others}
-    whole |= {
-        "companions": [part.name for part in others],
-        "borrowed": identifier_model and identifier_model.fingerprint,
-    }
     _claim(out, whole, _OWNED_WITH_AUXILIARY, inputs, overwrite=overwrite)
     if storage.exists(storage.join(out, bundle.FILE)) and not storage.exists(storage.join(out, parts.FOLDER)):
         identities = {}  # the user has cleared the checkpoints away

@@ -96,7 +96,8 @@ def submit(
         from keystitch import storage
         from keystitch.files.recipes import load_recipe
         from keystitch.runtime import console
-        from keystitch.workflows import preflight, submission
+        from keystitch.workflows import submission
+        from keystitch.workflows.resources import check_resources
 
         running = given(requests=requests or None, actors=actors, gpus=gpus)
         changes = given(
@@ -125,7 +126,7 @@ def submit(
         submission.check_no_secret(*submission.settings_text(settings), " ".join(arguments), *variables.values())
         cluster = submission.Cluster.at(address)
         resources = cluster.resources()
-        preflight.check_resources(settings, resources, trains=stage != "generate")
+        check_resources(settings, resources, trains=stage != "generate")
         if check or dry_run:
             submission.check_services(settings, inputs, out)
         if dry_run:

@@ -102,5 +102,10 @@ class Recipe(Settings):
         """The decode settings that this recipe states. The others are the model's."""
         return _stated(self.decode) | _stated(self.by_method.get(method, MethodChanges()).decode)
 
+    @property
+    def methods(self) -> list[Method]:
+        """The recipe's own method, and then those that it is compared with."""
+        return list(dict.fromkeys([self.method, *self.compare]))
+
     def train_settings(self, method: Method) -> TrainSettings:
         return self.train.changed(self.by_method.get(trained_as(method), MethodChanges()).train)

@@ -21,6 +21,7 @@ from keystitch.pipelines.sampling import Projection
 from keystitch.runtime import tracking
 from keystitch.runtime.cluster import Resources
 from keystitch.workflows import preflight
+from keystitch.workflows.resources import own_resources
 
 if TYPE_CHECKING:
     from keystitch.training.trial import Trial
@@ -160,7 +161,7 @@ def _starting(**counts: float) -> float:
 
 
 def _caveats(recipe: Recipe, trial: "Trial", data: Projection, have: Resources, *, on_gpus: bool) -> list[str]:
-    is_timed = not on_gpus or preflight.own_resources().gpus > 0
+    is_timed = not on_gpus or own_resources().gpus > 0
     applies = {
         "The job runs on GPUs, and this machine has none to time. A dry run on a node can time it.": not is_timed,
         "The model is too large to try, so its time is a rough one, from the speed of a matrix product.": (
@@ -186,7 +187,7 @@ def estimate_from_sample(recipe: Recipe, stage: str, checked: preflight.Checked,
     data = sampling.project(recipe, folder)
     notes = _check_losses(recipe, data)
     on_gpus = settings.device == "cuda" or (settings.device == "auto" and have.gpus > 0)
-    device = "cuda" if on_gpus and preflight.own_resources().gpus else "cpu"
+    device = "cuda" if on_gpus and own_resources().gpus else "cpu"
     is_timed = device == "cuda" or not on_gpus
     trial = try_training(recipe, data.sample, checked.start, device)
     speed = _Speed.of(settings, have, on_gpus=on_gpus)
@@ -201,7 +202,7 @@ def estimate_from_sample(recipe: Recipe, stage: str, checked: preflight.Checked,
         if rows
     )
 
-    methods = preflight.methods_of(recipe) if stage == "run" else [recipe.method]
+    methods = recipe.methods if stage == "run" else [recipe.method]
     models = 1 if TASKS[recipe.task].has_relations else len(set(map(trained_as, methods)))
     preparers = min(placement.most_workers(data.input_bytes), have.cpus or 1)
     is_new_store = recipe.tracking.enabled and not tracking.configured_uri(recipe.tracking)

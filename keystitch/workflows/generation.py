@@ -10,7 +10,7 @@ from keystitch.files.requests import Columns, find_requests
 from keystitch.models.decoding import GenerationConfig
 from keystitch.models.served import ServerConfig
 from keystitch.runtime import cluster, mlflow_client, tracking
-from keystitch.workflows import stages
+from keystitch.workflows import resources, stages
 
 
 def configure(
@@ -54,6 +54,8 @@ def generate_files(
 
     if (update and overwrite) or (reviews and not update):
         raise UsageError("--reviews needs --update, and that keeps what --overwrite would replace")
+    if overwrite:
+        resources.check_can_generate(recipe)
     # An update keeps no shards to reopen, and it retries the failed rows anyway.
     update = update or (retry_failed and (bool(recipe.fields) or bulk.is_updated(out)))
     model = model if overwrite or update else bulk.pinned_version(model, out)

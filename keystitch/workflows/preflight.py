@@ -12,6 +12,7 @@ from keystitch import storage
 from keystitch.config.generate import DecodeSettings
 from keystitch.config.methods import METHODS, Method, trained_as
 from keystitch.config.recipe import Recipe
+from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError, first_line
 from keystitch.files import notices
 from keystitch.files.requests import Columns, find_requests, read_rows
@@ -19,17 +20,14 @@ from keystitch.models import bundle, loading, registry
 from keystitch.models.bundle import Bundle
 from keystitch.models.decoding import GenerationConfig
 from keystitch.pipelines import job, placement, sampling
-from keystitch.runtime import cluster, credentials, machine, mlflow_client, tracking
+from keystitch.runtime import cluster, credentials, mlflow_client, tracking
 from keystitch.runtime.cluster import Resources
 from keystitch.storage import claims, threads
 from keystitch.workflows import stages
+from keystitch.workflows.resources import check_resources, own_resources
 
 _ANSWER_SECONDS = 15
 _CHECKED_REQUESTS = 200
-
-
-def methods_of(recipe: Recipe) -> list[Method]:
-    return list(dict.fromkeys([recipe.method, *recipe.compare]))
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -47,7 +45,7 @@ def check_corpus(recipe: Recipe, out: str) -> list[str]:
     with notices.sent_to(lambda message: None):  # the stage gives these warnings
         stages.check_corpus(recipe, out)
         paths = sampling.files_of(recipe)[: job.CHECKED_FILES]
-    for method in methods_of(recipe):
+    for method in recipe.methods:
         job.data_settings(recipe.model_copy(update={"method": method}))
     sampling.check_columns(recipe, paths)
     return paths
@@ -69,7 +67,7 @@ def check_model(recipe: Recipe, *, weights: bool = True) -> Bundle | None:
     networks.tokenizer_json(folder)
     if (weights or start.reference == str(folder)) and not any(folder.glob("*.safetensors")):
         raise UsageError(f"{start.reference}: no safetensors weights. Pickled ones are never loaded; convert them.")
-    for settings in map(recipe.train_settings, methods_of(recipe)):
+    for settings in map(recipe.train_settings, recipe.methods):
         if settings.pack:
             packing.check_packable(config, settings)
     return start
@@ -93,7 +91,7 @@ def planned_decoding(recipe: Recipe, method: Method) -> GenerationConfig:
 def check_decoding(recipe: Recipe, requests: Sequence[str]) -> None:
     """Check the decode settings of every method, and the first rows of the request files."""
     with notices.sent_to(lambda message: None):  # the stage gives these warnings
-        decodings = [planned_decoding(recipe, method) for method in methods_of(recipe)]
+        decodings = [planned_decoding(recipe, method) for method in recipe.methods]
         for path in find_requests(requests)[: job.CHECKED_FILES]:
             list(itertools.islice(read_rows([path], decodings[0].columns(Columns())), _CHECKED_REQUESTS))
 
@@ -135,35 +133,19 @@ def check_tracking(recipe: Recipe) -> None:
         raise UsageError(f"tracking.experiment: {name!r} is deleted in MLflow. Restore it, or choose another name.")
 
 
-def gpus_needed(recipe: Recipe, resources: Resources, *, trains: bool) -> int:
-    """A job with `device: auto` needs GPUs only where it will use them."""
-    devices = ("cuda", "auto") if resources.gpus else ("cuda",)
-    training = [
-        one.workers for one in map(recipe.train_settings, methods_of(recipe)) if trains and one.device in devices
-    ]
-    return max([*training, recipe.generate.gpus or (recipe.generate.device == "cuda")])
+def _is_trained(recipe: Recipe, out: str) -> bool:
+    """Tell whether `run` would keep every model that `out` has."""
+    from keystitch.training import job as training
 
-
-def check_resources(recipe: Recipe, resources: Resources, *, trains: bool = True) -> None:
-    if recipe.ray_autoscaling and not resources.is_local:
-        return
-    advice = (
-        "" if resources.is_local else " If it grows on demand, set ray_autoscaling, or add --autoscaling to submit."
-    )
-    needs = (("GPU", gpus_needed(recipe, resources, trains=trains), resources.gpus), ("CPU", 1, resources.cpus))
-    for name, needed, present in needs:
-        if present < needed:
-            place = "this machine" if resources.is_local else "the cluster"
-            raise UsageError(f"the job needs {needed:g} {name}s, and {place} has {present:g}.{advice}")
-    on_cpu = recipe.train.device == "cpu" or not resources.gpus
-    if trains and on_cpu and recipe.train.precision == "float16":
-        raise UsageError("train.precision: float16 needs a GPU")
-
-
-def own_resources() -> Resources:
-    import torch
-
-    return Resources(cores := machine.cores(), torch.cuda.device_count(), cores, machine.memory_bytes(), is_local=True)
+    is_shared = len(recipe.methods) == 1 or TASKS[recipe.task].has_relations
+    for method in [recipe.method] if is_shared else recipe.methods:
+        own = recipe.model_copy(update={"method": method})
+        base = out if is_shared else storage.join(out, trained_as(method))
+        data = job.finished(own, storage.join(base, "data"))
+        with mlflow_client.using(recipe.tracking.uri):
+            if not data or not training.is_finished(own, data, storage.join(base, "model")):
+                return False
+    return True
 
 
 class Checked(NamedTuple):
@@ -199,7 +181,11 @@ def check(
             on = cluster.resources()
     placement.check([*recipe.beam_options, *beam_options], paths)
     resources = on or own_resources()
-    names = [storage.join(out, *own, "model", bundle.FILE) for own in ([], [trained_as(recipe.method)])]
-    check_resources(recipe, resources, trains=not any(map(storage.exists, names)))  # a finished model needs no GPU
+    try:
+        check_resources(recipe, resources)
+    except UsageError:
+        if stage != "run" or not _is_trained(recipe, out):
+            raise
+        check_resources(recipe, resources, trains=False)  # a model that stays needs no GPU
     continues = has_champion and recipe.retrain.start == "champion"
     return Checked(None if continues else check_model(recipe, weights=weights), resources)

@@ -94,7 +94,7 @@ def run(recipe: Recipe, out: str, beam_options: Sequence[str] = ()) -> Outcome:
 
 
 def _run(recipe: Recipe, out: str, start: Bundle | None, beam_options: Sequence[str]) -> Outcome:
-    methods = preflight.methods_of(recipe)
+    methods = recipe.methods
     compares = len(methods) > 1
     folders, summaries, models, siblings = {}, [], {}, {}
     with parent_run(recipe.tracking, recipe.name, out) as parent, contextlib.ExitStack() as runs:

@@ -15,6 +15,7 @@ from keystitch.models import bundle, loading, registry
 from keystitch.models.decoding import GenerationConfig
 from keystitch.runtime import mlflow_client
 from keystitch.runtime.tracking import DatasetInput, Run, params_of
+from keystitch.workflows import resources
 
 if TYPE_CHECKING:
     from keystitch.pipelines.job import Inputs
@@ -134,6 +135,8 @@ def train(
             run.log_metrics({key: value for key, value in point.items() if key != "step"}, int(point["step"]))
 
         with mlflow_client.using(recipe.tracking.uri):
+            if overwrite and not job.is_finished(recipe, data, out):
+                resources.check_can_train(job.for_data(recipe, data))
             description = job.train(recipe, data, out, overwrite=overwrite, on_point=on_point)
         run.log_file(storage.join(storage.absolute(out), bundle.FILE))
         _register(run, out, name, settings)
@@ -155,6 +158,8 @@ def generate(
 ) -> summaries.Summary:
     from keystitch.inference.bulk import job as bulk
 
+    if overwrite:
+        resources.check_can_generate(recipe)
     with parent.child("generate") as run:
         summary = bulk.generate(
             requests,

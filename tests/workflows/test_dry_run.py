@@ -16,6 +16,7 @@ from keystitch.pipelines.job import prepare
 from keystitch.runtime.cluster import Resources
 from keystitch.training import trial
 from keystitch.workflows import dry_run, preflight
+from keystitch.workflows.resources import check_resources
 from support.corpora import TINY, sentences, tiny_recipe, write_jsonl, write_lines
 from support.servers import free_port
 
@@ -33,7 +34,7 @@ def folder(tmp_path):
 
 
 def listing(folder):
-    return sorted(folder.rglob("*"))
+    return sorted(path for path in folder.rglob("*") if path.parent.name != "_lease")
 
 
 @pytest.mark.parametrize("dry", [["--dry-run"], []])
@@ -70,12 +71,33 @@ def test_an_mlflow_that_does_not_answer_fails_the_check(monkeypatch):
 def test_a_cluster_needs_the_gpus_unless_it_grows():
     two, eight = Resources.of([{"CPU": 4, "GPU": 1}] * 2), {"engine": "ray", "workers": 8}
     with pytest.raises(UsageError, match=r"needs 8 GPUs, and the cluster has 2\. If it grows"):
-        preflight.check_resources(tiny_recipe(train=eight), two)
+        check_resources(tiny_recipe(train=eight), two)
     with pytest.raises(UsageError, match="needs 1 CPUs"):
-        preflight.check_resources(tiny_recipe(), Resources.of([{}]))
-    preflight.check_resources(tiny_recipe(train=eight, ray_autoscaling=True), two)
-    preflight.check_resources(tiny_recipe(train=eight | {"device": "cpu"}), two)
-    preflight.check_resources(tiny_recipe(train=eight), two, trains=False)
+        check_resources(tiny_recipe(), Resources.of([{}]))
+    check_resources(tiny_recipe(train=eight, ray_autoscaling=True), two)
+    check_resources(tiny_recipe(train=eight | {"device": "cpu"}), two)
+    check_resources(tiny_recipe(train=eight), two, trains=False)
+
+
+def test_finished_work_is_not_replaced_by_a_job_that_cannot_start(cli, folder, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    run, untracked = ["run", "tiny.yaml", "--out=run"], "--set=tracking.enabled=false"
+    assert cli(*run, untracked)[0] == 0
+    before, on_gpu, longer = listing(folder), "--set=train.device=cuda", "--set=train.max_steps=7"
+    requests, own = "run/data/test.requests.jsonl", ["--recipe=tiny.yaml", "--overwrite"]
+    for command in (
+        [*run, on_gpu, longer],
+        [*run, on_gpu, longer, "--dry-run"],
+        [*run, on_gpu, "--set=prepare.test=9"],
+        ["train", "--data=run/data", "--out=run/model", *own, on_gpu, longer],
+        ["generate", requests, "--model=run/model", "--out=run/output", *own, "--gpus=2", "--max-words=50"],
+        ["prepare", "corpus.txt", "--out=run/data", *own, "--set=prepare.test=9", "--", "--direct_num_wokers=2"],
+    ):
+        status, _, err = cli(command[0], untracked, *command[1:])
+        assert status == 2 and ("GPUs, and this machine has 0" in err or "Beam has no such option" in err), err
+        assert listing(folder) == before, command
+    status, _, err = cli(*run, untracked, on_gpu)
+    assert status == 0 and "train: up to date" in err, err
 
 
 def test_a_dry_run_writes_nothing(cli, folder):
