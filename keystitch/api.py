@@ -24,7 +24,7 @@ from keystitch.files.summaries import Summary
 from keystitch.models.bundle import ModelDescription
 from keystitch.runtime import tracking
 from keystitch.storage.lease import Busy
-from keystitch.workflows import before_after, generation, retraining, stages
+from keystitch.workflows import before_after, generation, preflight, retraining, stages
 from keystitch.workflows import run as all_stages
 from keystitch.workflows.series import Decision, Series
 
@@ -82,6 +82,8 @@ def train(
     """Train a model on a prepared data set, for the method that it was prepared for."""
     settings, folder = _recipe(recipe, changes), storage.absolute(os.fspath(out))
     dataset = data if isinstance(data, Dataset) else Dataset.open(os.fspath(data))
+    if overwrite:  # the old model stays if the new one cannot start
+        preflight.check_model(settings)
     with tracking.parent_run(settings.tracking, settings.name, folder) as parent:
         start = stages.starting_model(settings)
         description = stages.train(parent, settings, dataset, folder, settings.name, overwrite=overwrite)

@@ -27,7 +27,9 @@ def check_resources(recipe: Recipe, resources: Resources, *, trains: bool = True
     for name, needed, present in (("GPU", gpus, resources.gpus), ("CPU", 1, resources.cpus)):
         if present < needed:
             place = "this machine" if resources.is_local else "the cluster"
-            raise UsageError(f"the job needs {needed:g} {name}s, and {place} has {present:g}.{advice}")
+            raise UsageError(
+                f"the job needs {needed:g} {name}{'s' * (needed != 1)}, and {place} has {present:g}.{advice}"
+            )
     on_cpu = recipe.train.device == "cpu" or not resources.gpus
     if trains and on_cpu and recipe.train.precision == "float16":
         raise UsageError("train.precision: float16 needs a GPU")

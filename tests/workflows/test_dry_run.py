@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -72,29 +73,31 @@ def test_a_cluster_needs_the_gpus_unless_it_grows():
     two, eight = Resources.of([{"CPU": 4, "GPU": 1}] * 2), {"engine": "ray", "workers": 8}
     with pytest.raises(UsageError, match=r"needs 8 GPUs, and the cluster has 2\. If it grows"):
         check_resources(tiny_recipe(train=eight), two)
-    with pytest.raises(UsageError, match="needs 1 CPUs"):
+    with pytest.raises(UsageError, match="needs 1 CPU,"):
         check_resources(tiny_recipe(), Resources.of([{}]))
     check_resources(tiny_recipe(train=eight, ray_autoscaling=True), two)
     check_resources(tiny_recipe(train=eight | {"device": "cpu"}), two)
     check_resources(tiny_recipe(train=eight), two, trains=False)
 
 
-def test_finished_work_is_not_replaced_by_a_job_that_cannot_start(cli, folder, monkeypatch):
+def test_finished_work_is_not_replaced_by_a_job_that_cannot_start(cli, folder, monkeypatch, random_model):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     run, untracked = ["run", "tiny.yaml", "--out=run"], "--set=tracking.enabled=false"
     assert cli(*run, untracked)[0] == 0
     before, on_gpu, longer = listing(folder), "--set=train.device=cuda", "--set=train.max_steps=7"
     requests, own = "run/data/test.requests.jsonl", ["--recipe=tiny.yaml", "--overwrite"]
+    unpackable = f"--set=model.pretrained={random_model('t5', None)}"
     for command in (
         [*run, on_gpu, longer],
         [*run, on_gpu, longer, "--dry-run"],
         [*run, on_gpu, "--set=prepare.test=9"],
         ["train", "--data=run/data", "--out=run/model", *own, on_gpu, longer],
+        ["train", "--data=run/data", "--out=run/model", *own, unpackable, "--set=train.pack=true"],
         ["generate", requests, "--model=run/model", "--out=run/output", *own, "--gpus=2", "--max-words=50"],
         ["prepare", "corpus.txt", "--out=run/data", *own, "--set=prepare.test=9", "--", "--direct_num_wokers=2"],
     ):
         status, _, err = cli(command[0], untracked, *command[1:])
-        assert status == 2 and ("GPUs, and this machine has 0" in err or "Beam has no such option" in err), err
+        assert status == 2 and re.search("this machine has 0|Beam has no such option|cannot be packed", err), err
         assert listing(folder) == before, command
     status, _, err = cli(*run, untracked, on_gpu)
     assert status == 0 and "train: up to date" in err, err
