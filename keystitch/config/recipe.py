@@ -107,5 +107,10 @@ class Recipe(Settings):
         """The recipe's own method, and then those that it is compared with."""
         return list(dict.fromkeys([self.method, *self.compare]))
 
+    @property
+    def has_one_model(self) -> bool:
+        """Whether a run trains one model for all its methods. Those of a relation task are all ways of decoding one."""
+        return len(self.methods) == 1 or TASKS[self.task].has_relations
+
     def train_settings(self, method: Method) -> TrainSettings:
         return self.train.changed(self.by_method.get(trained_as(method), MethodChanges()).train)

@@ -12,7 +12,6 @@ from keystitch import storage
 from keystitch.config.generate import DecodeSettings
 from keystitch.config.methods import METHODS, Method, trained_as
 from keystitch.config.recipe import Recipe
-from keystitch.config.tasks import TASKS
 from keystitch.errors import UsageError, first_line
 from keystitch.files import notices
 from keystitch.files.requests import Columns, find_requests, read_rows
@@ -137,10 +136,9 @@ def _is_trained(recipe: Recipe, out: str) -> bool:
     """Tell whether `run` would keep every model that `out` has."""
     from keystitch.training import job as training
 
-    is_shared = len(recipe.methods) == 1 or TASKS[recipe.task].has_relations
-    for method in [recipe.method] if is_shared else recipe.methods:
+    for method in [recipe.method] if recipe.has_one_model else recipe.methods:
         own = recipe.model_copy(update={"method": method})
-        base = out if is_shared else storage.join(out, trained_as(method))
+        base = out if recipe.has_one_model else storage.join(out, trained_as(method))
         data = job.finished(own, storage.join(base, "data"))
         with mlflow_client.using(recipe.tracking.uri):
             if not data or not training.is_finished(own, data, storage.join(base, "model")):

@@ -105,10 +105,7 @@ def _run(recipe: Recipe, out: str, start: Bundle | None, beam_options: Sequence[
             train(branch, own, data, storage.join(base, "model"), name, overwrite=True)
             return data, storage.join(base, "model")
 
-        # A relation task's methods are all ways of decoding one model.
-        common = (
-            make_model(parent, recipe, out, recipe.name) if not compares or TASKS[recipe.task].has_relations else None
-        )
+        common = make_model(parent, recipe, out, recipe.name) if recipe.has_one_model else None
         for method in methods:
             own = recipe.model_copy(update={"method": method})
             siblings[method] = branch = runs.enter_context(parent.child(method)) if compares else parent
