@@ -3,6 +3,7 @@
 A row's facts choose its opening and its stock words, so that its text does not depend on the other rows.
 """
 
+import functools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ _STOCK_WORDS = (
 )
 _SAYS_HOW_TO_START = regex.compile(r"(?i)\b(?:start|begin|open|lead)\w* (?:\w+ ){0,2}(?:with|by)\b")
 _ECHO = regex.compile(r"(?i)\b([a-z]{4})\w*(?:[ ,-]+\w+){0,2}?[ ,-]+\1")
-_LONG_WORD = regex.compile(r"\p{L}{5,}")
+_WORD, _LONG_WORD = regex.compile(r"\p{L}+"), regex.compile(r"\p{L}{5,}")
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,18 @@ class _Worn(Ban):
 
     rule, complaint = "variety", "is a stock word, or echoes a word before it"
 
+    @functools.cached_property
+    def _dictated(self) -> str:
+        return " ".join(self.request.dictated).casefold()
+
     def _words(self, text: str) -> Iterator[Span]:
         """Find the stock words, and the long words that the text has already used, unless the request dictates them."""
-        dictated, worn = " ".join(self.request.dictated).casefold(), self.stock
-        for match in regex.finditer(r"\p{L}+", text):
+        worn = self.stock
+        for match in _WORD.finditer(text):
             word = match[0].casefold()
             if word.startswith(worn):
                 yield match.span()
-            elif _LONG_WORD.match(word) and word not in FUNCTION_WORDS and word not in dictated:
+            elif _LONG_WORD.match(word) and word not in FUNCTION_WORDS and word not in self._dictated:
                 worn += (word,)
 
     def matches(self, text: str, start: int = 0) -> list[Span]:
